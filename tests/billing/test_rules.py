@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from paidup.billing.rules.book import Book, Funding, Return
 from paidup.billing.rules.earning import earn
+from paidup.billing.rules.kept import kept_shares
 from paidup.billing.rules.offers import Unpriced, offer_of
 from paidup.billing.rules.periods import periods_covered
 from paidup.billing.rules.terms import earning_lines, terms_of
@@ -113,6 +114,17 @@ CASES = {
         book(id="2", notes=[note(1000, pays="3")]),
         book(id="3"),
     ),
+    "part written off, the rest replaced, then partly refunded": (
+        99,
+        book(returned=10, notes=[note(400, type="adjustment", pays="1"), note(600, pays="2")]),
+        book(id="2"),
+    ),
+    "credit that came back before it paid a third invoice": (
+        99,
+        book(returned=10, notes=[note(500, pays="2"), note(500, pays="3")]),
+        book(line(amount=500), id="2", notes=[note(500, pays="1")]),
+        book(id="3"),
+    ),
     "a free addon goes with its invoice": (0, book(line(), line("addon", 0), notes=[note(1000, line())])),
     "a second free plan for the same time": (
         100,
@@ -127,6 +139,24 @@ CASES = {
 def test_what_is_earned(case):
     expected, *books = CASES[case]
     assert credits(*books) == credits(*reversed(books)) == expected
+
+
+@given(
+    transfers=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), st.integers(1, 1000)), max_size=8),
+    data=st.data(),
+)
+def test_wherever_credit_has_gone_the_invoices_keep_the_money_that_was_not_returned(transfers, data):
+    books, held = [], 0
+    for number in range(5):
+        notes = [note(amount, pays=str(paid)) for payer, paid, amount in transfers if payer == number]
+        credit = sum(amount for _, paid, amount in transfers if paid == number)
+        cash = max(0, sum(it.total for it in notes) - credit) + data.draw(st.sampled_from([0, 1, 500]))
+        returned = data.draw(st.integers(0, cash))
+        books.append(book(line(amount=cash + credit), id=str(number), notes=notes, returned=returned))
+        held += cash - returned
+    kept = kept_shares(books)
+    assert sum(kept[it.invoice.id].whole * it.invoice.total for it in books) == held
+    assert kept == kept_shares(books[::-1])
 
 
 @pytest.mark.parametrize(

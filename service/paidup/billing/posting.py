@@ -200,7 +200,7 @@ async def _report_excess_returns(
     for book in all_books:
         if any(funding.returns for funding in book.funding):
             invoice, excess = book.invoice, earned[book.invoice.id].excess_returned
-            paid = [spent.invoice_id for note in book.live_notes for spent in note.allocations]
+            paid = [spent.invoice_id for spent in book.spent_elsewhere]
             finding = Finding(
                 FindingKind.RETURN_EXCEEDS_INVOICE,
                 invoice.id,

@@ -94,7 +94,8 @@ def findings_of(position: Position, refusal: str | None, undo_refusal: str | Non
     """Each holds only if it has an amount."""
     invoice = position.invoice
     # Where the invoice's credit went on to pay others, `return_exceeds_invoice` says so already.
-    is_explained = refusal is None and any(note.allocations for note in position.notes if note.is_live)
+    paid_others = any(note.spent_outside(invoice.id) for note in position.notes if note.is_live)
+    is_explained = refusal is None and paid_others
     amounts: dict[FindingKind, tuple[int, dict[str, object]]] = {
         FindingKind.RETURN_NOT_RECORDED: (
             0 if is_explained else sum(owed.amount for owed in position.missing()),

@@ -77,6 +77,8 @@ def earnings(books, disputes):
         kept = after_notes - max(0, at_primer - in_cash)
         earned[invoice["id"]] = _earning(books, invoice, max(0, kept), is_pro_rata=not notes)
         for spent in (spent for note in notes for spent in note["allocations"]):
+            if spent["invoice_id"] == invoice["id"]:
+                continue  # An adjustment pays the invoice that it is for.
             passed_on = min(max(0, -kept), spent["allocated_amount"])
             inherited[spent["invoice_id"]] += passed_on
             kept += passed_on

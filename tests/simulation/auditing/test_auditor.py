@@ -1,6 +1,7 @@
 """The auditor passes honest books, and complains of each fault that is planted in them."""
 
 import ast
+import json
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,27 @@ async def test_an_eventful_honest_history_is_clean(world, control, journal, audi
     report = await audited()
     report.check()
     assert (report.payments, report.recorded, report.wallets) == (7, 4, 1)
+
+
+async def test_a_refund_passes_over_an_adjustment_to_the_invoice_that_the_credit_paid(
+    world, control, audited
+):
+    await control.configure(cancel_unpaid_advance_invoice="adjusted", default_cancel_credit="prorate")
+    subscription_id, invoice_id = await world.checkout()
+    payment_id = await world.pay(invoice_id, 600)
+    await world.settle()
+    await world.call("CancelSubscription", user_id="user-1", subscription_id=subscription_id)
+    top_up_id = await world.invoice()
+    await world.pay(top_up_id, 400)
+    await world.settle()
+    assert await world.balance() == 100
+    await control.refund_payment(payment_id, 100)
+    await world.settle()
+    assert await world.balance() == 90
+    [finding] = await world.database.fetch("SELECT * FROM findings WHERE state = 'open'")
+    assert (finding["kind"], finding["amount"]) == ("return_exceeds_invoice", 100)
+    assert json.loads(finding["evidence"]) == {"falls_on_invoices": [top_up_id]}
+    (await audited()).check()
 
 
 async def test_a_payment_that_the_service_never_heard_of_is_lost(world, audited):

@@ -9,7 +9,7 @@ import msgspec
 
 from paidup.billing.rules.periods import DAY
 from paidup.billing.rules.terms import Terms, earning_lines
-from paidup.providers.chargebee.records import CreditNote, Document, Invoice, Line
+from paidup.providers.chargebee.records import Allocation, CreditNote, Document, Invoice, Line
 
 
 class ReturnKind(StrEnum):
@@ -69,6 +69,10 @@ class Book:
         return [note for note in self.notes if note.is_live and note.id not in own]
 
     @property
+    def spent_elsewhere(self) -> list[Allocation]:
+        return [spent for note in self.live_notes for spent in note.spent_outside(self.invoice.id)]
+
+    @property
     def live_funding(self) -> list[Funding]:
         """Without payments that have been taken off the invoice."""
         return [f for f in self.funding if f.transaction_id is None or self.invoice.holds(f.transaction_id)]
@@ -123,7 +127,7 @@ def terms_paid_in_advance(book: Book, line: Line, others: Iterable[Book]) -> Ter
     """If an early start billed the line again, the terms of the advance line whose credit has paid for it."""
     invoice = book.invoice
     for other in others if invoice.applied_credits and line.is_recurring else ():
-        if any(spent.invoice_id == invoice.id for note in other.live_notes for spent in note.allocations):
+        if any(spent.invoice_id == invoice.id for spent in other.spent_elsewhere):
             for key, position in earning_lines(other.invoice).items():
                 advance = other.invoice.line_items[position]
                 if (

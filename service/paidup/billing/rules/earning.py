@@ -77,7 +77,7 @@ def _credits(
 def _standings(books: Sequence[Book], kept: Mapping[str, Kept]) -> dict[str, Standing]:
     standings = {book.invoice.id: _own_standing(book, kept[book.invoice.id]) for book in books}
     successors = {
-        book.invoice.id: [spent.invoice_id for note in book.live_notes for spent in note.allocations]
+        book.invoice.id: [spent.invoice_id for spent in book.spent_elsewhere]
         for book in books
         if standings[book.invoice.id] is Standing.EMPTIED
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from paidup.billing.rules.book import Book, cost_of
+from paidup.billing.rules.transfers import payers_first
 from paidup.providers.chargebee.records import Document, Line
 
 NOTHING, EVERYTHING = Fraction(0), Fraction(1)
@@ -22,19 +23,14 @@ class Kept:
 
 def kept_shares(books: Sequence[Book]) -> dict[str, Kept]:
     """Money returned beyond what an invoice keeps falls on the invoices that its credit notes paid."""
+    kept: dict[str, Kept] = {}
     inherited: Counter[str] = Counter()
-    # Each round follows every chain of replaced invoices one link further.
-    for _ in range(len(books) + 1):
-        kept = {book.invoice.id: _kept(book, inherited[book.invoice.id]) for book in books}
-        passed_on: Counter[str] = Counter()
-        for book in books:
-            excess = kept[book.invoice.id].excess
-            for spent in (spent for note in book.live_notes for spent in note.allocations):
-                passed_on[spent.invoice_id] += min(excess, spent.allocated_amount)
-                excess -= min(excess, spent.allocated_amount)
-        if passed_on == inherited:
-            break
-        inherited = passed_on
+    for book, transfers in payers_first(books):
+        kept[book.invoice.id] = _kept(book, inherited[book.invoice.id])
+        excess = kept[book.invoice.id].excess
+        for transfer in transfers:
+            inherited[transfer.to_invoice_id] += min(excess, transfer.amount)
+            excess -= min(excess, transfer.amount)
     return kept
 
 

@@ -199,6 +199,10 @@ class CreditNote(Document, frozen=True, kw_only=True):
         spent = sum(allocation.allocated_amount for allocation in self.allocations)
         return (self.total or 0) - spent if self.type == "refundable" else 0
 
+    def spent_outside(self, invoice_id: str) -> list[Allocation]:
+        """An adjustment, such as a write-off, is allocated to the very invoice that it is for."""
+        return [spent for spent in self.allocations if spent.invoice_id != invoice_id]
+
 
 class SubscriptionItem(Record, frozen=True, kw_only=True):
     item_price_id: Id
