@@ -131,6 +131,20 @@ async def test_a_second_payment_for_one_checkout_is_a_finding_until_refunded(wor
     assert (await world.balance(), await world.findings()) == (100, [])
 
 
+@pytest.mark.parametrize("price", CREATES)
+async def test_a_payment_that_bought_nothing_is_a_duplicate_once_another_has_bought_it(world, price):
+    checkout = await world.open_checkout(price=price)
+    await world.control.configure(webhook_mode="drop")
+    partly_refunded, whole = await world.pay_checkout(checkout), await world.pay_checkout(checkout)
+    await world.control.refund_payment(partly_refunded, 300)
+    await world.run_saga(partly_refunded)
+    assert await world.findings() == ["checkout_not_fulfilled"]
+    await world.run_saga(whole)
+    await world.settle()
+    assert (await world.balance(), await world.findings()) == (100, ["duplicate_payment"])
+    assert await world.recorded() == [(whole, 1000)]
+
+
 @pytest.mark.parametrize("redis_is_flushed", [False, True])
 async def test_two_plans_paid_at_once_make_one_subscription(make_world, redis_is_flushed):
     first, second = await make_world(), await make_world()

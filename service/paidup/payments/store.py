@@ -247,10 +247,13 @@ async def under_way(sql: Sql, unchanged_since: datetime) -> list[str]:
 
 
 async def in_review_on_a_changed_invoice(sql: Sql, limit: int) -> list[str]:
+    """Also those whose checkout has got its invoice since, through another payment."""
     rows = await sql.fetch(
-        """SELECT payments.id FROM payments JOIN invoices ON invoices.id = payments.order_id
+        """SELECT payments.id FROM payments
+               LEFT JOIN invoices ON invoices.id = order_id LEFT JOIN checkouts ON checkouts.id = order_id
            WHERE state = 'needs_review' AND paid_at IS NOT NULL
-             AND invoices.revision IS DISTINCT FROM invoice_revision
+             AND (invoices.id IS NOT NULL AND invoices.revision IS DISTINCT FROM invoice_revision
+                  OR checkouts.invoice_id IS NOT NULL)
            LIMIT $1""",
         limit,
     )
