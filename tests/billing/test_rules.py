@@ -10,7 +10,7 @@ from dateutil.relativedelta import relativedelta
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paidup.billing.rules.book import Book, Funding, Return
+from paidup.billing.rules.book import Book, Funding, Return, became_paid_at
 from paidup.billing.rules.earning import earn
 from paidup.billing.rules.kept import kept_shares
 from paidup.billing.rules.offers import Unpriced, offer_of
@@ -125,6 +125,35 @@ CASES = {
         book(line(amount=500), id="2", notes=[note(500, pays="1")]),
         book(id="3"),
     ),
+    "one note paid two invoices, and the refund was recorded on the second": (
+        100,
+        book(line(amount=2000), returned=1000, notes=[note(1000, pays="2"), note(1000, pays="3")]),
+        book(id="2"),
+        book(id="3", notes=[note(1000)]),
+    ),
+    "the same, recorded on the invoice that replaced the second": (
+        100,
+        book(line(amount=2000), returned=1000, notes=[note(1000, pays="2"), note(1000, pays="3")]),
+        book(id="2"),
+        book(id="3", notes=[note(1000, pays="4")]),
+        book(id="4", notes=[note(1000)]),
+    ),
+    "the older of two invoices loses first, whatever the notes' order": (
+        300,
+        book(line(amount=2000), returned=1000, notes=[note(1000, pays="10"), note(1000, pays="9")]),
+        book(id="9"),
+        book(line(quantity=3), id="10"),
+    ),
+    "part of an unpaid invoice paid another, and was refunded": (
+        0,
+        book(returned=600, notes=[note(600, pays="2")], status="payment_due", amount_due=400),
+        book(line(amount=600), id="2"),
+    ),
+    "the refund comes first from what an unpaid invoice still holds": (
+        50,
+        book(returned=400, notes=[note(400, pays="2")], status="payment_due", amount_due=400),
+        book(line(amount=400), id="2"),
+    ),
     "a free addon goes with its invoice": (0, book(line(), line("addon", 0), notes=[note(1000, line())])),
     "a second free plan for the same time": (
         100,
@@ -139,6 +168,28 @@ CASES = {
 def test_what_is_earned(case):
     expected, *books = CASES[case]
     assert credits(*books) == credits(*reversed(books)) == expected
+
+
+def test_money_that_is_passed_along_a_chain_is_in_excess_only_where_it_was_paid():
+    books = [
+        book(returned=1000, notes=[note(1000, pays="2")]),
+        book(line(amount=3000), id="2", returned=2000, notes=[note(3000, pays="3")]),
+        book(line(amount=3000), id="3"),
+    ]
+    assert [it.excess_returned for it in earn(books, {}, 0).values()] == [1000, 2000, 0]
+
+
+def test_an_invoice_is_credited_if_its_credit_went_on_through_an_older_one():
+    books = [book(notes=[note(1000, pays="3")]), book(id="2", notes=[note(1000, pays="1")]), book(id="3")]
+    assert {it.standing for it in earn(books, {}, 0).values()} == {"credited"}
+
+
+def test_a_backdated_write_off_settles_its_invoice_when_it_is_entered():
+    written_off = book(
+        notes=[note(400, type="adjustment", date=10, generated_at=30)],
+        adjustment_credit_notes=[{"cn_id": "note", "cn_date": 10}],
+    )
+    assert became_paid_at(written_off.invoice, written_off.notes) == 30
 
 
 @given(

@@ -133,9 +133,8 @@ async def _freeze(
     if book.paid_before_start is None:
         is_ours = any(funding.completes for funding in book.funding)
         was_gone = invoice.deleted and invoice.changed_at < start_from
-        book = replace(
-            book, paid_before_start=became_paid_at(invoice) < start_from and not (is_ours or was_gone)
-        )
+        is_old = became_paid_at(invoice, book.notes) < start_from
+        book = replace(book, paid_before_start=is_old and not (is_ours or was_gone))
 
     terms, unpriced = dict(book.terms), None
     for key, position in earning_lines(invoice).items():

@@ -30,6 +30,17 @@ class Returned:
     withheld: int
 
 
+@dataclass(frozen=True)
+class Sums:
+    """Of one invoice. Its `value` is what was paid of it and not credited back."""
+
+    value: int
+    at_primer: int
+    in_cash: int
+    paid_for: list[tuple[str, int]]
+    has_notes: bool
+
+
 def returned(payment, dispute_events):
     """What has gone back for good and what a bank is holding, together never more than was paid."""
     whole = payment["amount"]
@@ -66,23 +77,49 @@ def _outcome(events):
 def earnings(books, disputes):
     """By invoice. Oldest first, since money returned beyond an invoice's value falls on later ones."""
     earned, inherited = {}, Counter()
+    sums = {it["id"]: _sums(books, it, disputes) for it in books.invoices.values() if not it["deleted"]}
+
+    def already_shown(invoice_id):
+        """Refunds that Chargebee has there, or further on, and that no money at Primer accounts for yet."""
+        if (its := sums.get(invoice_id)) is None:
+            return 0
+        further = sum(min(amount, already_shown(paid)) for paid, amount in its.paid_for if not its.value)
+        return max(0, its.in_cash + further - its.at_primer - inherited[invoice_id])
+
     for invoice in books.invoices.values():
-        if invoice["status"] != "paid" or invoice["deleted"]:
-            earned[invoice["id"]] = Earning()
+        earned[invoice["id"]] = Earning()
+        if (its := sums.get(invoice["id"])) is None:
             continue
-        notes = [note for note in books.notes_of[invoice["id"]] if not _only_repeats_primer(books, note)]
-        at_primer = inherited[invoice["id"]] + _returned_from(books, invoice, disputes)
-        in_cash = sum(note["amount_refunded"] + note["amount_available"] for note in notes)
-        after_notes = max(0, invoice["total"] - sum(note["total"] for note in notes))
-        kept = after_notes - max(0, at_primer - in_cash)
-        earned[invoice["id"]] = _earning(books, invoice, max(0, kept), is_pro_rata=not notes)
-        for spent in (spent for note in notes for spent in note["allocations"]):
-            if spent["invoice_id"] == invoice["id"]:
-                continue  # An adjustment pays the invoice that it is for.
-            passed_on = min(max(0, -kept), spent["allocated_amount"])
-            inherited[spent["invoice_id"]] += passed_on
-            kept += passed_on
+        kept = its.value - max(0, inherited[invoice["id"]] + its.at_primer - its.in_cash)
+        if invoice["status"] == "paid":
+            earned[invoice["id"]] = _earning(books, invoice, max(0, kept), is_pro_rata=not its.has_notes)
+        rests = []
+        for paid, amount in its.paid_for:
+            matched = min(max(0, -kept), amount, already_shown(paid))
+            inherited[paid] += matched
+            kept += matched
+            rests.append((paid, amount - matched))
+        for paid, amount in rests:
+            inherited[paid] += min(max(0, -kept), amount)
+            kept += min(max(0, -kept), amount)
     return earned
+
+
+def _sums(books, invoice, disputes):
+    notes = [note for note in books.notes_of[invoice["id"]] if not _only_repeats_primer(books, note)]
+    spent = sorted(
+        (it["allocated_at"], int(it["invoice_id"]), it["allocated_amount"])
+        for note in notes
+        for it in note["allocations"]
+        if it["invoice_id"] != invoice["id"]  # An adjustment pays the invoice that it is for.
+    )
+    return Sums(
+        value=max(0, invoice["total"] - invoice["amount_due"] - sum(note["total"] for note in notes)),
+        at_primer=_returned_from(books, invoice, disputes),
+        in_cash=sum(note["amount_refunded"] + note["amount_available"] for note in notes),
+        paid_for=[(str(paid), amount) for _, paid, amount in spent],
+        has_notes=bool(notes),
+    )
 
 
 def _returned_from(books, invoice, disputes):

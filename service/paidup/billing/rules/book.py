@@ -70,12 +70,19 @@ class Book:
 
     @property
     def spent_elsewhere(self) -> list[Allocation]:
-        return [spent for note in self.live_notes for spent in note.spent_outside(self.invoice.id)]
+        """Oldest first, whatever the notes' ids."""
+        found = [spent for note in self.live_notes for spent in note.spent_outside(self.invoice.id)]
+        return sorted(found, key=lambda it: (it.allocated_at, len(it.invoice_id), it.invoice_id))
 
     @property
     def live_funding(self) -> list[Funding]:
         """Without payments that have been taken off the invoice."""
         return [f for f in self.funding if f.transaction_id is None or self.invoice.holds(f.transaction_id)]
+
+    @property
+    def returned(self) -> int:
+        """At Primer, from its own payments."""
+        return sum(funding.returned_from_invoice for funding in self.live_funding)
 
     @property
     def free_lines(self) -> list[Line]:
@@ -112,7 +119,7 @@ def cost_of(line: Line, document: Document) -> Fraction:
     return Fraction(max(0, amount - line.discount_amount + tax))
 
 
-def became_paid_at(invoice: Invoice) -> int:
+def became_paid_at(invoice: Invoice, notes: Iterable[CreditNote] = ()) -> int:
     """When the last thing that settled it was entered. `paid_at` alone follows a backdated payment."""
     return max(
         invoice.raised_at,
@@ -120,6 +127,7 @@ def became_paid_at(invoice: Invoice) -> int:
         *(link.applied_at for link in invoice.successful_payments),
         *(link.applied_at for link in invoice.applied_credits),
         *(link.cn_date for link in invoice.adjustment_credit_notes),
+        *(note.raised_at for note in notes if note.is_live and note.type == "adjustment"),
     )
 
 

@@ -9,6 +9,7 @@ from paidup.billing.rules.book import Book
 from paidup.billing.rules.free import unclaimed_shares
 from paidup.billing.rules.kept import Kept, kept_shares
 from paidup.billing.rules.terms import earning_lines
+from paidup.billing.rules.transfers import payers_first
 
 
 class Standing(StrEnum):
@@ -30,6 +31,7 @@ class Earned:
     credits: dict[str, int]
     standing: Standing
     funded_subscription_ids: list[str]
+    # Of its own payments, what went back beyond the value that it kept.
     excess_returned: int
 
 
@@ -51,7 +53,7 @@ def earn(books: Sequence[Book], started_at: Mapping[str, int], start_from: int) 
             {key: credits - granted_before.get(key, 0) for key, credits in now[invoice.id].items()},
             standings[invoice.id],
             sorted(subscription_id for subscription_id in funded if subscription_id),
-            kept[invoice.id].excess,
+            min(kept[invoice.id].excess, book.returned),
         )
     return earned
 
@@ -76,14 +78,10 @@ def _credits(
 
 def _standings(books: Sequence[Book], kept: Mapping[str, Kept]) -> dict[str, Standing]:
     standings = {book.invoice.id: _own_standing(book, kept[book.invoice.id]) for book in books}
-    successors = {
-        book.invoice.id: [spent.invoice_id for spent in book.spent_elsewhere]
-        for book in books
-        if standings[book.invoice.id] is Standing.EMPTIED
-    }
-    # Newest first, so that an invoice's successors have been judged before it.
-    for book in sorted(books, key=Book.age_order, reverse=True):
-        found = {standings.get(successor) for successor in successors.get(book.invoice.id, ())}
+    for book, _ in reversed(payers_first(books)):
+        if standings[book.invoice.id] is not Standing.EMPTIED:
+            continue
+        found = {standings.get(spent.invoice_id) for spent in book.spent_elsewhere}
         if Standing.CREDITED in found:
             standings[book.invoice.id] = Standing.CREDITED
         elif found & {Standing.UNPAID, Standing.UNPRICED, Standing.PASSED_ON}:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from paidup.billing.rules.book import Book, cost_of
-from paidup.billing.rules.transfers import payers_first
+from paidup.billing.rules.transfers import Transfer, payers_first
 from paidup.providers.chargebee.records import Document, Line
 
 NOTHING, EVERYTHING = Fraction(0), Fraction(1)
@@ -23,15 +23,44 @@ class Kept:
 
 def kept_shares(books: Sequence[Book]) -> dict[str, Kept]:
     """Money returned beyond what an invoice keeps falls on the invoices that its credit notes paid."""
+    ordered = payers_first(books)
+    shown = _returns_shown_only_in_chargebee(ordered)
     kept: dict[str, Kept] = {}
     inherited: Counter[str] = Counter()
-    for book, transfers in payers_first(books):
+    for book, transfers in ordered:
         kept[book.invoice.id] = _kept(book, inherited[book.invoice.id])
         excess = kept[book.invoice.id].excess
-        for transfer in transfers:
-            inherited[transfer.to_invoice_id] += min(excess, transfer.amount)
-            excess -= min(excess, transfer.amount)
+        # First where Chargebee already shows it, or one refund would count on two invoices.
+        for only_where_shown in (True, False):
+            for transfer in transfers:
+                paid = transfer.to_invoice_id
+                share = min(excess, transfer.amount)
+                if only_where_shown:
+                    share = min(share, max(0, shown[paid] - inherited[paid]))
+                inherited[paid] += share
+                transfer.amount -= share
+                excess -= share
     return kept
+
+
+def _returns_shown_only_in_chargebee(ordered: list[tuple[Book, list[Transfer]]]) -> Counter[str]:
+    """How much each invoice can inherit without anyone's losing credits for it."""
+    shown: Counter[str] = Counter()
+    for book, transfers in reversed(ordered):
+        shown[book.invoice.id] = _in_cash(book) - book.returned
+        if not _after_notes(book):
+            shown[book.invoice.id] += sum(min(it.amount, max(0, shown[it.to_invoice_id])) for it in transfers)
+    return shown
+
+
+def _in_cash(book: Book) -> int:
+    return sum(note.in_cash for note in book.live_notes)
+
+
+def _after_notes(book: Book) -> int:
+    invoice = book.invoice
+    still_due = 0 if invoice.is_paid else invoice.amount_due or 0
+    return max(0, (invoice.total or 0) - still_due - sum(note.total or 0 for note in book.live_notes))
 
 
 def values_of(document: Document) -> list[Fraction]:
@@ -43,17 +72,18 @@ def values_of(document: Document) -> list[Fraction]:
 
 def _kept(book: Book, inherited: int) -> Kept:
     invoice, notes = book.invoice, book.live_notes
+    # Credit that was paid out, or is waiting to be, is the same money as a return at Primer.
+    only_at_primer = max(0, inherited + book.returned - _in_cash(book))
+    after_notes = _after_notes(book)
+    excess = max(0, only_at_primer - after_notes)
     if not invoice.is_paid:
-        return Kept(NOTHING, [NOTHING] * len(invoice.line_items))
+        # It earns nothing itself, but what was paid of it may have gone on to others.
+        passed_on = sum(spent.allocated_amount for spent in book.spent_elsewhere)
+        return Kept(NOTHING, [NOTHING] * len(invoice.line_items), min(excess, passed_on))
     total = invoice.total or 0
     if total <= 0:
         return Kept(EVERYTHING, [EVERYTHING] * len(invoice.line_items))
 
-    credited = sum(note.total or 0 for note in notes)
-    returned = inherited + sum(funding.returned_from_invoice for funding in book.live_funding)
-    # Credit that was paid out, or is waiting to be, is the same money as a return at Primer.
-    only_at_primer = max(0, returned - sum(note.in_cash for note in notes))
-    after_notes = max(0, total - credited)
     remaining = max(0, after_notes - only_at_primer)
     whole = Fraction(remaining, total)
 
@@ -69,7 +99,7 @@ def _kept(book: Book, inherited: int) -> Kept:
         min(EVERYTHING, rest * scale / value) if value else whole
         for rest, value in zip(left, values, strict=True)
     ]
-    return Kept(whole, shares, max(0, only_at_primer - after_notes))
+    return Kept(whole, shares, excess)
 
 
 def _line_named_by(note_line: Line, lines: Sequence[Line]) -> int | None:

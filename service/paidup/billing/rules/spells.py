@@ -9,7 +9,7 @@ from paidup.billing.rules.book import Book, Spell, became_paid_at
 def spells_seen(book: Book) -> tuple[Spell, ...]:
     """The book's spells, brought up to date with its snapshot."""
     invoice, spells = book.invoice, list(book.paid_spells)
-    paid_since = became_paid_at(invoice) if invoice.is_paid else None
+    paid_since = became_paid_at(invoice, book.notes) if invoice.is_paid else None
     if spells and spells[-1].until is None:
         if spells[-1].since == paid_since:
             return book.paid_spells
