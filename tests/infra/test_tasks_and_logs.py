@@ -41,21 +41,23 @@ async def test_draining_lets_quick_tasks_finish_and_stops_the_rest():
     assert (quick.result(), slow.cancelled()) == ("done", True)
 
 
-async def test_reading_ahead_keeps_one_item_ahead_and_an_error_waits_for_its_turn():
-    fetched = []
+async def test_reading_ahead_stays_within_its_limit_and_an_error_waits_for_its_turn():
+    fetched, taken = [], []
 
     async def items():
-        for item in (None, 0, "last"):
+        for item in (None, 0, 1, 2, "last"):
             fetched.append(item)
             yield item
         fetched.append("error")
         raise KeyError
 
-    async with reading_ahead(items()) as ahead:
-        for count, item in enumerate((None, 0, "last"), 2):
-            assert await anext(ahead) == item
+    async with reading_ahead(items(), 2) as ahead:
+        for run, count in (([None, 0], 4), ([1, 2], 6), (["last"], 6)):
+            taken += await anext(ahead)
+            assert taken[-len(run) :] == run
             await eventually(lambda count=count: len(fetched) >= count)
             assert len(fetched) == count
+        assert taken == fetched[:-1]
         with pytest.raises(KeyError):
             await anext(ahead)
 
@@ -71,8 +73,8 @@ async def test_a_reader_that_leaves_stops_the_fetch_that_is_ahead():
         finally:
             stopped.set()
 
-    async with reading_ahead(items()) as ahead:
-        assert await anext(ahead) == 1
+    async with reading_ahead(items(), 2) as ahead:
+        assert await anext(ahead) == [1]
         await began.wait()
     assert stopped.is_set()
 
@@ -101,6 +103,22 @@ def test_every_record_is_one_json_line_and_hostile_text_stays_text(stream):
     assert (theirs["event"], theirs["level"], theirs["user_id"]) == (HOSTILE, "warning", HOSTILE)
     assert "careful" in warning["event"]
     assert stream.getvalue().replace("\n", "").isprintable()
+
+
+async def test_info_lines_go_out_with_the_next_turn_or_before_a_graver_one(stream):
+    def events():
+        return [json.loads(line)["event"] for line in stream.getvalue().splitlines()]
+
+    logs.configure("info", stream)
+    log = structlog.get_logger()
+    log.info("first")
+    log.error("second")
+    log.info("third")
+    logging.getLogger("library").warning("fourth")
+    log.info("fifth")
+    assert events() == ["first", "second", "third", "fourth"]
+    await asyncio.sleep(0)
+    assert events()[4:] == ["fifth"]
 
 
 def test_a_traceback_shows_no_local_variables(stream):

@@ -3,9 +3,11 @@ import asyncio
 import pytest
 
 from paidup.infra.errors import Later, PaidupError
-from paidup.jobs import queues
+from paidup.infra.tasks import running
+from paidup.jobs import queues, workers
 from paidup.jobs.setbacks import MAX_THROTTLED_SECONDS
 from paidup.jobs.store import Kind, Queue
+from tests.support.waiting import eventually
 
 
 async def state_of(bench):
@@ -26,12 +28,30 @@ async def test_a_paused_queue_starts_nothing_and_holds_up_no_other(bench):
     assert bench.ran == ["free", "held"]
 
 
+async def test_a_flood_of_wakeups_does_not_keep_asking_a_paused_queue(bench, monkeypatch):
+    monkeypatch.setattr(workers, "_REST_SECONDS", 3600)
+    asked, start_due = [], bench.workers.start_due
+
+    async def asked_while_more_arrives(queue):
+        asked.append(queue)
+        bench.workers.wake(queue)
+        return await start_due(queue)
+
+    monkeypatch.setattr(bench.workers, "start_due", asked_while_more_arrives)
+    await bench.tune(paused=True)
+    async with running(bench.workers.work(Queue.PAYMENTS)):
+        await eventually(lambda: len(asked) >= 9)
+        for subject in range(20):
+            await bench.enqueue(str(subject))
+    assert len(asked) == 9
+
+
 async def test_the_cap_holds_for_claimers_that_race_and_changes_at_run_time(bench):
     await bench.enqueue(*map(str, range(100)))
-    for cap, running in ((1, 1), (5, 5), (2, 5), (23, 23)):
+    for cap, at_work in ((1, 1), (5, 5), (2, 5), (23, 23)):
         await bench.tune(max_workers=cap)
         await asyncio.gather(*(bench.claim(4) for _ in range(10)))
-        assert await bench.has("state = 'running'") == running
+        assert await bench.has("state = 'running'") == at_work
 
 
 async def test_lag_is_how_long_due_work_has_waited(bench):

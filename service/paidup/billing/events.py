@@ -25,6 +25,19 @@ from paidup.providers.wire import name_of
 APPLY_EVENT = Kind("apply_event", Queue.EVENTS)
 _NOTHING = Snapshots()
 
+# One statement, so that Postgres works on it while the next page is decoded.
+_JOBS = """SELECT $7, $8, id, user_id, $9, $9, NULL
+           FROM new JOIN arrived USING (id) ORDER BY id COLLATE "C" """
+_STORE = f"""
+    WITH arrived AS (
+        SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::json[], $5::text[], $6::text[])
+            AS arrived (id, event_type, occurred_at, snapshots, paid_invoice_id, user_id)),
+    new AS (
+        INSERT INTO chargebee_events (id, event_type, occurred_at, snapshots, paid_invoice_id)
+        SELECT id, event_type, to_timestamp(occurred_at), snapshots, paid_invoice_id FROM arrived
+        ON CONFLICT DO NOTHING RETURNING id)
+    {jobs.enqueue_sql(_JOBS)}"""
+
 
 @dataclass(frozen=True)
 class ReadPage:
@@ -72,26 +85,26 @@ async def drop_echoes(sql: Sql, page: ReadPage) -> None:
             del page.wanted[event_id]
 
 
-async def store_page(transaction: Sql, page: ReadPage, now: datetime) -> int:
+async def store_pages(transaction: Sql, pages: Sequence[ReadPage], now: datetime) -> int:
     """Store the events that are new, with a job for each. Returns how many."""
-    for name, problem in page.unreadable.items():
-        await jobs.dead_letter(transaction, APPLY_EVENT, name, problem, now)
-    if not page.wanted:
+    wanted: dict[str, tuple[Event, Snapshots | None]] = {}
+    for page in pages:
+        wanted |= page.wanted
+        for name, problem in page.unreadable.items():
+            await jobs.dead_letter(transaction, APPLY_EVENT, name, problem, now)
+    if not wanted:
         return 0
     rows = [
-        (event.id, event.event_type, event.occurred_at, it and to_json(it), it and _paid_invoice_in(it))
-        for event, it in page.wanted.values()
+        (
+            *(event.id, event.event_type, event.occurred_at),
+            *((to_json(it), _paid_invoice_in(it), _customer_of(it)) if it else (None, None, None)),
+        )
+        for event, it in wanted.values()
     ]
-    new = await transaction.fetch(
-        """INSERT INTO chargebee_events (id, event_type, occurred_at, snapshots, paid_invoice_id)
-           SELECT unnest($1::text[]), unnest($2::text[]), to_timestamp(unnest($3::bigint[])),
-                  unnest($4::json[]), unnest($5::text[])
-           ON CONFLICT DO NOTHING RETURNING id""",
-        *zip(*rows, strict=True),
+    outcome = await transaction.execute(
+        _STORE, *zip(*rows, strict=True), APPLY_EVENT.queue, APPLY_EVENT.name, now
     )
-    users = {event_id: _customer_of(page.wanted[event_id][1] or _NOTHING) for (event_id,) in new}
-    await jobs.enqueue_for_users(transaction, APPLY_EVENT, users, now)
-    return len(new)
+    return int(outcome.removeprefix("INSERT 0 "))
 
 
 def _paid_invoice_in(snapshots: Snapshots) -> str | None:

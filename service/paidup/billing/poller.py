@@ -36,8 +36,10 @@ TRAILING_PASSES_PER_SETTLE = 3
 MAX_FAILED_PASSES = 3
 # A pass waits out a spent budget where it is. Starting over could never get past a long burst.
 _BUDGET_PATIENCE_SECONDS = 90
+# Those that are fetched while others are being stored share the next commit.
+_PAGES_AHEAD = 8
 
-# Moves a cursor to a time, in the transaction that stores a page; told whether that page was the last.
+# Moves a cursor to a time, in the transaction that stores pages; told whether they end with the last.
 Move = Callable[[Sql, datetime, bool], Awaitable[None]]
 
 
@@ -126,17 +128,19 @@ class Poller:
     async def _read(self, reached: datetime, after: int, before: int | None, move: Move) -> None:
         end = None if before is None else from_unix(before)
         with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
-            async with reading_ahead(self._pages(after, before)) as ready:
-                async for page, read in ready:
-                    # By Chargebee's clock: ours may be ahead, and would then skip events.
-                    end = end or page.served_at
-                    if page.is_last:
-                        reached = end
-                    elif read.times and read.times == sorted(read.times):
-                        reached = max(reached, min(end, from_unix(read.times[-1])))
+            async with reading_ahead(self._pages(after, before), _PAGES_AHEAD) as ready:
+                async for run in ready:
+                    for page, read in run:
+                        # By Chargebee's clock: ours may be ahead, and would then skip events.
+                        end = end or page.served_at
+                        if page.is_last:
+                            reached = end
+                        elif read.times and read.times == sorted(read.times):
+                            reached = max(reached, min(end, from_unix(read.times[-1])))
+                    reads = [read for _, read in run]
                     async with self._database.transaction() as transaction:
                         await move(transaction, reached, page.is_last)
-                        stored = await events.store_page(transaction, read, self._clock.now())
+                        stored = await events.store_pages(transaction, reads, self._clock.now())
                     if stored:
                         self._on_events()
 

@@ -47,7 +47,7 @@ def serve(
             servers = stack.enter_context(LocalServers(data_dir))
             os.environ.update(PAIDUP_DATABASE_URL=servers.database_url, PAIDUP_REDIS_URL=servers.redis_url)
         settings = load(ServeSettings)
-        logs.configure(settings.log_level, sys.stdout)
+        logs.configure(settings.log_level, sys.stdout, is_final=True)
         if local:
             log.info("local_servers", data_dir=data_dir)
         run(until_signalled(_serve(settings)))

@@ -1,12 +1,48 @@
 """JSON logs, one object a line, for our own records and our libraries' alike."""
 
+import asyncio
+import json
 import logging
+import threading
+from collections import deque
 from typing import TextIO
 
 import structlog
 
 
-def configure(level: str, stream: TextIO) -> None:
+class _Lines:
+    """Info lines of one turn of the event loop share a write. A graver line goes out at once, after them."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._waiting: deque[str] = deque()
+        self._lock = threading.RLock()
+
+    def info(self, line: str) -> None:
+        self.write(line + "\n")
+        try:
+            asyncio.get_running_loop().call_soon(self.flush)
+        except RuntimeError:
+            self.flush()
+
+    def msg(self, line: str) -> None:
+        self.write(line + "\n")
+        self.flush()
+
+    debug = warning = error = exception = critical = msg
+
+    def write(self, text: str) -> None:
+        self._waiting.append(text)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._waiting:
+                self._stream.write("".join([self._waiting.popleft() for _ in range(len(self._waiting))]))
+                self._stream.flush()
+
+
+def configure(level: str, stream: TextIO, *, is_final: bool = False) -> None:
+    """Loggers are faster with a final configuration, but ignore any later one."""
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
@@ -14,13 +50,15 @@ def configure(level: str, stream: TextIO) -> None:
         # Plain tracebacks: the richer formats print local variables, and those hold secrets.
         structlog.processors.format_exc_info,
     ]
-    render = structlog.processors.JSONRenderer(default=str)
+    encode, lines = json.JSONEncoder(default=str).encode, _Lines(stream)
+    render = structlog.processors.JSONRenderer(lambda event, **_: encode(event))
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(stream),
+        logger_factory=lambda *_: lines,
+        cache_logger_on_first_use=is_final,
     )
-    handler = logging.StreamHandler(stream)
+    handler = logging.StreamHandler(lines)
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(foreign_pre_chain=shared, processor=render))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)

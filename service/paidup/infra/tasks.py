@@ -25,26 +25,36 @@ async def running(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]
 
 
 @asynccontextmanager
-async def reading_ahead(items: AsyncIterator[T]) -> AsyncIterator[AsyncIterator[T]]:
-    """The same items, each fetched while the one before is in use. An error waits for its own turn."""
+async def reading_ahead(items: AsyncIterator[T], at_most: int) -> AsyncIterator[AsyncIterator[list[T]]]:
+    """The same items, in runs of those that were fetched while the run before was in use.
 
-    async def fetch() -> list[T]:
+    An error waits for its own turn.
+    """
+    room, has_news = asyncio.Semaphore(at_most), asyncio.Event()
+    fetched: list[T] = []
+
+    async def fetch() -> None:
+        await room.acquire()
         async for item in items:
-            return [item]
-        return []
+            fetched.append(item)
+            has_news.set()
+            await room.acquire()
 
-    fetching = asyncio.create_task(fetch())
+    async def in_runs(fetching: asyncio.Task[None]) -> AsyncIterator[list[T]]:
+        while fetched or not fetching.done():
+            if not fetched:
+                has_news.clear()
+                await has_news.wait()
+                continue
+            run, fetched[:] = fetched[:], []
+            for _ in run:
+                room.release()
+            yield run
+        fetching.result()
 
-    async def in_order() -> AsyncIterator[T]:
-        nonlocal fetching
-        while found := await fetching:
-            fetching = asyncio.create_task(fetch())
-            yield found[0]
-
-    try:
-        yield in_order()
-    finally:
-        await cancel(fetching)
+    async with running(fetch()) as fetching:
+        fetching.add_done_callback(lambda _: has_news.set())
+        yield in_runs(fetching)
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:

@@ -5,7 +5,7 @@ Every label's values come from a fixed list: never an id, and never a provider's
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, StrEnum
 from functools import partial
 
@@ -15,6 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from paidup.infra.errors import family_of
 
+NO_SPAN: AbstractContextManager[trace.Span] = nullcontext(trace.INVALID_SPAN)
 _W3C = TraceContextTextMapPropagator()
 _CREDITING_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900, 3600)
 _CALL_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -173,16 +174,25 @@ class Telemetry:
         self._crediting.record(max(0, seconds_since_settlement))
         self.activity["credited"] += 1
 
-    @contextmanager
-    def span(self, name: str, kind: trace.SpanKind, parent: str | None = None) -> Iterator[trace.Span]:
+    def span(
+        self, name: str, kind: trace.SpanKind, parent: str | None = None
+    ) -> AbstractContextManager[trace.Span]:
         """A child of the stored `parent`, or else of the current span, or else a new trace."""
-        if self._tracer is None:
-            yield trace.INVALID_SPAN
-            return
+        return self._traced(self._tracer, name, kind, parent) if self._tracer else NO_SPAN
+
+    def span_within_a_trace(self, name: str, kind: trace.SpanKind) -> AbstractContextManager[trace.Span]:
+        """For what also happens every few seconds on no payment's behalf."""
+        return self.span(name, kind) if trace.get_current_span().is_recording() else NO_SPAN
+
+    @staticmethod
+    @contextmanager
+    def _traced(
+        tracer: trace.Tracer, name: str, kind: trace.SpanKind, parent: str | None
+    ) -> Iterator[trace.Span]:
         context = _W3C.extract({"traceparent": parent}) if parent else None
         # Only an error's family is sent: its text can quote a URL or a payload.
         with (
-            self._tracer.start_as_current_span(
+            tracer.start_as_current_span(
                 name, context, kind, record_exception=False, set_status_on_exception=False
             ) as span,
             structlog.contextvars.bound_contextvars(trace_id=f"{span.get_span_context().trace_id:032x}"),
@@ -192,15 +202,6 @@ class Telemetry:
             except Exception as error:
                 span.set_status(trace.StatusCode.ERROR, family_of(error).value)
                 raise
-
-    @contextmanager
-    def span_within_a_trace(self, name: str, kind: trace.SpanKind) -> Iterator[trace.Span]:
-        """For what also happens every few seconds on no payment's behalf."""
-        if not trace.get_current_span().is_recording():
-            yield trace.INVALID_SPAN
-            return
-        with self.span(name, kind) as span:
-            yield span
 
 
 def trace_parent() -> str | None:

@@ -1,6 +1,6 @@
 """Asking for work: the jobs table as the other packages use it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -72,19 +72,11 @@ async def enqueue(
     run_at: datetime | None = None,
     user_id: str | None = None,
 ) -> None:
-    await enqueue_for_users(sql, kind, dict.fromkeys(subjects, user_id), now, run_at)
-
-
-async def enqueue_for_users(
-    sql: Sql, kind: Kind, users: Mapping[str, str | None], now: datetime, run_at: datetime | None = None
-) -> None:
-    """`users` has each subject, and whose it is."""
     # Sorted, as LOCK_ORDER is, so that two callers take the rows' locks in one order.
-    if subjects := sorted(users):
+    if subjects:
         await sql.execute(
-            enqueue_sql("SELECT $1, $2, unnest($3::text[]), unnest($4::text[]), $5, $6, $7"),
-            *(kind.queue, kind.name, subjects, [users[it] for it in subjects]),
-            *(run_at or now, now, trace_parent()),
+            enqueue_sql("SELECT $1, $2, unnest($3::text[]), $4, $5, $6, $7"),
+            *(kind.queue, kind.name, sorted(set(subjects)), user_id, run_at or now, now, trace_parent()),
         )
 
 

@@ -3,19 +3,19 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import structlog
-from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
+from opentelemetry.trace import Span, SpanKind
 
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, DatabaseUnavailable
 from paidup.infra.errors import ErrorFamily, Fatal, Later, PaidupError, describe
 from paidup.infra.limits import id_problem
 from paidup.infra.tasks import drain, running, wait_for_event
-from paidup.infra.telemetry import Conflict, Telemetry
+from paidup.infra.telemetry import NO_SPAN, Conflict, Telemetry
 from paidup.jobs import claims, setbacks, store
 from paidup.jobs.claims import Job
 from paidup.jobs.setbacks import Setback, Wear
@@ -29,6 +29,9 @@ CLAIM_AT_ONCE = 8
 IDLE_SECONDS = 0.25
 RESCUES_PER_PERIODIC_CHECK = 30
 _CLAIM_SECONDS = 2
+# A queue that is full or paused is not asked again after every batch of a flood of webhooks.
+_WAKEUPS_IN_VAIN = 8
+_REST_SECONDS = 0.05
 
 
 class UnknownKind(Fatal):
@@ -81,12 +84,17 @@ class Workers:
         return [queue for queue, looked_at in self._looked_at.items() if looked_at < long_ago]
 
     async def work(self, queue: Queue) -> None:
+        in_vain = 0
         while True:
             self._wakeups[queue].clear()
             # Shielded, or a shutdown would leave what it has just claimed until the claims ran out.
             self._claiming[queue] = asyncio.create_task(self.start_due(queue))
-            if len(await asyncio.shield(self._claiming[queue])) < CLAIM_AT_ONCE:
+            started = len(await asyncio.shield(self._claiming[queue]))
+            if started < CLAIM_AT_ONCE:
                 await wait_for_event(self._wakeups[queue], IDLE_SECONDS)
+            in_vain = in_vain + 1 if not started and self._wakeups[queue].is_set() else 0
+            if in_vain > _WAKEUPS_IN_VAIN:
+                await asyncio.sleep(_REST_SECONDS)
 
     async def start_due(self, queue: Queue) -> list[asyncio.Task[None]]:
         jobs = await claims.claim(
@@ -168,7 +176,7 @@ class Workers:
 
     def _span_of(self, job: Job) -> AbstractContextManager[Span]:
         if not job.subject:
-            return nullcontext(INVALID_SPAN)
+            return NO_SPAN
         return self._telemetry.span(f"job {job.kind}", SpanKind.CONSUMER, job.trace_parent)
 
     async def _settle(self, job: Job, setback: Setback | None) -> None:

@@ -4,7 +4,8 @@ import hashlib
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Generic, TypeVar
+from functools import cache
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
@@ -36,9 +37,14 @@ def name_of(payload: bytes | msgspec.Raw) -> str:
     return found[1].decode() if found else f"sha256:{hashlib.sha256(bytes(payload)).hexdigest()}"
 
 
+@cache
+def _decoder_of(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, strict=False)
+
+
 def decode(payload: bytes | msgspec.Raw, kind: type[T], what: str) -> T:
     try:
-        return msgspec.json.decode(payload, type=kind, strict=False)
+        return _decoder_of(kind).decode(payload)  # type: ignore[no-any-return, arg-type]
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Unreadable(f"{what} cannot be read: {error}") from None
     except RecursionError:

@@ -29,11 +29,17 @@ from paidup.providers.wire import MAX_AMOUNT, Word, decode
 
 METADATA_KEYS = ("credits", "credits_expire")
 T = TypeVar("T", bound=Record)
+_Parts = dict[str, Raw]
+_NULL = Raw(b"null")
 
 
 class Listing(msgspec.Struct):
     list: list[Raw]
     next_offset: str | None = None
+
+
+class _WrappedEvent(msgspec.Struct):
+    event: Event
 
 
 class _Error(msgspec.Struct):
@@ -72,12 +78,12 @@ def read_wrapped(payload: bytes | Raw, kind: type[R]) -> R:
 
 
 def read_event(payload: bytes | Raw) -> Event:
-    return decode(_unwrap(payload, "event"), Event, "Chargebee's event")
+    return decode(payload, _WrappedEvent, "Chargebee's event").event
 
 
 def read_estimate(payload: bytes) -> Estimate | None:
     """None if no invoice would be raised at once."""
-    content = decode(_unwrap(payload, "estimate"), dict[str, Raw], "Chargebee's estimate")
+    content = decode(_unwrap(payload, "estimate"), _Parts, "Chargebee's estimate")
     if "invoice_estimate" not in content:
         return None
     estimate = decode(content["invoice_estimate"], Estimate, "Chargebee's estimate")
@@ -86,29 +92,31 @@ def read_estimate(payload: bytes) -> Estimate | None:
 
 def read_snapshots(payload: bytes | Raw, event_type: str = "") -> Snapshots:
     """Read whatever we mirror out of a write's reply or an event's content."""
-    content = decode(payload, dict[str, Raw], "Chargebee's content")
-
-    def all_of(kind: type[R]) -> tuple[R, ...]:
-        found = [content[kind.NAME]] if kind.NAME in content else []
-        if kind.COLLECTION in content:
-            found += decode(content[kind.COLLECTION], list[Raw] | None, kind.COLLECTION) or []  # type: ignore[arg-type]
-        resources = [read_resource(raw, kind) for raw in found if bytes(raw) != b"null"]
-        if event_type in (f"{kind.NAME}_deleted", "customer_deleted"):
-            return tuple(resource.as_deleted() for resource in resources)
-        return tuple(resources)
-
+    content = decode(payload, _Parts, "Chargebee's content")
     return Snapshots(
-        invoices=all_of(Invoice),
-        credit_notes=all_of(CreditNote),
-        subscriptions=all_of(Subscription),
-        item_prices=all_of(ItemPrice),
-        items=all_of(Item),
-        deleted_customers=all_of(Customer) if event_type == "customer_deleted" else (),
+        invoices=_all_of(Invoice, content, event_type),
+        credit_notes=_all_of(CreditNote, content, event_type),
+        subscriptions=_all_of(Subscription, content, event_type),
+        item_prices=_all_of(ItemPrice, content, event_type),
+        items=_all_of(Item, content, event_type),
+        deleted_customers=_all_of(Customer, content, event_type) if event_type == "customer_deleted" else (),
     )
 
 
+def _all_of(kind: type[R], content: _Parts, event_type: str) -> tuple[R, ...]:
+    if kind.NAME not in content and kind.COLLECTION not in content:
+        return ()
+    found = [content[kind.NAME]] if kind.NAME in content else []
+    if kind.COLLECTION in content:
+        found += decode(content[kind.COLLECTION], list[Raw] | None, kind.COLLECTION) or []  # type: ignore[arg-type]
+    resources = [read_resource(raw, kind) for raw in found if raw != _NULL]
+    if event_type in (f"{kind.NAME}_deleted", "customer_deleted"):
+        return tuple(resource.as_deleted() for resource in resources)
+    return tuple(resources)
+
+
 def _unwrap(payload: bytes | Raw, name: str) -> Raw:
-    content = decode(payload, dict[str, Raw], f"Chargebee's {name}")
+    content = decode(payload, _Parts, f"Chargebee's {name}")
     if name not in content:
         raise Unreadable(f"Chargebee's answer holds no {name}")
     return content[name]

@@ -15,7 +15,7 @@ Payable = Annotated[int, msgspec.Meta(ge=0, le=MAX_AMOUNT)]
 Decimal = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,20}(\.[0-9]{1,20})?\Z")]
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     MONEY: ClassVar[tuple[str, ...]] = ()
 
 

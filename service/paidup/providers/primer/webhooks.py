@@ -4,7 +4,6 @@ import base64
 import hmac
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -18,6 +17,7 @@ MAX_BODY_BYTES = 2**20
 MAX_NESTING = 32
 MAX_CLOCK_DIFFERENCE_SECONDS = 180
 _MAX_PING_BYTES = 1024
+_SCALARS = (str, int, float)
 
 _PAYMENT_FIELDS = ("status", "orderId", "customerId", "amount", "currencyCode", "dateUpdated")
 # Primer has no API for disputes, so these are all that will ever be known of one.
@@ -38,8 +38,7 @@ class Malformed(PaidupError):
     pass
 
 
-@dataclass(frozen=True)
-class WebhookEvent:
+class WebhookEvent(msgspec.Struct, frozen=True):
     type: str
     payment_id: str | None
     user_id: str | None
@@ -151,7 +150,7 @@ def _pick(source: dict[str, Any], names: Iterable[str]) -> dict[str, str | int |
     return {
         name: _short_text(value) if isinstance(value, str) else value
         for name in names
-        if isinstance(value := source.get(name), str | int | float)
+        if isinstance(value := source.get(name), _SCALARS)
     }
 
 
