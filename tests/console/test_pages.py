@@ -124,6 +124,9 @@ async def test_a_run_is_queued_one_at_a_time_and_its_report_is_kept(world, opera
 async def test_a_read_only_replica_repairs_nothing(world, make_world, visitor):
     await world.pay(await world.invoice(), webhook=False)
     operator = await visitor("on-call", of=await make_world(console_accounts=ACCOUNTS, read_only=True))
+    preview = await operator.post("repair", id="user-1", kind="user")
+    assert "cannot be applied while paidup is read-only" in preview.text
+    assert not [page for page in (preview, await operator.get("runs")) if page.html.select("[name=apply]")]
     for path in ("repair", "runs/start"):
         seen = await operator.post(path, id="user-1", kind="user", days=1, apply="yes", reason="x")
         assert (seen.status, "PAIDUP_READ_ONLY" in seen.text) == (503, True)
