@@ -74,10 +74,10 @@ class Ender:
     async def _end(self, transaction: Sql, payment: Payment, ending: Ending, revision: int | None) -> None:
         now = self._clock.now()
         await store.move(transaction, payment.id, ending.state, now, ending.reason, revision)
-        standing = {ending.finding.kind} if ending.finding else set()
+        standing = {finding.kind for finding in ending.findings}
         await findings.clear(transaction, [payment.id], PAYMENT_FINDINGS - standing, now)
-        if ending.finding:
-            await findings.report(transaction, ending.finding, now)
+        for finding in ending.findings:
+            await findings.report(transaction, finding, now)
         if payment.has_reversals and ending.state is not State.FOREIGN:
             await self._reversals.follow_up(transaction, payment)
         if (payment.state, payment.reason) != (ending.state, ending.reason):

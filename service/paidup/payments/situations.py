@@ -62,6 +62,12 @@ class Ending:
     state: State
     reason: str = ""
     finding: Finding | None = field(default=None, compare=False)
+    # What was never recorded is still the payer's, whatever else is wrong with the invoice.
+    overpaid: Finding | None = field(default=None, compare=False)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for finding in (self.finding, self.overpaid) if finding]
 
 
 Verdict = ToPlace | ToRecord | OnInvoice | Ending
@@ -99,21 +105,22 @@ def conclude(payment: Payment, invoice: Invoice, standing: Standing, *, is_overd
     """For a payment that has been recorded."""
     if payment.has_failed:
         return Ending(State.DECLINED, payment.primer_status.lower())
+    overpaid = (
+        _finding(payment, FindingKind.OVERPAYMENT, invoice, payment.surplus) if payment.surplus else None
+    )
     if payment.transaction_id and (standing is Standing.VOID or not invoice.holds(payment.transaction_id)):
         # Even if it has been refunded since: Chargebee holds it as an excess, for later invoices.
-        return _in_review(_finding(payment, FindingKind.INVOICE_REOPENED, invoice, payment.recorded_amount))
+        reopened = _finding(payment, FindingKind.INVOICE_REOPENED, invoice, payment.recorded_amount)
+        return _in_review(reopened, overpaid)
     if standing is Standing.VOID:
         return review(payment, FindingKind.INVOICE_REOPENED, invoice)
     if is_overdue:
         return review(payment, FindingKind.UNSETTLED_PAYMENT, invoice)
     if standing is Standing.UNPAID:
-        return _in_review(_finding(payment, FindingKind.UNDERPAYMENT, invoice, invoice.amount_due))
-    overpaid = (
-        _finding(payment, FindingKind.OVERPAYMENT, invoice, payment.surplus) if payment.surplus else None
-    )
+        return _in_review(_finding(payment, FindingKind.UNDERPAYMENT, invoice, invoice.amount_due), overpaid)
     if standing is Standing.UNPRICED:
-        return Ending(State.NEEDS_REVIEW, FindingKind.UNPRICED_ITEM, overpaid)
-    return Ending(State.COMPLETED, FindingKind.OVERPAYMENT if overpaid else "", overpaid)
+        return Ending(State.NEEDS_REVIEW, FindingKind.UNPRICED_ITEM, overpaid=overpaid)
+    return Ending(State.COMPLETED, FindingKind.OVERPAYMENT if overpaid else "", overpaid=overpaid)
 
 
 def review(payment: Payment, kind: FindingKind, invoice: Invoice | None = None, **evidence: object) -> Ending:
@@ -140,8 +147,8 @@ def excess(payment: Payment, invoice: Invoice, found: OnInvoice) -> Finding:
     return _finding(payment, kind, invoice, found.excess, transaction_id=found.transaction_id)
 
 
-def _in_review(finding: Finding) -> Ending:
-    return Ending(State.NEEDS_REVIEW, finding.kind, finding)
+def _in_review(finding: Finding, overpaid: Finding | None = None) -> Ending:
+    return Ending(State.NEEDS_REVIEW, finding.kind, finding, overpaid)
 
 
 def _finding(

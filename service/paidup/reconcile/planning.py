@@ -130,7 +130,7 @@ class Planner:
             )
             if ending is None:
                 continue
-            foreseen += [ending.finding] if ending.finding else []
+            foreseen += ending.findings
             if payment.id not in planned and (ending.state, ending.reason) != (payment.state, payment.reason):
                 remedy = f"mark it {ending.state} {ending.reason}".strip()
                 plan.steps.append(Step(Action.ADVANCE_PAYMENT, payment.id, "its invoice has changed", remedy))

@@ -32,7 +32,7 @@ def _check_record(books, stored, journal, payment, back):
             yield "doubled", f"is recorded, but is {payment['status']}"
     elif recorded < payment["amount"] - back.gone:
         excuses = ["overpayment"] if records else _why_it_does_not_fit(books, journal, payment)
-        if excuses and not stored.has_finding(payment_id, *excuses, *_INTERFERENCE):
+        if excuses and not stored.has_finding(payment_id, *excuses, *(() if records else _INTERFERENCE)):
             yield "lost", f"of {payment['amount']} has {recorded} recorded, and no finding {excuses[0]}"
 
 

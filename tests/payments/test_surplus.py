@@ -1,0 +1,36 @@
+"""The part of a payment that was never recorded stays a finding until it has gone back."""
+
+import pytest
+
+from tests.support.reconciling import gaps, reconcile
+
+
+@pytest.mark.parametrize(
+    ("removed", "expected"),
+    [
+        ("transfer", {"overpayment": 400, "underpayment": 400}),
+        ("payment", {"overpayment": 400, "invoice_reopened": 600}),
+    ],
+)
+async def test_it_stays_a_finding_when_its_invoice_is_reopened(world, removed, expected):
+    async def amounts():
+        return dict(await world.database.fetch("SELECT kind, amount FROM findings WHERE state = 'open'"))
+
+    invoice_id = await world.invoice()
+    await world.pay_by_transfer(invoice_id, amount=400)
+    payment_id = await world.pay(invoice_id)
+    await world.settle()
+    assert await amounts() == {"overpayment": 400}
+
+    links = (await world.at_chargebee("invoice", invoice_id))["linked_payments"]
+    transaction_id = dict(zip(("transfer", "payment"), links, strict=True))[removed]["txn_id"]
+    await world.staff(f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": transaction_id})
+    await world.staff(f"/transactions/{transaction_id}/delete_offline_transaction")
+    await world.settle()
+    await world.run_saga(payment_id)
+    assert await amounts() == expected
+    assert sorted(gaps(await reconcile(world), "kind", "amount")) == sorted(expected.items())
+
+    await world.control.refund_payment(payment_id, 400)
+    await world.settle()
+    assert (await amounts()).keys() == expected.keys() - {"overpayment"}
