@@ -83,6 +83,20 @@ class Refund(Flow):
         await world.control.refund_payment(payment_id, 400)
 
 
+class FailedWhileSettling(Flow):
+    """Undoing it takes two writes, and between them Chargebee holds the money for later invoices."""
+
+    settings = {"paid_status": "settling"}  # noqa: RUF012
+    balance = 0
+    at_primer = ("FAILED",)
+    payments = ()
+
+    async def arrange(self, world):
+        payment_id = await world.pay(await world.invoice(), status="SETTLING")
+        await world.work()
+        await world.control.set_payment_status(payment_id, "FAILED")
+
+
 class LostDispute(Flow):
     balance = 70
     refunds = (300,)
@@ -173,6 +187,37 @@ class RetriedRenewal(Renewal):
         await super().act(world)
 
 
+class ExhaustedRenewal(Renewal):
+    """Its only retry is declined too."""
+
+    settings = {"renewals": True, "dunning_cancels": True, "dunning_waits_days": (1,)}  # noqa: RUF012
+    outcomes = ({"decline": "INSUFFICIENT_FUNDS", "times": 5},)
+    balance = 100
+    payments = (1000,)
+    at_primer = ("DECLINED", "DECLINED", "SETTLED")
+    findings = ("dunning_exhausted",)
+    subscription = "cancelled"
+
+    async def arrange(self, world):
+        await super().arrange(world)
+        await world.collect()
+        await world.advance(DAY + 600)
+
+
+class Cancellation(Lagging):
+    """The customer got no answer, and asks again."""
+
+    subscription = "non_renewing"
+
+    async def arrange(self, world):
+        self.subscription_id = await world.subscribe()
+
+    async def act(self, world):
+        await world.call("CancelSubscription", user_id="user-1", subscription_id=self.subscription_id)
+
+    carry_on = act
+
+
 class OverdueCheckout(TopUpCheckout, Renewal):
     """The customer pays a declined renewal, and its retry must not follow."""
 
@@ -193,6 +238,7 @@ FLOWS = {
     "activation": Activation,
     "spend": Spend,
     "refund": Refund,
+    "failed-while-settling": FailedWhileSettling,
     "opened-dispute": OpenedDispute,
     "lost-dispute": LostDispute,
     "won-dispute": WonDispute,
@@ -201,4 +247,6 @@ FLOWS = {
     "overdue-checkout": OverdueCheckout,
     "renewal": Renewal,
     "retried-renewal": RetriedRenewal,
+    "exhausted-renewal": ExhaustedRenewal,
+    "cancellation": Cancellation,
 }
