@@ -1,4 +1,4 @@
-"""One customer's life: what they, their bank and the site's staff do. Each deed is noted."""
+"""One customer's life: what they order on invoices, and how they pay. Each deed is noted."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -6,19 +6,10 @@ from datetime import UTC, datetime
 import grpc
 
 from paidup.sandbox import SandboxError
-from tests.support.world import BANK_TRANSFER, DAY
+from tests.support.world import DAY
 
 PLANS = ["pro-USD", "max-USD", "monthly-expiring-USD", "weekly-USD", "yearly-USD"]
 TOP_UPS = ["topup-USD", "topup-USD", "topup-USD", "topup-expiring-USD", "topup-JPY"]
-DISPUTES = [
-    [("DISPUTE", "OPEN")],
-    [("RETRIEVAL", "OPEN")],
-    *([("DISPUTE", "OPEN"), ("DISPUTE", end)] for end in ("WON", "LOST", "CANCELLED", "ACCEPTED", "EXPIRED")),
-    [("DISPUTE", "WON"), ("DISPUTE", "OPEN")],
-    [("DISPUTE", "OPEN"), ("DISPUTE", "CHALLENGED"), ("DISPUTE", "LOST")],
-    [("DISPUTE", "WON"), ("PREARBITRATION", "OPEN"), ("PREARBITRATION", "LOST")],
-    [("DISPUTE", "LOST"), ("PREARBITRATION", "WON")],
-]
 # For this long the service looks at a payment again by itself. After that it needs the webhook.
 FOLLOWED_SECONDS, RECHECKED_SECONDS = 13 * DAY, 28 * DAY
 
@@ -80,6 +71,10 @@ class Customer:
         if error.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
             self.site.journal.crashes.append((self.user_id, call, error.details()))
 
+    async def ask_staff(self, path, params=None):
+        self.note(f"staff: {path} {params or ''}")
+        return await self.control.chargebee("POST", path, params)
+
     async def _attempt(self, deed):
         try:
             return await deed
@@ -88,7 +83,7 @@ class Customer:
                 raise
             self.note(f"  refused: {error}")
 
-    def _can_be_heard(self, since, seconds):
+    def can_be_heard(self, since, seconds):
         return not self.site.drops_webhooks or self.site.now() - since < seconds
 
     # Buying
@@ -138,7 +133,7 @@ class Customer:
             if row["subscription"]["status"] != "cancelled"
         ]
         if subscription_id := self.subscription_id or next(iter(ids), None):
-            made = await self._staff(f"/subscriptions/{subscription_id}/{action}", params)
+            made = await self.ask_staff(f"/subscriptions/{subscription_id}/{action}", params)
             if "invoice" in made:
                 await self.pay(made["invoice"])
 
@@ -177,9 +172,9 @@ class Customer:
         usual = {"order_id": invoice["id"], "customer_id": self.user_id, "currency": invoice["currency_code"]}
         [(_, payments)] = self.chance.choices(list(ways.values()), [odds for odds, _ in ways.values()])
         for payment in payments:
-            await self._make_payment(usual | {"amount": due} | payment)
+            await self.make_payment(usual | {"amount": due} | payment)
 
-    async def _make_payment(self, fields):
+    async def make_payment(self, fields):
         made = await self.control.create_payment(**fields)
         self.note(f"pays {made['id']}: {fields}")
         self.follow(made)
@@ -199,7 +194,7 @@ class Customer:
             self.sequels.append(lambda: self._end_payment(paid, end, ends_at or 0))
 
     async def _end_payment(self, paid, status, not_before):
-        if self.site.now() < not_before or not self._can_be_heard(paid.at, FOLLOWED_SECONDS):
+        if self.site.now() < not_before or not self.can_be_heard(paid.at, FOLLOWED_SECONDS):
             return False
         await self.control.set_payment_status(paid.id, status)
         self.note(f"{paid.id} becomes {status}")
@@ -224,129 +219,6 @@ class Customer:
         if self.payments:
             await self.control.send_webhook(self.chance.choice(self.payments).id)
 
-    # Money going back
-
-    async def refund(self):
-        if not self.payments:
-            return
-        paid = self.chance.choice(self.payments)
-        amount = self.chance.choice([None, self.chance.randint(1, paid.amount)])
-        status = self.chance.choice(["SETTLED"] * 4 + ["PENDING", "FAILED"])
-        if self._can_be_heard(paid.at, RECHECKED_SECONDS):
-            self.note(f"is refunded {amount or 'the rest'} of {paid.id}: {status}")
-            await self.control.refund_payment(paid.id, amount, status)
-            if status == "PENDING":
-                end = self.chance.choice(["SETTLED", "SETTLED", "FAILED"])
-                self.sequels.append(lambda: self._end_refund(paid, end))
-
-    async def _end_refund(self, paid, status):
-        if not self._can_be_heard(paid.at, RECHECKED_SECONDS):
-            return False
-        self.note(f"the refund of {paid.id} becomes {status}")
-        await self.control.finish_refund(paid.id, status)
-
-    async def dispute(self):
-        if self.payments:
-            paid, steps = self.chance.choice(self.payments), self.chance.choice(DISPUTES)
-            amount = self.chance.choice([None, self.chance.randint(1, paid.amount)])
-            name = f"dispute-{len(self.history)}"
-            self.sequels.append(lambda: self._dispute_step(paid, name, amount, steps))
-
-    async def _dispute_step(self, paid, name, amount, steps):
-        if self.site.drops_webhooks:  # Primer has no other way to tell of a dispute.
-            return False
-        stage, status = steps[0]
-        if (stage, status) == ("DISPUTE", "OPEN") and self.site.switches[
-            "dispute_opening_events"
-        ] == "opened":
-            await self.site.journal.dispute(self.control, paid.id, name, status, stage)  # It has no amount.
-        else:
-            await self.site.journal.dispute(self.control, paid.id, name, status, stage, amount)
-        self.note(f"{name} of {paid.id} over {amount or 'all'}: {stage} {status}")
-        if steps[1:]:
-            self.sequels.append(lambda: self._dispute_step(paid, name, amount, steps[1:]))
-
-    # Staff
-
-    async def _staff(self, path, params=None):
-        self.note(f"staff: {path} {params or ''}")
-        return await self.control.chargebee("POST", path, params)
-
-    async def pay_by_transfer(self):
-        await self._staff(f"/invoices/{(await self.raise_invoice())['id']}/record_payment", BANK_TRANSFER)
-
-    async def write_off_the_rest(self):
-        invoice = await self.raise_invoice()
-        if invoice["amount_due"] > 1:
-            order = {"order_id": invoice["id"], "customer_id": self.user_id}
-            amount = self.chance.randrange(1, invoice["amount_due"])
-            await self._make_payment(order | {"amount": amount, "currency": invoice["currency_code"]})
-            self.sequels.append(lambda: self._staff(f"/invoices/{invoice['id']}/write_off"))
-
-    async def end_an_invoice(self):
-        if self.invoice_ids:
-            invoice_id = self.invoice_ids[-1]
-            await self._staff(f"/invoices/{invoice_id}/{self.chance.choice(['void', 'delete'])}")
-            self.disturbed_invoice_ids.append(invoice_id)
-
-    async def give_credit(self):
-        if self.invoice_ids:
-            params = {"type": "refundable", "reason_code": "waiver", "total": self.chance.randint(1, 600)}
-            params["reference_invoice_id"] = self.chance.choice(self.invoice_ids)
-            note_id = (await self._staff("/credit_notes", params))["credit_note"]["id"]
-            if self.chance.random() < 0.4:
-                self.sequels.append(lambda: self._staff(f"/credit_notes/{note_id}/void"))
-
-    async def record_a_refund(self):
-        if self.invoice_ids:
-            params = {
-                "transaction[amount]": self.chance.randint(1, 600),
-                "transaction[date]": int(await self.control.now()),
-                "credit_note[create_reason_code]": "Goodwill",
-            }
-            invoice_id = self.chance.choice(self.invoice_ids)
-            await self._staff(f"/invoices/{invoice_id}/record_refund", BANK_TRANSFER | params)
-
-    async def remove_a_payment(self):
-        if self.invoice_ids:
-            invoice_id = self.chance.choice(self.invoice_ids)
-            invoice = (await self.control.chargebee("GET", f"/invoices/{invoice_id}"))["invoice"]
-            for link in invoice["linked_payments"][:1]:
-                await self._staff(
-                    f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": link["txn_id"]}
-                )
-                self.disturbed_invoice_ids.append(invoice_id)
-                await self._staff(f"/transactions/{link['txn_id']}/delete_offline_transaction")
-
-    async def be_deleted(self):
-        # No list shows that a customer has gone, and a spend that is repeated later would open a new wallet.
-        if not (self.site.drops_events or self.site.journal.is_in_doubt(self.user_id)):
-            await self._staff(f"/customers/{self.user_id}/delete")
-            self.is_deleted = True
-
-    # The wallet
-
-    async def spend(self):
-        key, credits = f"key-{len(self.history)}", self.chance.choice([1, 30, 100, 250, 700])
-        allow_debt = self.chance.random() < 0.2
-        self.spend_keys.append(key)
-        for _ in range(self.chance.choice([1, 1, 2])):
-            outcome = await self.site.journal.spend(
-                self.site.frontend, self.user_id, credits, key, allow_debt
-            )
-            self.note(f"spends {credits} as {key}, allow_debt={allow_debt}: {outcome}")
-
-    async def reverse_a_spend(self):
-        if self.spend_keys:
-            key = self.chance.choice(self.spend_keys)
-            outcome = await self.site.journal.reverse(self.site.frontend, self.user_id, key)
-            self.note(f"reverses {key}: {outcome}")
-
-    async def get_goodwill(self):
-        key, credits = f"key-{len(self.history)}", self.chance.randint(1, 50)
-        outcome = await self.site.journal.grant(self.site.frontend, self.user_id, credits, key)
-        self.note(f"is granted {credits} as {key}: {outcome}")
-
 
 DEEDS = {
     Customer.top_up: 40,
@@ -356,16 +228,4 @@ DEEDS = {
     Customer.change_plan: 3,
     Customer.cancel: 1.5,
     Customer.hear_again: 1,
-    Customer.refund: 5,
-    Customer.dispute: 2.5,
-    Customer.pay_by_transfer: 1,
-    Customer.write_off_the_rest: 0.7,
-    Customer.end_an_invoice: 0.5,
-    Customer.give_credit: 1,
-    Customer.record_a_refund: 0.5,
-    Customer.remove_a_payment: 0.4,
-    Customer.be_deleted: 0.1,
-    Customer.spend: 12,
-    Customer.reverse_a_spend: 1.5,
-    Customer.get_goodwill: 0.7,
 }

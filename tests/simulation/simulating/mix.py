@@ -2,7 +2,7 @@
 
 import math
 
-from tests.simulation.simulating import customers, shopping, weather
+from tests.simulation.simulating import customers, returning, shopping, spending, staff, weather
 from tests.simulation.simulating.customers import Customer
 from tests.support.world import DAY
 
@@ -11,7 +11,7 @@ MAX_DEEDS_IN_A_ROUND = 60
 PAYMENTS_PER_DEED = 0.65
 LEAPS = 4
 LEAP_DAYS = (2, 7, 16, 31)
-DEEDS = customers.DEEDS | shopping.DEEDS
+DEEDS = customers.DEEDS | returning.DEEDS | staff.DEEDS | spending.DEEDS | shopping.DEEDS
 
 
 async def run(site, payments):
