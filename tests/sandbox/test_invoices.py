@@ -3,7 +3,7 @@
 import pytest
 from chargebee import APIError
 
-from tests.sandbox.support import pay, read, read_all
+from tests.sandbox.support import DAY, pay, read, read_all
 
 
 async def record_payment(sdk, invoice, **transaction):
@@ -13,6 +13,10 @@ async def record_payment(sdk, invoice, **transaction):
 
 async def refund_params(control, **transaction):
     return {"transaction": {"payment_method": "other", "date": int(await control.now()), **transaction}}
+
+
+async def event_types(control):
+    return [event["event_type"] for event in await read_all(control, "event")]
 
 
 @pytest.fixture
@@ -43,6 +47,25 @@ async def test_events_keep_the_snapshot_of_their_moment(sdk, control, invoice):
     ]
 
 
+@pytest.mark.parametrize(("switched", "for_the_part"), [(True, 1), (False, 0)])
+async def test_a_partial_payment_may_go_unannounced(sdk, control, invoice, switched, for_the_part):
+    await control.configure(partial_payment_event=switched)
+    await record_payment(sdk, invoice, amount=400)
+    assert (await event_types(control)).count("payment_succeeded") == for_the_part
+    await record_payment(sdk, invoice)
+    assert (await event_types(control)).count("payment_succeeded") == for_the_part + 1
+
+
+@pytest.mark.parametrize(("switched", "announced"), [(False, "paid"), (True, "payment_due")])
+async def test_an_invoice_may_be_announced_before_credit_settles_it(sdk, control, switched, announced):
+    await control.configure(announce_invoice_before_credits=switched)
+    await control.create_customer("user-1")
+    await sdk.CreditNote.create({"customer_id": "user-1", "type": "refundable", "total": 1000})
+    assert (await control.create_invoice("user-1", "topup-USD"))["status"] == "paid"
+    [generated] = (await sdk.Event.list({"event_type": {"is": "invoice_generated"}})).list
+    assert generated.event.content["invoice"]["status"] == announced
+
+
 @pytest.mark.parametrize(("mode", "status"), [("conflict", 409), ("bad_request", 400)])
 async def test_a_paid_invoice_takes_no_payment(sdk, control, invoice, mode, status):
     await control.configure(paying_paid_invoice=mode)
@@ -50,6 +73,14 @@ async def test_a_paid_invoice_takes_no_payment(sdk, control, invoice, mode, stat
     with pytest.raises(APIError) as refusal:
         await record_payment(sdk, invoice, amount=1000)
     assert (refusal.value.http_status_code, refusal.value.error_code) == (status, "invalid_invoice_state")
+
+
+async def test_a_paid_invoice_may_take_a_payment_as_excess(sdk, control, invoice):
+    await control.configure(paying_paid_invoice="excess")
+    await record_payment(sdk, invoice)
+    again = await record_payment(sdk, invoice, amount=700)
+    assert (again.invoice.amount_paid, again.transaction.amount_unused) == (1000, 700)
+    assert (await read(control, "customer", "user-1"))["excess_payments"] == 700
 
 
 @pytest.mark.parametrize(
@@ -108,6 +139,23 @@ async def test_a_removed_payment_is_excess_until_it_is_deleted(sdk, control, inv
     assert (await control.create_invoice("user-1", "topup-USD"))["amount_due"] == 1000
 
 
+async def test_undoing_a_payment_can_be_refused_at_either_step(sdk, control, invoice):
+    payment_id = (await record_payment(sdk, invoice)).transaction.id
+    removal = {"transaction": {"id": payment_id}}
+    await control.configure(undo_payment="refuse_removal")
+    with pytest.raises(APIError, match="cannot be removed"):
+        await sdk.Invoice.remove_payment(invoice["id"], removal)
+    assert (await read(control, "invoice", invoice["id"]))["status"] == "paid"
+
+    await control.configure(undo_payment="refuse_deletion")
+    assert (await sdk.Invoice.remove_payment(invoice["id"], removal)).invoice.status == "payment_due"
+    with pytest.raises(APIError, match="cannot be deleted"):
+        await sdk.Transaction.delete_offline_transaction(payment_id)
+
+    await control.configure(undo_payment="allow")
+    assert (await sdk.Transaction.delete_offline_transaction(payment_id)).transaction.deleted
+
+
 async def test_refunds_leave_the_invoice_paid_and_stop_at_what_was_paid(sdk, control, invoice):
     await pay(control, invoice)
     result = await sdk.Invoice.record_refund(invoice["id"], await refund_params(control, amount=300))
@@ -123,6 +171,38 @@ async def test_refunds_leave_the_invoice_paid_and_stop_at_what_was_paid(sdk, con
         )
     rest = await sdk.Invoice.record_refund(invoice["id"], await refund_params(control))
     assert rest.transaction.amount == 700
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, "param_wrong_value"), (409, "invalid_state_for_request")])
+async def test_the_answer_to_refunding_too_much(sdk, control, invoice, status, code):
+    await control.configure(over_refund_status=status)
+    await pay(control, invoice)
+    with pytest.raises(APIError) as refusal:
+        await sdk.Invoice.record_refund(invoice["id"], await refund_params(control, amount=1001))
+    assert (refusal.value.http_status_code, refusal.value.api_error_code) == (status, code)
+
+
+async def test_a_refunds_reason_can_be_made_mandatory(sdk, control, invoice):
+    await pay(control, invoice)
+    params = await refund_params(control, amount=100)
+    await sdk.Invoice.record_refund(invoice["id"], params)
+    await control.configure(require_refund_reason=True)
+    with pytest.raises(APIError) as refusal:
+        await sdk.Invoice.record_refund(invoice["id"], params)
+    assert refusal.value.param == "credit_note[create_reason_code]"
+    explained = params | {"credit_note": {"create_reason_code": "Other"}}
+    assert (
+        await sdk.Invoice.record_refund(invoice["id"], explained)
+    ).credit_note.create_reason_code == "Other"
+
+
+@pytest.mark.parametrize("refers", [True, False])
+async def test_a_notes_line_may_not_name_the_invoices(sdk, control, invoice, refers):
+    await control.configure(credit_note_line_references=refers)
+    await pay(control, invoice)
+    refunded = await sdk.Invoice.record_refund(invoice["id"], await refund_params(control))
+    [line] = refunded.credit_note.line_items
+    assert line.reference_line_item_id == (invoice["line_items"][0]["id"] if refers else None)
 
 
 async def test_a_refundable_note_is_paid_out_or_spent(sdk, control, invoice):
@@ -203,8 +283,20 @@ async def test_a_deleted_customer_takes_everything_with_them(sdk, control, invoi
     await sdk.Customer.delete("user-1")
     event = (await read_all(control, "event"))[-1]
     assert (event["event_type"], event["content"]["subscriptions"][0]["id"]) == ("customer_deleted", "s1")
-    await control.advance_clock(40 * 86_400)
+    await control.advance_clock(40 * DAY)
     assert await read_all(control, "invoice") == []
+
+
+@pytest.mark.parametrize(
+    ("in_full", "kinds"),
+    [(False, {"customer"}), (True, {"customer", "invoice", "subscription", "transaction"})],
+)
+async def test_what_a_deleted_customer_had_may_get_events_of_its_own(sdk, control, in_full, kinds):
+    await control.configure(announce_customer_deletion_in_full=in_full)
+    await pay(control, (await control.create_subscription("user-1", "pro-USD"))["invoice"])
+    earlier = len(await event_types(control))
+    await sdk.Customer.delete("user-1")
+    assert sorted((await event_types(control))[earlier:]) == sorted(f"{kind}_deleted" for kind in kinds)
 
 
 async def test_a_free_invoice_is_paid_from_the_start(control):

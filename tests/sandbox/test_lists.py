@@ -98,6 +98,15 @@ async def test_lists_lag_but_retrieval_and_staff_do_not(chargebee, control):
     assert len((await chargebee.get("/invoices/1/payments")).json["list"]) == 1
 
 
+@pytest.mark.parametrize(("lags", "listed"), [(True, 0), (False, 1)])
+async def test_an_invoices_payments_may_escape_the_lag(chargebee, control, lags, listed):
+    invoice = await control.create_invoice("a", "topup-USD")
+    await control.configure(chargebee_list_lag_seconds=300, invoice_payments_lag=lags)
+    await pay(control, invoice)
+    assert await listed_ids(chargebee, "transaction") == []
+    assert len((await chargebee.get("/invoices/1/payments")).json["list"]) == listed
+
+
 async def test_events_can_be_late_lost_or_expired(chargebee, control):
     async def visible():
         return await listed_ids(chargebee, "event", {"event_type[is]": "customer_changed"})
@@ -114,6 +123,15 @@ async def test_events_can_be_late_lost_or_expired(chargebee, control):
     assert (await chargebee.get("/events/late")).json["event"] == late
     await control.advance_clock(91 * DAY)
     assert await visible() == []
+
+
+@pytest.mark.parametrize(("days", "ages"), [(90, ["1", "89"]), (7, ["1"]), (None, ["1", "89", "91"])])
+async def test_how_far_back_the_event_list_goes(chargebee, control, days, ages):
+    await control.configure(event_retention_days=days)
+    now = int(await control.now())
+    for age in (91, 89, 1):
+        await control.add_event("customer_changed", {}, occurred_at=now - age * DAY, event_id=str(age))
+    assert await listed_ids(chargebee, "event", {"event_type[is]": "customer_changed"}) == ages
 
 
 def test_a_page_of_a_large_table_reads_only_its_own_rows():

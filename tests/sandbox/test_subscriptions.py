@@ -41,6 +41,20 @@ async def test_a_checkout_is_a_future_subscription_with_one_advance_invoice(sdk,
         await sdk.Subscription.charge_future_renewals("s1")
 
 
+@pytest.mark.parametrize(("switched", "totals"), [(False, []), (True, [1000, 2000])])
+async def test_a_new_future_subscription_may_be_invoiced_when_it_asks(sdk, control, switched, totals):
+    await control.configure(invoice_future_on_create=switched)
+    await control.create_customer("user-1")
+    future = {
+        "start_date": int(await control.now()) + DAY,
+        "subscription_items": [{"item_price_id": "pro-USD"}],
+    }
+    for asking in ({}, {"invoice_immediately": True}, {"terms_to_charge": 2}):
+        created = await sdk.Subscription.create_with_items("user-1", future | asking)
+        assert created.subscription.status == "future"
+    assert [each["total"] for each in await read_all(control, "invoice")] == totals
+
+
 @pytest.mark.parametrize(("mode", "status"), [("conflict", 409), ("feature_off", 400)])
 async def test_advance_invoicing_can_be_refused(sdk, control, mode, status):
     await control.configure(advance_invoice_on_future=mode)
@@ -90,6 +104,42 @@ async def test_only_one_way_of_saying_now_may_work(sdk, control, accepts):
         "subscription_changed",
         "active",
     )
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("started", ["subscription_started"]),
+        ("changed", ["subscription_changed"]),
+        ("both", ["subscription_changed", "subscription_started"]),
+    ],
+)
+async def test_which_events_an_early_start_sends(sdk, control, mode, expected):
+    await control.configure(early_start_event=mode)
+    await paid_subscription(control, parked=True)
+    earlier = len(await read_all(control, "event"))
+    await sdk.Subscription.update_for_items("s1", {"start_date": 0})
+    assert [event["event_type"] for event in (await read_all(control, "event"))[earlier:]] == expected
+
+
+@pytest.mark.parametrize(("mode", "is_backdated"), [("start_now", False), ("backdate", True)])
+async def test_a_start_date_in_the_past_means_now_or_then(sdk, control, mode, is_backdated):
+    await control.configure(past_start_date=mode)
+    await paid_subscription(control, parked=True)
+    now = int(await control.now())
+    started = (await sdk.Subscription.update_for_items("s1", {"start_date": now - DAY})).subscription
+    assert started.status == "active"
+    assert started.current_term_start == (now - DAY if is_backdated else pytest.approx(now, abs=60))
+
+
+async def test_a_start_date_more_than_a_minute_ago_can_be_refused(sdk, control):
+    await control.configure(past_start_date="refuse")
+    await paid_subscription(control, parked=True)
+    now = int(await control.now())
+    with pytest.raises(APIError, match="start_date"):
+        await sdk.Subscription.update_for_items("s1", {"start_date": now - 61})
+    started = await sdk.Subscription.update_for_items("s1", {"start_date": now - 30})
+    assert started.subscription.status == "active"
 
 
 async def test_a_future_subscription_starts_and_renews_unpaid(control):
@@ -201,6 +251,21 @@ async def test_cancelling_credits_what_is_asked(sdk, control, option, credited):
     with pytest.raises(APIError, match="already cancelled"):
         await sdk.Subscription.cancel_for_items("s1")
     assert (await change(sdk, "pro-USD")).subscription.status == "active"
+
+
+@pytest.mark.parametrize(
+    ("default", "params", "credited"),
+    [
+        ("none", {}, 0),
+        ("prorate", {}, 500),
+        ("full", {}, 1000),
+        ("full", {"credit_option_for_current_term_charges": "none"}, 0),
+    ],
+)
+async def test_cancelling_credits_the_sites_default_unless_asked(sdk, control, default, params, credited):
+    await control.configure(default_cancel_credit=default)
+    await halfway_through_a_paid_term(control)
+    assert (await sdk.Subscription.cancel_for_items("s1", params)).customer.refundable_credits == credited
 
 
 async def test_cancelling_at_the_end_of_the_term_stops_the_renewal(sdk, control):

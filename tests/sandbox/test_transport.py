@@ -112,6 +112,33 @@ async def test_a_breach_of_the_rate_limit_lasts_a_minute(chargebee, control):
     assert (await chargebee.get("/items")).status == 200
 
 
+async def test_retry_after_is_seconds_or_a_date_or_absent(chargebee, control):
+    async def retry_after(form):
+        await control.configure(retry_after_format=form)
+        refused = await chargebee.get("/items")
+        assert refused.status == 429
+        return refused.headers.get("Retry-After")
+
+    await control.advance_clock(DAY)  # The date is by the sandbox's clock.
+    await control.configure(chargebee_requests_per_minute=1)
+    await chargebee.get("/items")
+    assert await retry_after("seconds") == "60"
+    assert await retry_after("absent") is None
+    wait = parsedate_to_datetime(await retry_after("date")).timestamp() - await control.now()
+    assert wait == pytest.approx(60, abs=10)
+    await control.advance_clock(wait)
+    assert (await chargebee.get("/items")).status == 200
+
+
+@pytest.mark.parametrize(("limit", "third"), [(None, 200), (2, 429)])
+async def test_primer_can_have_a_rate_limit_of_its_own(primer, chargebee, control, limit, third):
+    await control.configure(primer_requests_per_minute=limit)
+    assert [(await primer.get("/payments")).status for _ in range(3)] == [200, 200, third]
+    assert (await chargebee.get("/items")).status == 200
+    await control.advance_clock(60)
+    assert (await primer.get("/payments")).status == 200
+
+
 @pytest.mark.parametrize(("kind", "payments"), [("lost_request", 0), ("lost_reply", 1)])
 async def test_a_dropped_connection(pay_part, control, kind, payments):
     await control.add_fault("chargebee", kind)

@@ -27,6 +27,18 @@ async def test_a_webhook_is_signed_in_real_time_with_both_secrets(sandbox, contr
     assert int(receiver.bodies[0]["signedAt"]) == pytest.approx(time.time() - 600, abs=10)
 
 
+@pytest.mark.parametrize(("switched", "secrets"), [(False, ["new", "old"]), (True, ["old", "new"])])
+async def test_which_secret_signs_which_header(control, receiver, switched, secrets):
+    await control.configure(
+        webhook_secret="new", previous_webhook_secret="old", previous_secret_signs_primary=switched
+    )
+    await control.create_payment("1", "user-1", 1000)
+    await control.flush_webhooks()
+    [(headers, body)] = receiver.received
+    signatures = [headers["X-Signature-Primary"], headers["X-Signature-Secondary"]]
+    assert signatures == [signature(secret, body) for secret in secrets]
+
+
 async def test_five_retries_follow_the_clock_and_then_stop(control, receiver):
     receiver.status = 503
     await control.create_payment("1", "user-1", 1000)
@@ -40,6 +52,18 @@ async def test_five_retries_follow_the_clock_and_then_stop(control, receiver):
     await control.flush_webhooks()
     assert [each["attempt"] for each in await control.webhook_deliveries()] == [1, 2, 3, 4, 5, 6]
     assert len({headers["X-Signature-Primary"] for headers, _ in receiver.received}) == 6
+
+
+@pytest.mark.parametrize("afresh", [True, False])
+async def test_a_retry_may_keep_the_first_attempts_time(control, receiver, afresh):
+    await control.configure(sign_retries_afresh=afresh)
+    receiver.status = 503
+    await control.create_payment("1", "user-1", 1000)
+    await wait_for_count(control.webhook_deliveries, 1)
+    await control.configure(webhook_clock_skew_seconds=600)
+    await control.flush_webhooks()
+    first, retry = (int(body["signedAt"]) for body in receiver.bodies)
+    assert retry - first == (pytest.approx(600, abs=10) if afresh else 0)
 
 
 async def test_a_retry_comes_due_as_real_time_passes(control, receiver):
@@ -100,3 +124,11 @@ async def test_the_test_ping_is_unsigned(control, receiver):
     await control.flush_webhooks()
     assert receiver.bodies == [{"message": "Testing your webhook connection"}]
     assert "X-Signature-Primary" not in receiver.received[0][0]
+
+
+async def test_the_test_ping_can_be_signed(sandbox, control, receiver):
+    await control.configure(sign_test_ping=True)
+    await control.send_test_ping()
+    await control.flush_webhooks()
+    [(headers, body)] = receiver.received
+    assert headers["X-Signature-Primary"] == signature(sandbox.webhook_secret, body)
