@@ -1,6 +1,12 @@
+"""What the old system granted is not granted again, and what it did not is."""
+
+from datetime import UTC, datetime
+
 import pytest
 
+from tests.support.client import status_of
 from tests.support.reconciling import gaps, reconcile
+from tests.support.world import BANK_TRANSFER, DAY
 
 
 async def change(world, old, what):
@@ -56,3 +62,59 @@ async def test_a_change_before_the_cut_over_is_the_old_system_s(old, watching, m
     world = await make_world(start_from=watching.clock.now())
     await world.settle()
     assert await world.entries() == []
+
+
+@pytest.fixture
+async def before_the_cut_over(control, make_world):
+    """One invoice that the old system recorded and granted, and one whose payment it lost."""
+    recorded, lost = [(await control.create_invoice("user-1", "topup-USD"))["id"] for _ in range(2)]
+    for name, invoice_id in (("old", recorded), ("lost", lost)):
+        await control.create_payment(invoice_id, "user-1", 1000, payment_id=name, webhook=False)
+    await control.chargebee(
+        "POST",
+        f"/invoices/{recorded}/record_payment",
+        BANK_TRANSFER | {"transaction[reference_number]": "old"},
+    )
+    await control.refund_payment("old", 200, webhook=False)
+    await control.advance_clock(DAY)
+    return await make_world(), recorded, lost
+
+
+async def test_an_old_payment_that_is_submitted_or_recovered_grants_nothing(before_the_cut_over):
+    world, recorded, _ = before_the_cut_over
+    for fields in ({"invoice_id": recorded}, {"payment_id": "old"}):
+        answer = await world.submit(**fields)
+        assert (status_of(answer), answer.already_processed) == ("COMPLETED", True)
+    await world.app.recovery.replay("old", apply=True)
+    assert (await world.entries(), await world.findings()) == ([], [])
+
+
+async def test_a_payment_settled_before_the_cut_over_and_recorded_after_it_earns_in_full(before_the_cut_over):
+    world, _, _ = before_the_cut_over
+    await world.submit(payment_id="lost")
+    await world.settle()
+    assert await world.entries() == [("grant", 100)]
+
+
+async def test_a_backdated_transfer_entered_after_the_cut_over_earns_in_full(before_the_cut_over):
+    world, _, lost = before_the_cut_over
+    await world.pay_by_transfer(lost, date=int(await world.control.now()) - DAY)
+    await world.poll()
+    assert await world.balance() == 100
+
+
+async def test_only_changes_after_the_cut_over_are_posted(before_the_cut_over):
+    world, recorded, _ = before_the_cut_over
+    await world.refund_in_chargebee(recorded, 300)
+    await world.poll()
+    assert await world.entries() == [("clawback", -30)]
+
+
+async def test_with_the_cut_over_still_ahead_only_paidup_s_own_records_earn(make_world, control):
+    world = await make_world(start_from=datetime.fromtimestamp(await control.now() + DAY, UTC))
+    await world.buy()
+    by_the_old_system = await world.invoice()
+    await world.pay_by_transfer(by_the_old_system)
+    await world.submit(invoice_id=by_the_old_system)
+    await world.settle()
+    assert await world.entries() == [("grant", 100)]

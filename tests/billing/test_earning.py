@@ -1,12 +1,10 @@
 """What invoices earn, from Chargebee's side through to the balance."""
 
 import itertools
-from datetime import UTC, datetime
 
 import pytest
 
-from tests.support.client import status_of
-from tests.support.world import BANK_TRANSFER, DAY
+from tests.support.world import DAY
 
 
 async def test_editing_the_catalog_never_rewrites_the_past(world):
@@ -119,57 +117,3 @@ async def test_switching_daily_between_free_plans_mints_nothing(world):
     await world.advance(5 * DAY)
     await world.poll()
     assert await world.balance() == 200
-
-
-@pytest.fixture
-async def before_the_cut_over(control, make_world):
-    """One invoice that the old system recorded and granted, and one whose payment it lost."""
-    old, lost = [(await control.create_invoice("user-1", "topup-USD"))["id"] for _ in range(2)]
-    for name, invoice_id in (("old", old), ("lost", lost)):
-        await control.create_payment(invoice_id, "user-1", 1000, payment_id=name, webhook=False)
-    await control.chargebee(
-        "POST", f"/invoices/{old}/record_payment", BANK_TRANSFER | {"transaction[reference_number]": "old"}
-    )
-    await control.refund_payment("old", 200, webhook=False)
-    await control.advance_clock(DAY)
-    return await make_world(), old, lost
-
-
-async def test_an_old_payment_that_is_submitted_or_recovered_grants_nothing(before_the_cut_over):
-    world, old, _ = before_the_cut_over
-    for fields in ({"invoice_id": old}, {"payment_id": "old"}):
-        answer = await world.submit(**fields)
-        assert (status_of(answer), answer.already_processed) == ("COMPLETED", True)
-    await world.app.recovery.replay("old", apply=True)
-    assert (await world.entries(), await world.findings()) == ([], [])
-
-
-async def test_a_payment_settled_before_the_cut_over_and_recorded_after_it_earns_in_full(before_the_cut_over):
-    world, _, _ = before_the_cut_over
-    await world.submit(payment_id="lost")
-    await world.settle()
-    assert await world.entries() == [("grant", 100)]
-
-
-async def test_a_backdated_transfer_entered_after_the_cut_over_earns_in_full(before_the_cut_over):
-    world, _, lost = before_the_cut_over
-    await world.pay_by_transfer(lost, date=int(await world.control.now()) - DAY)
-    await world.poll()
-    assert await world.balance() == 100
-
-
-async def test_only_changes_after_the_cut_over_are_posted(before_the_cut_over):
-    world, old, _ = before_the_cut_over
-    await world.refund_in_chargebee(old, 300)
-    await world.poll()
-    assert await world.entries() == [("clawback", -30)]
-
-
-async def test_with_the_cut_over_still_ahead_only_paidup_s_own_records_earn(make_world, control):
-    world = await make_world(start_from=datetime.fromtimestamp(await control.now() + DAY, UTC))
-    await world.buy()
-    by_the_old_system = await world.invoice()
-    await world.pay_by_transfer(by_the_old_system)
-    await world.submit(invoice_id=by_the_old_system)
-    await world.settle()
-    assert await world.entries() == [("grant", 100)]

@@ -102,3 +102,18 @@ async def test_a_preview_does_not_migrate(variables, empty_database_url):
     assert (status, "paidup migrate" in errors) == (2, True)
     assert "0001_initial.sql" in (await paidup("migrate", variables=variables))[1]
     assert (await paidup("replay", "--stuck", variables=variables))[:2] == (0, "Nothing to repair.\n")
+
+
+async def test_read_only_no_preview_recommends_apply(world, variables, run, tmp_path):
+    payment_id = await world.pay(await world.invoice(), webhook=False)
+    stray_id = await world.pay("no-such-order")
+    (tmp_path / "balances.csv").write_text("user_id,credits\nuser-2,5\n")
+    for command in (
+        ("replay", payment_id),
+        ("wallet-recovery-collect", "user-1"),
+        ("findings", "attach", stray_id, await world.invoice(), "--reason", "mistyped"),
+        ("import-balances", str(tmp_path / "balances.csv")),
+    ):
+        assert "add --apply to act" in (await run(*command))[1], command
+        status, output = await run(*command, env=variables | {"PAIDUP_READ_ONLY": "true"})
+        assert (status, "--apply" in output, "read-only" in output) == (1, False, True), command

@@ -37,18 +37,3 @@ async def test_after_watching_a_command_must_be_told_the_cut_over(make_world, va
     told = variables | {"PAIDUP_START_FROM": moment.isoformat()}
     assert (await paidup(*command, "--apply", variables=told))[0] == 0
     assert await cursor.start_from(watching.database) == moment
-
-
-async def test_read_only_no_preview_recommends_apply(world, variables, run, tmp_path):
-    payment_id = await world.pay(await world.invoice(), webhook=False)
-    stray_id = await world.pay("no-such-order")
-    (tmp_path / "balances.csv").write_text("user_id,credits\nuser-2,5\n")
-    for command in (
-        ("replay", payment_id),
-        ("wallet-recovery-collect", "user-1"),
-        ("findings", "attach", stray_id, await world.invoice(), "--reason", "mistyped"),
-        ("import-balances", str(tmp_path / "balances.csv")),
-    ):
-        assert "add --apply to act" in (await run(*command))[1], command
-        status, output = await run(*command, env=variables | {"PAIDUP_READ_ONLY": "true"})
-        assert (status, "--apply" in output, "read-only" in output) == (1, False, True), command
