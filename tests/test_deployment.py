@@ -181,9 +181,6 @@ def test_both_railway_files_say_the_same(railway_service):
 
 
 def test_railway_ts_declares_every_required_setting(railway_service, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith("PAIDUP_") or name in ("DATABASE_URL", "REDIS_URL", "PORT"):
-            monkeypatch.delenv(name)
     examples = {
         "PORT": "8080",
         "DATABASE_URL": "postgresql://localhost/paidup",

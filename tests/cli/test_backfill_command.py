@@ -1,10 +1,7 @@
-from paidup.demo.replica import environment_for
-from tests.support.client import TOKEN
 from tests.support.processes import paidup
 
 
-async def test_the_preview_names_a_row_that_was_left_out(world, sandbox, database_url, redis_url):
-    variables = environment_for(sandbox, database_url, redis_url, TOKEN)
+async def test_the_preview_names_a_row_that_was_left_out(world, variables):
     await world.control.patch("invoice", await world.invoice(), {"total": None})
     for arguments in (["--apply"], []):
         status, output, _ = await paidup("backfill", *arguments, variables=variables)

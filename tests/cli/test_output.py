@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from paidup.demo.replica import environment_for, only
-from tests.support.client import TOKEN
+from paidup.demo.replica import only
 from tests.support.processes import paidup
 from tests.support.waiting import eventually
 
@@ -25,11 +24,8 @@ def unread_bytes(pipe):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can size a pipe")
 @pytest.mark.parametrize("form", ["--json", "--csv"])
 @pytest.mark.parametrize("unbuffered", ["1", ""])
-async def test_a_large_report_survives_a_slow_pipe(
-    sandbox, control, database_url, redis_url, form, unbuffered
-):
+async def test_a_large_report_survives_a_slow_pipe(control, variables, form, unbuffered):
     await control.create_purchases("topup-USD", 200, 20, recorded=False)
-    variables = environment_for(sandbox, database_url, redis_url, TOKEN)
     variables["PAIDUP_CHARGEBEE_REQUESTS_PER_MINUTE"] = "100000"
     read, write = os.pipe()
     fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, PIPE_BYTES)

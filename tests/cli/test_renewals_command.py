@@ -6,7 +6,7 @@ import pytest
 
 from paidup.operations import audit
 from tests.support.reconciling import everything_stored, provider_writes
-from tests.support.renewing import CHARGE, Subscriber, stuck_charge
+from tests.support.renewing import Subscriber, stuck_charge
 
 HOSTILE = "user\u202e1"
 
@@ -116,6 +116,6 @@ async def test_releasing_previews_and_then_has_the_service_charge_again(make_wor
 
 async def test_without_primer_it_says_what_it_could_not_read(world, run):
     await owing(world)
-    await world.control.add_fault(CHARGE["provider"], "error", status=401, times=100)
+    await world.control.add_fault("primer", "error", status=401, times=100)
     status, output = await run("renewals")
     assert (status, "needs_approval" in output, "INCOMPLETE" in output) == (2, True, True)

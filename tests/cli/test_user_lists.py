@@ -10,9 +10,8 @@ from paidup.cli import tables, user_lists
 from paidup.cli.main import commands
 from paidup.cli.tables import Source, read_source
 from paidup.cli.user_lists import read_users
-from paidup.demo.replica import environment_for, only
+from paidup.demo.replica import only
 from paidup.infra.errors import PaidupError
-from tests.support.client import TOKEN
 
 
 def users(text, column=None):
@@ -104,10 +103,7 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, monkeypatch, data, words)
         read_users(read_source(str(tmp_path / "f")))
 
 
-async def test_recovery_carries_on_past_a_failure_and_can_be_run_again(
-    control, sandbox, database_url, redis_url
-):
-    variables = environment_for(sandbox, database_url, redis_url, TOKEN)
+async def test_recovery_carries_on_past_a_failure_and_can_be_run_again(control, variables):
     arguments = ["wallet-recovery-collect", "--apply", "--json"]
     for user_id in ("user 1", "user 2"):
         invoice = await control.create_invoice(user_id, "topup-USD")

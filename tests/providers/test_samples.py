@@ -1,7 +1,5 @@
 """The readers, on the payloads that the providers have published."""
 
-import base64
-import hmac
 import json
 import re
 from datetime import UTC, datetime
@@ -14,6 +12,7 @@ from paidup.providers.chargebee import reading
 from paidup.providers.chargebee.records import Document, Invoice, Item, ItemPrice, Subscription, Transaction
 from paidup.providers.primer import records, webhooks
 from paidup.providers.wire import decode
+from tests.support.client import signature
 from tests.support.shared import SAMPLES, needs_samples
 
 pytestmark = needs_samples
@@ -61,8 +60,7 @@ def instruments(body):
 
 
 def webhook(body):
-    signature = base64.b64encode(hmac.digest(b"secret", body, "sha256")).decode()
-    return (webhooks.read(body, [signature], [b"secret"], from_unix(1689221338)),)
+    return (webhooks.read(body, [signature(body, "secret")], [b"secret"], from_unix(1689221338)),)
 
 
 def gist(value):

@@ -1,6 +1,5 @@
 """Small tools that the sandbox's tests share."""
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from paidup.sandbox import SandboxControl
+from tests.support.waiting import eventually
 
 Json = dict[str, Any]
 
@@ -77,10 +77,12 @@ class Receiver:
 
 async def wait_for_count(read: Callable[[], Awaitable[list[Json]]], count: int) -> list[Json]:
     """Polls, because the state is behind HTTP and has no event to wait on."""
-    async with asyncio.timeout(10):
-        while len(entries := await read()) < count:  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-    return entries
+
+    async def enough() -> list[Json]:
+        entries = await read()
+        return entries if len(entries) >= count else []
+
+    return await eventually(enough)
 
 
 async def read(control: SandboxControl, kind: str, resource_id: str) -> Json:
