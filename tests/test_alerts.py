@@ -130,6 +130,10 @@ CASES = {
 }
 
 
+def test_the_cases_are_for_exactly_the_alerts():
+    assert CASES.keys() == RULES.keys()
+
+
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Prometheus")
 @pytest.mark.parametrize("alert", RULES)
 def test_the_alert_fires_when_it_should_and_not_otherwise(alert, tmp_path):

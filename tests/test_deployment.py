@@ -16,10 +16,11 @@ from yarl import URL
 
 from paidup.demo.servers import Postgres
 from paidup.infra.settings import ServeSettings, load
+from paidup.serving import DRAIN_SECONDS
 
 ROOT = Path(__file__).parents[1]
 RAILWAY_JSON = json.loads((ROOT / "railway.json").read_text())
-DRAIN_SECONDS = 20
+STOP_SECONDS = DRAIN_SECONDS + 5  # Connections are closed after the drain.
 
 Stage = list[tuple[str, str]]
 
@@ -168,7 +169,7 @@ async def count_migrations(url: str) -> int:
 
 
 def test_railway_waits_longer_than_the_service_drains():
-    assert RAILWAY_JSON["deploy"]["drainingSeconds"] > DRAIN_SECONDS
+    assert RAILWAY_JSON["deploy"]["drainingSeconds"] > STOP_SECONDS
 
 
 def test_railway_ts_fits_railways_types(railway_folder):
@@ -208,7 +209,7 @@ def test_compose_completes_the_documented_variables_and_publishes_only_on_loopba
     assert [port for service in services.values() for port in service.get("ports", ())] == [
         f"127.0.0.1:{port}:{port}" for port in (settings.http_port, settings.grpc_port)
     ]
-    assert int(services["paidup"]["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
+    assert int(services["paidup"]["stop_grace_period"].removesuffix("s")) > STOP_SECONDS
 
 
 def test_the_image_has_the_consoles_files(image):

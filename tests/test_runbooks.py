@@ -44,10 +44,15 @@ def test_the_command_exists(line):
 
 
 @pytest.mark.parametrize(
-    "line", ["paidup job", "paidup jobs --reason x", "paidup queues pause nothing --reason x"]
+    ("line", "unknown"),
+    [
+        ("paidup job", "job"),
+        ("paidup jobs --reason x", "--reason"),
+        ("paidup queues pause nothing --reason x", "nothing"),
+    ],
 )
-def test_a_command_that_does_not_exist_is_noticed(line):
-    with pytest.raises(Exception, match=r"job|--reason|nothing"):
+def test_a_command_that_does_not_exist_is_noticed(line, unknown):
+    with pytest.raises(Exception, match=unknown):
         parse(line)
 
 

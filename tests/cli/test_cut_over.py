@@ -9,7 +9,8 @@ BACKWARDS = ("reconcile", "--since", "2026-03-02", "--until", "2026-03-01", "--a
 async def test_a_refused_window_does_not_fix_the_cut_over(make_world, variables):
     watching = await make_world(read_only=True)
     await paidup("reconcile", variables=variables)
-    await paidup(*BACKWARDS, variables=variables)
+    status, _, errors = await paidup(*BACKWARDS, variables=variables)
+    assert (status, "after --until" in errors) == (2, True)
     fixed = await cursor.start_from(watching.database)
     await watching.advance(60)
     await watching.pay_by_transfer(await watching.invoice())  # The old system grants this.

@@ -126,7 +126,7 @@ async def test_every_page_fits_a_phone_in_the_dark_and_labels_its_fields(world):
     paths += [f"/job?n={job_id}", f"/wallet?user={user_id}", f"/search?id={user_id}"]
     async with signed_in(world, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
         for path in paths:
-            await page.goto(f"{world.http_url}/console{path}")
+            assert (await page.goto(f"{world.http_url}/console{path}")).status == 200, path
             assert await page.evaluate("document.documentElement.scrollWidth") <= 360, path
             fields = page.locator("input:not([type=hidden]), select")
             assert await fields.evaluate_all("all => all.every(it => it.labels.length || it.ariaLabel)"), path

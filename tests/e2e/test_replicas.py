@@ -1,8 +1,10 @@
 """Real `paidup serve` processes."""
 
 import asyncio
+import os
 import signal
 
+import pytest
 import redis
 
 from paidup.demo.folders import temporary_folder
@@ -141,6 +143,6 @@ async def test_serve_local_keeps_its_data_and_leaves_no_process(start, control):
             servers = children_of(replica.process.pid)
             assert await asyncio.to_thread(stop, replica.process, 30) == 0
             assert servers
-            assert not set(servers) & {
-                child for pid in (1, replica.process.pid) for child in children_of(pid)
-            }
+            for pid in servers:
+                with pytest.raises(ProcessLookupError):
+                    os.kill(pid, 0)
