@@ -7,6 +7,7 @@ import pytest
 
 from paidup.infra.errors import Later
 from tests.support.client import refusal, status_of
+from tests.support.faults import FAILED_WRITES, fault_id
 from tests.support.reconciling import gaps, reconcile
 from tests.support.world import DAY
 
@@ -232,18 +233,7 @@ async def test_a_refund_takes_the_credits_back(world):
 
 @pytest.mark.parametrize("price", CREATES)
 @pytest.mark.parametrize("keys_are_forgotten", [False, True])
-@pytest.mark.parametrize(
-    "fault",
-    [
-        {"kind": "lost_reply"},
-        {"kind": "lost_request"},
-        {"kind": "error_after_commit", "status": 500},
-        {"kind": "error_after_commit", "status": 504},
-        {"kind": "error", "status": 500},
-        {"kind": "error", "status": 429, "retry_after": 1},
-    ],
-    ids=lambda fault: f"{fault['kind']}{fault.get('status', '')}",
-)
+@pytest.mark.parametrize("fault", FAILED_WRITES, ids=fault_id)
 async def test_a_failed_creation_ends_in_one_invoice(world, price, fault, keys_are_forgotten):
     checkout = await world.open_checkout(price=price)
     await world.control.configure(chargebee_list_lag_seconds=300, event_delay_seconds=300)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.faults import lose_locks_and_keys
 from tests.support.world import DAY
 
 EARLY_STARTS = ["keep", "redate", "replace", "second_invoice"]
@@ -30,8 +31,7 @@ async def test_the_balance_is_right_whatever_becomes_of_the_advance_invoice(worl
     payment_id = await world.pay(invoice_id)
     await world.work()
     assert await world.balance() == 100, "credits do not wait for the start"
-    await world.app.redis.flushall()
-    await world.control.forget_idempotency_keys()
+    await lose_locks_and_keys(world)
     await world.recover(20)
     await world.settle()
 

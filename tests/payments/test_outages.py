@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.client import status_of
+from tests.support.faults import refuse
 
 
 async def test_a_short_write_fault_with_a_polling_frontend_still_ends_in_credits(world):
@@ -65,10 +66,7 @@ async def test_pollers_do_not_starve_a_settled_payment(make_world):
 
 async def test_a_refusal_after_a_lost_request_becomes_a_finding(world):
     await world.control.add_fault("chargebee", "lost_request", path="record_payment")
-    body = '{"api_error_code": "invalid_request", "message": "no"}'
-    await world.control.add_fault(
-        "chargebee", "error", path="record_payment", status=400, body=body, times=None
-    )
+    await refuse(world, "record_payment")
     await world.pay(await world.invoice())
     for _ in range(22):
         await world.work()

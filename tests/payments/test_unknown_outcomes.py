@@ -10,12 +10,8 @@ import pytest
 from paidup.infra.errors import Later
 from paidup.payments import intents
 from tests.support.client import status_of
+from tests.support.faults import FAILED_WRITES, fault_id, lose_locks_and_keys
 from tests.support.waiting import eventually
-
-
-async def forget_everything(world):
-    await world.app.redis.flushall()
-    await world.control.forget_idempotency_keys()
 
 
 async def write_arrived(world, path="record_payment"):
@@ -26,27 +22,13 @@ async def write_arrived(world, path="record_payment"):
 
 
 @pytest.mark.parametrize("amount", [1000, 400])
-@pytest.mark.parametrize(
-    "fault",
-    [
-        {"kind": "lost_reply"},
-        {"kind": "lost_request"},
-        {"kind": "error_after_commit", "status": 500},
-        {"kind": "error_after_commit", "status": 504},
-        {"kind": "error", "status": 500},
-        {"kind": "error", "status": 502},
-        {"kind": "error", "status": 503},
-        {"kind": "error", "status": 429, "retry_after": 1},
-        {"kind": "garbage", "body": "<html>"},
-    ],
-    ids=lambda fault: f"{fault['kind']}{fault.get('status', '')}",
-)
+@pytest.mark.parametrize("fault", FAILED_WRITES, ids=fault_id)
 async def test_a_failed_write_ends_in_one_record(world, fault, amount):
     await world.control.configure(chargebee_list_lag_seconds=300)
     await world.control.add_fault("chargebee", path="record_payment", **fault)
     payment_id = await world.pay(await world.invoice(), amount)
     await world.work()
-    await forget_everything(world)
+    await lose_locks_and_keys(world)
     await world.recover()
 
     assert await world.recorded() == [(payment_id, amount)]
@@ -78,7 +60,7 @@ async def test_a_worker_that_dies_around_its_write_leaves_one_record(world, mome
     assert len(await world.requests(method="POST")) == 1, "nobody writes while the first may be on its way"
     await world.control.release_holds()
     await eventually(world.recorded)
-    await forget_everything(world)
+    await lose_locks_and_keys(world)
     await world.recover()
     assert await world.recorded() == [(payment_id, 400)]
     assert await world.findings() == ["underpayment"]

@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 
+from tests.support.faults import refuse
 from tests.support.reconciling import gaps, provider_writes, reconcile
 from tests.support.world import DAY
 
@@ -146,10 +147,7 @@ async def test_a_dismissed_gap_still_explains_its_money_and_a_resolved_one_comes
 
 async def test_a_repair_that_chargebee_refuses_is_not_called_repaired(world):
     await world.pay(await world.invoice(), webhook=False)
-    body = '{"api_error_code": "invalid_request", "message": "no"}'
-    await world.control.add_fault(
-        "chargebee", "error", path="record_payment", status=400, body=body, times=None
-    )
+    await refuse(world, "record_payment")
     assert gaps(await reconcile(world, apply=True)) == [
         ("not_recorded", "needs_a_person", 1000),
         ("recording_refused", "needs_a_person", 0),

@@ -1,11 +1,7 @@
 import pytest
 
+from tests.support.faults import refuse
 from tests.support.reconciling import everything_stored, gaps, provider_writes, reconcile
-
-
-async def refuse(world, path):
-    body = '{"api_error_code": "invalid_request", "message": "no"}'
-    await world.control.add_fault("chargebee", "error", path=path, status=400, body=body, times=None)
 
 
 async def unrecorded(world):

@@ -6,12 +6,11 @@ import pytest
 
 from paidup.renewals import store
 from tests.support.client import refusal
+from tests.support.faults import fault_id
 from tests.support.reconciling import gaps, reconcile
-from tests.support.renewing import Subscriber
+from tests.support.renewing import CHARGE, Subscriber
 from tests.support.waiting import eventually
 from tests.support.world import DAY
-
-CHARGE = {"provider": "primer", "method": "POST", "path": "/payments"}
 
 
 async def requests_to_charge(world):
@@ -109,7 +108,7 @@ async def test_a_deleted_method_is_not_charged(subscriber):
         {"kind": "error", "status": 429},
         {"kind": "garbage", "body": "<html>"},
     ],
-    ids=lambda fault: f"{fault['kind']}{fault.get('status', '')}",
+    ids=fault_id,
 )
 async def test_a_lost_answer_is_looked_up_and_never_charged_again(subscriber, fault, names_payment):
     world = subscriber.world

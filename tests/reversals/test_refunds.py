@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.client import status_of
+from tests.support.faults import lose_locks_and_keys
 from tests.support.waiting import eventually
 from tests.support.world import DAY
 
@@ -141,8 +142,7 @@ async def test_a_failed_write_ends_in_one_record(world, fault, on_a_note):
     )
     await world.control.refund_payment(payment_id, 300)
     await world.settle()
-    await world.app.redis.flushall()
-    await world.control.forget_idempotency_keys()
+    await lose_locks_and_keys(world)
     await world.recover()
     await world.settle()
     assert await world.recorded("refund") == [(f"{payment_id}/refund/1", 300)]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.client import status_of
+from tests.support.faults import lose_locks_and_keys
 from tests.support.waiting import eventually
 from tests.support.world import DAY
 
@@ -67,8 +68,7 @@ async def test_a_failed_write_still_leaves_no_excess_payment(world, path, fault)
     await world.control.set_payment_status(payment_id, "FAILED")
     await world.work()
     assert await world.balance() == 0
-    await world.app.redis.flushall()
-    await world.control.forget_idempotency_keys()
+    await lose_locks_and_keys(world)
     await world.recover()
     await world.settle()
     await assert_undone(world, invoice_id)
