@@ -18,6 +18,7 @@ from paidup.operations.balances import MAX_BALANCE, BadRows, Row
 from paidup.usage.entries import read_entries
 from paidup.wallet import giving, spending, store
 from tests.support.books import assert_wallets_add_up
+from tests.support.databases import count_blocked
 from tests.support.processes import paidup
 from tests.support.world import database_settings
 
@@ -143,7 +144,7 @@ async def test_an_import_waits_for_a_wallet_that_is_being_changed(database, data
     async with database.transaction() as transaction:
         await store.lock(transaction, "a")
         importing = asyncio.create_task(load(database_url, ("a", -8, None)))
-        while not await database.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"):
+        while not await count_blocked(database):
             assert not importing.done()
         await spending.spend(transaction, "a", 6, "key", "", NOW)
     assert (await importing).balance_before == 4

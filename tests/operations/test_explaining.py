@@ -10,6 +10,7 @@ from paidup.findings.store import Finding
 from paidup.operations import triage
 from paidup.operations.audit import Operator
 from paidup.operations.explaining import records
+from tests.support.databases import every_row
 from tests.support.world import DAY
 
 
@@ -38,20 +39,15 @@ async def follow(world, verdict):
     await world.app.recovery.replay(any_id, apply=True)
 
 
-async def everything_in(database):
-    tables = await database.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
-    return {name: await database.fetch(f"SELECT t::text FROM {name} t ORDER BY 1") for [name] in tables}
-
-
 async def test_a_lost_webhook_is_explained_by_any_id_without_a_change_and_the_command_repairs_it(world):
     subscription_id, invoice_id = await world.checkout()
     payment_id = await world.pay(invoice_id, webhook=False)
-    before = await everything_in(world.database)
+    before = await every_row(world.database)
     for any_id in ("user-1", subscription_id, invoice_id, payment_id):
         verdict = await verdict_on(world, any_id)
         assert (verdict.outcome, verdict.subject) == ("not_recorded", payment_id)
     assert "grants 100 credits. No webhook" in verdict.words
-    assert (await everything_in(world.database), await world.requests(method="POST")) == (before, [])
+    assert (await every_row(world.database), await world.requests(method="POST")) == (before, [])
 
     await follow(world, verdict)
     answer = await explain(world, "user-1")
@@ -210,7 +206,7 @@ async def test_a_read_only_paidup_suggests_only_what_it_may_do(make_world):
     world = await make_world(read_only=True)
     payment_id = await world.pay(await world.invoice())
     await world.control.flush_webhooks()
-    before = await everything_in(world.database)
+    before = await every_row(world.database)
     verdict = await verdict_on(world, "user-1")
     assert (verdict.command, "read-only" in verdict.words) == (("paidup", "replay", payment_id), True)
-    assert await everything_in(world.database) == before
+    assert await every_row(world.database) == before

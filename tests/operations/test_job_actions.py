@@ -17,6 +17,7 @@ from paidup.operations.jobs.stakes import Stakes, Write
 from paidup.payments.kinds import ADVANCE_PAYMENT, COLLECT_INVOICE, READ_WEBHOOK, SURVEY_PARKED, SWEEP
 from paidup.renewals.kinds import RENEW_INVOICE
 from paidup.reversals.kinds import SETTLE_RETURNS
+from tests.support.databases import count_blocked
 from tests.support.dead_letters import bury, dead_payment
 from tests.support.waiting import eventually
 
@@ -326,8 +327,7 @@ async def test_a_cancel_and_the_sweep_lock_jobs_in_one_order(world):
     shown = await preview(world, Action.CANCEL)
 
     async def are_blocked(count):
-        waiting = "pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
-        return await database.fetchval(f"SELECT count(*) FROM {waiting}") == count
+        return await count_blocked(database) == count
 
     async with database.transaction() as transaction:
         await transaction.execute("SELECT FROM jobs WHERE subject = 'b' FOR UPDATE")

@@ -6,6 +6,7 @@ from paidup.billing import cursor
 from paidup.infra.errors import ReadOnly
 from paidup.providers.chargebee.client import Outcome
 from tests.support.client import refusal
+from tests.support.databases import count_blocked
 from tests.support.reconciling import gaps, provider_writes, reconcile
 from tests.support.waiting import eventually
 
@@ -90,11 +91,10 @@ async def test_a_rehearsal_takes_its_locks_in_the_saga_s_order(watching):
     await watching.pay_by_transfer(invoice_id, payment_method="other", reference_number=payment_id)
     await watching.settle()
     database = watching.database
-    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 
     async with database.transaction() as saga:
         assert await saga.fetch("SELECT payment_id FROM invoice_funding FOR UPDATE")
         rehearsal = asyncio.create_task(watching.app.recovery.collect("user-1", apply=False))
-        await eventually(lambda: database.fetchval(waiting))
+        await eventually(lambda: count_blocked(database))
         await cursor.start_from(saga, hold=True)
     assert (await rehearsal).errors == []

@@ -4,16 +4,12 @@ import pytest
 
 from paidup.providers.errors import CallFailed
 from tests.support.books import assert_wallets_add_up
+from tests.support.databases import every_row
 
 
 @pytest.fixture(autouse=True)
 async def _nothing_is_heard(control):
     await control.configure(drop_events=True, webhook_mode="drop")
-
-
-async def everything_stored(world):
-    tables = await world.database.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
-    return {name: sorted(map(str, await world.database.fetch(f"TABLE {name}"))) for (name,) in tables}
 
 
 def actions(report):
@@ -85,9 +81,9 @@ async def test_the_preview_changes_nothing_and_apply_does_what_it_said_once(
 ):
     await arrange(world)
     await world.control.clear_requests()
-    before = await everything_stored(world)
+    before = await every_row(world.database)
     preview = await world.app.recovery.collect("user-1", apply=False)
-    assert await everything_stored(world) == before
+    assert await every_row(world.database) == before
     assert await world.requests(method="POST") == []
 
     applied = await world.app.recovery.collect("user-1", apply=True)
@@ -100,10 +96,10 @@ async def test_the_preview_changes_nothing_and_apply_does_what_it_said_once(
     await assert_wallets_add_up(world.database)
 
     await world.control.clear_requests()
-    repaired = await everything_stored(world)
+    repaired = await every_row(world.database)
     again = await world.app.recovery.collect("user-1", apply=True)
     assert (again.steps, [finding.kind for finding in again.findings]) == ([], findings)
-    assert await everything_stored(world) == repaired
+    assert await every_row(world.database) == repaired
     assert await world.requests(method="POST") == []
 
 

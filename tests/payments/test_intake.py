@@ -6,9 +6,8 @@ from paidup.infra.clock import Clock
 from paidup.infra.database import DatabaseUnavailable
 from paidup.payments.intake import Intake
 from paidup.providers.primer.webhooks import WebhookEvent
+from tests.support.databases import count_blocked, terminate_blocked
 from tests.support.waiting import eventually
-
-WAITING = "FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 
 
 def start(intake, payment_id, event_type="PAYMENT.STATUS", user_id=None):
@@ -44,7 +43,7 @@ async def test_a_locked_payment_holds_up_only_its_own_webhook(database):
         await transaction.execute("UPDATE payments SET reason = 'busy'")
         held, free = start(intake, "locked"), start(intake, "free")
         await free
-        await eventually(lambda: database.fetchval(f"SELECT count(*) {WAITING}"))
+        await eventually(lambda: count_blocked(database))
         assert not held.done()
     await held
     stored = await rows(database, "SELECT payment_id FROM webhook_events ORDER BY id")
@@ -58,7 +57,7 @@ async def test_no_webhook_is_acknowledged_if_its_batch_does_not_commit(database,
     async with database.transaction() as transaction:
         await transaction.execute("SELECT FROM jobs FOR UPDATE")
         tasks = [start(intake, "p1"), start(intake, "p2")]
-        await eventually(lambda: database.fetchval(f"SELECT pg_terminate_backend(pid) {WAITING}"))
+        await eventually(lambda: terminate_blocked(database))
         errors = await asyncio.gather(*tasks, return_exceptions=True)
     assert [type(error) for error in errors] == [DatabaseUnavailable] * 2
     assert await rows(database, "SELECT payment_id FROM webhook_events") == [("p2",)]

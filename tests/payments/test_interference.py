@@ -5,15 +5,8 @@ import asyncio
 import pytest
 
 from tests.support.client import status_of
-from tests.support.waiting import eventually
+from tests.support.waiting import request_arrived
 from tests.support.world import DAY
-
-
-async def write_arrived(world):
-    async def arrived():
-        return any("record_payment" in seen for seen in await world.requests())
-
-    await eventually(arrived)
 
 
 async def test_refund_of_a_removed_payment_spares_the_next_payment(world):
@@ -51,7 +44,7 @@ async def test_money_that_became_excess_is_reported_as_such(world, switch, amoun
     invoice_id = await world.invoice()
     payment_id = await world.pay(invoice_id, webhook=False)
     task = asyncio.create_task(world.run_saga(payment_id))
-    await write_arrived(world)
+    await request_arrived(world, "record_payment")
     await world.pay_by_transfer(invoice_id, amount=amount)
     await world.control.release_holds()
     await task

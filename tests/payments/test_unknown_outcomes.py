@@ -11,14 +11,7 @@ from paidup.infra.errors import Later
 from paidup.payments import intents
 from tests.support.client import status_of
 from tests.support.faults import FAILED_WRITES, fault_id, lose_locks_and_keys
-from tests.support.waiting import eventually
-
-
-async def write_arrived(world, path="record_payment"):
-    async def arrived():
-        return any(path in seen for seen in await world.requests())
-
-    await eventually(arrived)
+from tests.support.waiting import eventually, request_arrived
 
 
 @pytest.mark.parametrize("amount", [1000, 400])
@@ -50,7 +43,7 @@ async def test_a_worker_that_dies_around_its_write_leaves_one_record(world, mome
     await world.control.add_fault("chargebee", moment, path="record_payment")
     payment_id = await world.pay(await world.invoice(), 400, webhook=False)
     worker = asyncio.create_task(world.run_saga(payment_id))
-    await write_arrived(world)
+    await request_arrived(world, "record_payment")
     worker.cancel()
     await asyncio.wait([worker])
     await world.app.redis.flushall()
@@ -93,7 +86,7 @@ async def test_a_worker_that_read_before_another_wrote_is_refused(make_world):
     await slow.control.configure(paying_paid_invoice="excess")
     await slow.control.add_fault("chargebee", "hold_reply", path=f"/invoices/{invoice_id}", method="GET")
     stale = asyncio.create_task(slow.run_saga(first))
-    await write_arrived(slow, "/invoices/")
+    await request_arrived(slow, "/invoices/")
     await slow.app.redis.flushall()
     assert await quick.run_saga(second)
     await slow.control.release_holds()
@@ -135,7 +128,7 @@ async def test_a_transfer_that_arrives_during_our_write_makes_the_payment_a_dupl
     payment_id = await world.pay(invoice_id, webhook=False)
     await world.control.refund_payment(payment_id, 300, webhook=False)
     worker = asyncio.create_task(world.run_saga(payment_id))
-    await write_arrived(world)
+    await request_arrived(world, "record_payment")
     await world.pay_by_transfer(invoice_id)
     await world.control.release_holds()
     await worker

@@ -9,7 +9,7 @@ from tests.support.client import refusal
 from tests.support.faults import fault_id
 from tests.support.reconciling import gaps, reconcile
 from tests.support.renewing import CHARGE, Subscriber
-from tests.support.waiting import eventually
+from tests.support.waiting import request_arrived
 from tests.support.world import DAY
 
 
@@ -182,11 +182,7 @@ async def test_a_checkout_opened_while_we_look_wins(subscriber):
     await world.control.clear_requests()
     await world.control.add_fault("chargebee", "hold_reply", path="/subscriptions/")
     sweep = asyncio.create_task(world.collect())
-
-    async def is_looking():
-        return any("/subscriptions/" in path for path in await world.requests())
-
-    await eventually(is_looking)
+    await request_arrived(world, "/subscriptions/")
     await world.open_checkout(invoice_id=subscriber.invoice_id)
     await world.control.release_holds()
     await sweep

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.client import status_of
 from tests.support.faults import lose_locks_and_keys
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, request_arrived
 from tests.support.world import DAY
 
 
@@ -158,11 +158,7 @@ async def test_a_worker_that_dies_around_its_write_leaves_one_record(world, mome
     await world.app.saga.advance(await world.app.saga.fetch(payment_id))
     await world.control.add_fault("chargebee", moment, path="record_refund")
     worker = asyncio.create_task(world.app.returns.settle(invoice_id))
-
-    async def has_arrived():
-        return any("record_refund" in path for path in await world.requests())
-
-    await eventually(has_arrived)
+    await request_arrived(world, "record_refund")
     worker.cancel()
     await asyncio.wait([worker])
     await world.app.redis.flushall()

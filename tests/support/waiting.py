@@ -14,3 +14,12 @@ async def eventually(check, seconds=20):
             return value
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
         await asyncio.sleep(0.02)
+
+
+async def request_arrived(world, path):
+    """Wait until Chargebee has a request whose path holds this, answered or not."""
+
+    async def has_arrived():
+        return any(path in seen for seen in await world.requests())
+
+    await eventually(has_arrived)

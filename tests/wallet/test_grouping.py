@@ -13,11 +13,11 @@ from paidup.wallet.errors import KeyReused, Overflow, TooFewCredits
 from paidup.wallet.grouping import GroupedSpends, Spend
 from paidup.wallet.model import Receipt
 from tests.support.books import assert_wallets_add_up
+from tests.support.databases import count_blocked, terminate_blocked
 from tests.support.waiting import eventually
 from tests.support.world import database_settings
 
 CLOCK = Clock()
-WAITING = "FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 
 
 async def fund(database, credits, *user_ids):
@@ -68,7 +68,7 @@ async def test_a_locked_wallet_holds_up_only_its_own_spends_and_one_connection(d
         await store.lock(transaction, "locked")
         held = [start(spends, "locked", 1, str(key)) for key in range(50)]
         assert await outcomes(start(spends, "free", 1, "1")) == [99]
-        assert await eventually(lambda: database.fetchval(f"SELECT count(*) {WAITING}")) == 1
+        assert await eventually(lambda: count_blocked(database)) == 1
         assert not any(task.done() for task in held)
         held.pop().cancel()
     assert await outcomes(*held) == list(range(99, 50, -1))
@@ -81,7 +81,7 @@ async def test_no_spend_is_acknowledged_if_its_batch_does_not_commit(database):
     async with database.transaction() as transaction:
         await transaction.execute("SELECT FROM lots WHERE user_id = 'b' FOR UPDATE")  # After a's is done.
         tasks = [start(spends, user, 1, "1") for user in "ab"]
-        await eventually(lambda: database.fetchval(f"SELECT pg_terminate_backend(pid) {WAITING}"))
+        await eventually(lambda: terminate_blocked(database))
         assert await outcomes(*tasks) == [DatabaseUnavailable] * 2
     assert await database.fetchval("SELECT sum(balance) FROM wallets") == 20
     assert await outcomes(*(start(spends, user, 1, "1") for user in "ab")) == [9, 9]
