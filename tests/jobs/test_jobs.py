@@ -63,8 +63,8 @@ async def test_concurrent_claimers_never_share_a_job(bench):
             mine += [job.subject for job in jobs]
         return mine
 
-    claims = await asyncio.gather(*(claim_all() for _ in range(8)))
-    assert sorted(subject for mine in claims for subject in mine) == subjects
+    claimed = await asyncio.gather(*(claim_all() for _ in range(8)))
+    assert sorted(subject for mine in claimed for subject in mine) == subjects
 
 
 async def test_a_stale_worker_changes_nothing(bench, database):

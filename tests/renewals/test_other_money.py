@@ -5,8 +5,6 @@ import pytest
 from tests.support.client import refusal
 from tests.support.world import DAY
 
-SOFT = {"decline": "INSUFFICIENT_FUNDS", "times": None}
-
 
 async def test_no_checkout_for_an_invoice_whose_charge_settled_but_is_unrecorded(subscriber):
     world = subscriber.world
