@@ -184,3 +184,15 @@ async def test_a_subscription_that_got_stuck_before_the_cut_over_is_started_with
     await world.settle()
     usage = await world.usage()
     assert (usage.subscription.status, usage.balance) == ("active", 0)
+
+
+async def test_a_free_plan_started_early_earns_every_month(world):
+    await world.control.create_price("free-USD", price=0, credits=100)
+    subscription_id, _ = await world.checkout(price="free-USD")
+    await world.settle()
+    assert (await world.at_chargebee("subscription", subscription_id))["status"] == "active"
+    for _ in range(14):
+        await world.advance(31 * DAY)
+        await world.settle()
+    invoices = await world.listed("invoice")
+    assert await world.balance() == 100 * len(invoices)

@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.client import status_of
 from tests.support.waiting import request_arrived
-from tests.support.world import DAY
 
 
 async def test_refund_of_a_removed_payment_spares_the_next_payment(world):
@@ -68,18 +67,6 @@ async def test_a_hand_recorded_mismatch_closes_and_its_refund_counts(world):
     await world.control.refund_payment(payment_id)
     await world.settle()
     assert (after_repair, await world.balance()) == ([], 0)
-
-
-async def test_a_free_plan_started_early_earns_every_month(world):
-    await world.control.create_price("free-USD", price=0, credits=100)
-    subscription_id, _ = await world.checkout(price="free-USD")
-    await world.settle()
-    assert (await world.at_chargebee("subscription", subscription_id))["status"] == "active"
-    for _ in range(14):
-        await world.advance(31 * DAY)
-        await world.settle()
-    invoices = await world.listed("invoice")
-    assert await world.balance() == 100 * len(invoices)
 
 
 async def test_a_replaced_invoice_keeps_the_rate_that_was_paid_for(world):

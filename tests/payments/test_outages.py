@@ -107,3 +107,19 @@ async def test_a_spell_of_answers_that_are_not_json_needs_no_operator(world, pro
     assert (await world.balance(), await world.dead_letters()) == (0, [])
     await world.recover()
     assert await world.balance() == 100
+
+
+@pytest.mark.parametrize("provider", ["chargebee", "primer"])
+@pytest.mark.parametrize("status", [500, 503, 401])
+async def test_a_long_outage_makes_no_dead_letter_and_the_backlog_drains(world, provider, status):
+    await world.control.add_fault(provider, "error", status=status, times=None)
+    for _ in range(3):
+        await world.pay(await world.invoice())
+    for _ in range(25):
+        await world.advance(400)
+        await world.work()
+    usage = await world.usage()
+    assert (usage.balance, usage.pending_payments) == (0, 3)
+
+    await world.recover(400)
+    assert (await world.balance(), await world.dead_letters()) == (300, [])

@@ -158,22 +158,6 @@ async def test_a_write_that_chargebee_keeps_refusing_is_a_finding(world):
     assert (await world.balance(), await world.findings()) == (100, [])
 
 
-@pytest.mark.parametrize("provider", ["chargebee", "primer"])
-@pytest.mark.parametrize("status", [500, 503, 401])
-async def test_a_long_outage_makes_no_dead_letter_and_the_backlog_drains(world, provider, status):
-    await world.control.add_fault(provider, "error", status=status, times=None)
-    for _ in range(3):
-        await world.pay(await world.invoice())
-    for _ in range(25):
-        await world.advance(400)
-        await world.work()
-    usage = await world.usage()
-    assert (usage.balance, usage.pending_payments) == (0, 3)
-
-    await world.recover(400)
-    assert (await world.balance(), await world.dead_letters()) == (300, [])
-
-
 async def test_twenty_calls_on_two_replicas_with_redis_flushed_record_and_grant_once(make_world):
     worlds = [await make_world(), await make_world()]
     world = worlds[0]

@@ -70,3 +70,15 @@ async def test_an_excess_that_names_no_payment_is_a_gap_unless_it_came_another_w
         ("excess_not_settled", "user-1", -500),
         ("recorded_not_settled", "user-1", -1000),
     ]
+
+
+async def test_an_excess_finding_closes_once_the_excess_has_paid_the_next_invoice(world):
+    invoice_id = await world.invoice()
+    payment_id = await world.pay(invoice_id, 1500, webhook=False)
+    await world.pay_by_transfer(invoice_id, payment_method="other", reference_number=payment_id, amount=1500)
+    await world.run_saga(payment_id)
+    assert await world.findings() == ["excess_in_chargebee", "overpayment"]
+    await world.pay_by_transfer(await world.invoice())
+    await world.poll()
+    assert gaps(await reconcile(world, apply=True)) == [("overpayment", "needs_a_person", 500)]
+    assert await world.findings() == ["overpayment"]

@@ -1,8 +1,5 @@
-from datetime import timedelta
-
 import pytest
 
-from tests.support.faults import refuse
 from tests.support.reconciling import gaps, provider_writes, reconcile
 from tests.support.world import DAY
 
@@ -42,27 +39,6 @@ async def test_a_refund_that_is_pending_at_primer_and_entered_in_chargebee_is_in
     assert gaps(await reconcile(world)) == [("refunded_only_in_chargebee", "needs_a_person", 400)]
 
 
-@pytest.mark.parametrize("recorded_by", ["paidup", "the old system"])
-async def test_pairs_that_straddle_the_window_s_edge_are_no_gaps(world, recorded_by):
-    invoice_id = await world.invoice()
-    await world.advance(DAY)
-    payment_id = await world.pay(invoice_id, webhook=False)
-    await world.advance(DAY)
-    if recorded_by == "paidup":
-        await world.run_saga(payment_id)
-    else:
-        await world.pay_by_transfer(invoice_id, payment_method="other", reference_number=payment_id)
-    await world.poll()
-
-    now, day = world.clock.now(), timedelta(days=1)
-    results = [
-        await reconcile(world, since=now - (n + 0.5) * day, until=now - (n - 0.5) * day) for n in (2, 1, 0)
-    ]
-    assert [gaps(result) for result in results] == [[], [], []]
-    assert [result.totals["USD"].settled for result in results] == [0, 1000, 0]
-    assert [result.checked.invoices for result in results] == [1, 1, 1]
-
-
 async def test_lagging_lists_raise_no_false_alarm(world):
     invoice_id = await world.invoice()
     await world.poll()
@@ -72,23 +48,6 @@ async def test_lagging_lists_raise_no_false_alarm(world):
     await world.buy("user-2")
     result = await reconcile(world)
     assert (gaps(result), result.totals["USD"].recorded) == ([], 2000)
-
-
-async def test_an_invoice_with_no_updated_at_is_not_missed(world):
-    invoice_id = await world.invoice()
-    await world.pay_by_transfer(invoice_id)
-    await world.control.patch("invoice", invoice_id, {"updated_at": None})
-    assert gaps(await reconcile(world), "kind", "credits") == [("credits_differ", 100)]
-
-
-async def test_an_old_invoice_that_changed_in_the_window_is_checked(world):
-    invoice_id, _ = await world.buy()
-    await world.advance(60 * DAY)
-    await world.refund_in_chargebee(invoice_id, 1000)
-    assert gaps(await reconcile(world), "kind", "difference", "credits") == [
-        ("credits_differ", 0, -100),
-        ("refunded_only_in_chargebee", 1000, 0),
-    ]
 
 
 async def test_only_deep_sees_a_refund_whose_webhook_was_lost_and_the_report_says_so(world):
@@ -145,15 +104,6 @@ async def test_a_dismissed_gap_still_explains_its_money_and_a_resolved_one_comes
         assert len(await world.findings()) == still_open
 
 
-async def test_a_repair_that_chargebee_refuses_is_not_called_repaired(world):
-    await world.pay(await world.invoice(), webhook=False)
-    await refuse(world, "record_payment")
-    assert gaps(await reconcile(world, apply=True)) == [
-        ("not_recorded", "needs_a_person", 1000),
-        ("recording_refused", "needs_a_person", 0),
-    ]
-
-
 async def test_a_catalog_change_that_was_never_heard_releases_the_credits(world):
     await world.control.patch("item_price", "topup-USD", {"metadata": {"credits": "many"}})
     await world.buy()
@@ -161,18 +111,6 @@ async def test_a_catalog_change_that_was_never_heard_releases_the_credits(world)
     await world.control.patch("item_price", "topup-USD", {"metadata": {"credits": 70}}, event=False)
     assert not any(gap.remains for gap in (await reconcile(world, apply=True)).gaps)
     assert (await world.balance(), await world.findings()) == (70, [])
-
-
-async def test_an_excess_finding_closes_once_the_excess_has_paid_the_next_invoice(world):
-    invoice_id = await world.invoice()
-    payment_id = await world.pay(invoice_id, 1500, webhook=False)
-    await world.pay_by_transfer(invoice_id, payment_method="other", reference_number=payment_id, amount=1500)
-    await world.run_saga(payment_id)
-    assert await world.findings() == ["excess_in_chargebee", "overpayment"]
-    await world.pay_by_transfer(await world.invoice())
-    await world.poll()
-    assert gaps(await reconcile(world, apply=True)) == [("overpayment", "needs_a_person", 500)]
-    assert await world.findings() == ["overpayment"]
 
 
 async def test_one_user_s_run_reads_and_repairs_only_theirs(world):

@@ -60,3 +60,12 @@ async def test_only_a_replay_tries_a_refusal_again(world, plant, path):
     await world.control.clear_faults()
     await world.app.recovery.replay(its_id, apply=True)
     assert set(await world.findings()) <= {"duplicate_payment"}
+
+
+async def test_a_repair_that_chargebee_refuses_is_not_called_repaired(world):
+    await world.pay(await world.invoice(), webhook=False)
+    await refuse(world, "record_payment")
+    assert gaps(await reconcile(world, apply=True)) == [
+        ("not_recorded", "needs_a_person", 1000),
+        ("recording_refused", "needs_a_person", 0),
+    ]
