@@ -9,7 +9,7 @@ from tests.support.client import refusal
 from tests.support.faults import fault_id
 from tests.support.reconciling import gaps, reconcile
 from tests.support.renewing import CHARGE, Subscriber
-from tests.support.waiting import request_arrived
+from tests.support.waiting import eventually, request_arrived
 from tests.support.world import DAY
 
 
@@ -220,3 +220,31 @@ async def test_a_read_only_replica_charges_nothing(make_world, subscriber):
     assert await subscriber.charges() == []
     await subscriber.world.collect()
     assert await subscriber.charges() == ["SETTLED"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "then", "standing"),
+    [
+        ("SETTLED", ["SETTLED"], ("closed", "paid")),
+        ("DECLINED", [], ("no_method", "declined_for_good")),
+    ],
+)
+async def test_a_second_invoice_is_held_until_the_first_one_s_charge_is_answered(
+    subscriber, answer, then, standing
+):
+    world, subscription_id = subscriber.world, subscriber.subscription_id
+    second = Subscriber(world, subscription_id, await world.raise_renewal(subscription_id))
+    if answer == "DECLINED":
+        await subscriber.plan({"decline": "LOST_OR_STOLEN_CARD"})
+    await world.control.add_fault(**CHARGE, kind="hold")
+    charging = asyncio.create_task(world.app.dunning.renew(subscriber.invoice_id))
+    await eventually(lambda: requests_to_charge(world))
+    await world.app.dunning.renew(second.invoice_id)
+    assert (await second.standing(), await requests_to_charge(world)) == (("held", "other_charge"), 1)
+
+    await world.control.release_holds()
+    await charging
+    await world.collect()
+    await world.collect()
+    assert await subscriber.charges() == [answer]
+    assert (await second.charges(), await second.standing()) == (then, standing)
