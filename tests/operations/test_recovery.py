@@ -157,14 +157,17 @@ async def test_replay_stuck_starts_what_the_watchdog_would(world):
     assert await world.app.recovery.replay_stuck(apply=True) == []
 
 
-async def test_preview_matches_apply_after_a_catalog_change(world):
-    await world.buy()
+@pytest.mark.parametrize(("first_was_credited", "balance"), [(True, 400), (False, 600)])
+async def test_preview_matches_apply_after_a_catalog_change(world, first_was_credited, balance):
+    first = await world.pay(await world.invoice())
+    if first_was_credited:
+        await world.submit(payment_id=first)
     await world.control.patch("item_price", "topup-USD", {"metadata": {"credits": 300}})
     await world.pay(await world.invoice(), webhook=False)
     preview = await world.app.recovery.collect("user-1", apply=False)
     done = await world.app.recovery.collect("user-1", apply=True)
     await world.settle()
-    assert (done.balance_after, await world.balance()) == (preview.balance_after,) * 2
+    assert preview.balance_after == done.balance_after == await world.balance() == balance
 
 
 async def test_preview_matches_apply_after_a_failed_claim(world):
@@ -177,14 +180,16 @@ async def test_preview_matches_apply_after_a_failed_claim(world):
     await world.pay_by_transfer(invoice_id)
     preview = await world.app.recovery.collect("user-1", apply=False)
     done = await world.app.recovery.collect("user-1", apply=True)
-    assert done.balance_after == preview.balance_after
+    assert preview.balance_after == done.balance_after == await world.balance() == 100
 
 
-async def test_recovery_of_one_user_shows_what_it_does_to_another(world):
+async def test_recovery_of_one_user_leaves_the_payment_of_the_invoice_s_owner_alone(world):
     theirs = await world.invoice("user-2")
     await world.control.create_customer("user-1")
     await world.pay(theirs, user_id="user-1", webhook=False)
     await world.pay(theirs, user_id="user-2", webhook=False)
     preview = await world.app.recovery.collect("user-1", apply=False)
-    await world.app.recovery.collect("user-1", apply=True)
-    assert await world.balance("user-2") == sum(step.credits for step in preview.steps)
+    done = await world.app.recovery.collect("user-1", apply=True)
+    assert actions(preview) == actions(done) == ["flag_payment"]
+    assert await world.balance("user-2") == sum(step.credits for step in preview.steps) == 0
+    assert (await world.recorded(), await world.findings()) == ([], ["customer_mismatch"])

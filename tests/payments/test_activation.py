@@ -194,5 +194,4 @@ async def test_a_free_plan_started_early_earns_every_month(world):
     for _ in range(14):
         await world.advance(31 * DAY)
         await world.settle()
-    invoices = await world.listed("invoice")
-    assert await world.balance() == 100 * len(invoices)
+    assert (await world.balance(), len(await world.listed("invoice"))) == (1500, 15)

@@ -38,8 +38,10 @@ async def test_read_only_maintenance_does_not_eat_the_budget(world):
     for _ in range(120):
         await world.work()
         await world.advance(0.5)
-    count = len(await world.requests())
-    assert count <= 20
+    assert await world.requests(method="POST")
+    assert len(await world.requests()) <= 20
+    await world.recover()
+    assert await world.balance() == 100
 
 
 async def test_polling_an_unpaid_invoice_costs_one_request_a_call(world):
@@ -74,7 +76,7 @@ async def test_a_refusal_after_a_lost_request_becomes_a_finding(world):
     assert await world.findings() == ["recording_refused"]
 
 
-async def test_a_missing_item_costs_nothing_when_idle(world):
+async def test_a_missing_item_costs_the_watchdog_one_request_for_all_its_invoices(world):
     await world.control.patch("item_price", "topup-USD", {"metadata": None, "item_id": "gone"})
     for _ in range(5):
         await world.buy()
@@ -82,8 +84,7 @@ async def test_a_missing_item_costs_nothing_when_idle(world):
     await world.control.clear_requests()
     await world.app.watchdog.run()
     await world.work()
-    count = len(await world.requests())
-    assert count <= 1
+    assert await world.requests() == ["/items/gone"]
 
 
 async def test_a_start_that_keeps_failing_backs_off(world):
@@ -96,7 +97,7 @@ async def test_a_start_that_keeps_failing_backs_off(world):
         await world.advance(61)
         await world.app.watchdog.run()
         await world.work()
-    assert len(await world.requests(method="POST")) <= 16
+    assert 0 < len(await world.requests(method="POST")) <= 16
 
 
 @pytest.mark.parametrize("provider", ["chargebee", "primer"])

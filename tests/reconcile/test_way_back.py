@@ -32,7 +32,7 @@ async def test_a_plan_change_counts_once(world, make_world, first, second, price
     await frozen.pay_what_is_due()
     listed = await owed(frozen, deep=True)
     await resume(world)
-    assert listed == await world.balance() - before
+    assert listed == await world.balance() - before != 0
 
 
 @pytest.mark.parametrize("job_has_run", [True, False])

@@ -137,7 +137,7 @@ async def test_no_retry_follows_what_the_poller_has_not_seen(subscriber, stop):
     await STOPS[stop](subscriber)
     await subscriber.world.collect(after=3 * DAY)
     assert await subscriber.charges() == ["DECLINED"]
-    assert (await subscriber.standing())[0] in ("stopped", "closed")
+    assert (await subscriber.standing())[0] == ("closed" if stop in ("voided", "paid") else "stopped")
 
 
 async def test_reactivating_does_not_revive_an_old_debt(subscriber):

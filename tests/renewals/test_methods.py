@@ -15,10 +15,9 @@ async def test_deleting_the_card_in_use_does_not_fall_back_to_the_one_it_replace
     await world.work()
     [new] = [it for it in await world.app.primer.saved_methods("user-1") if it.token != old.token]
     await world.control.delete_method(new.token)
-    invoice_id = await world.raise_renewal(subscriber.subscription_id)
+    subscriber.invoice_id = await world.raise_renewal(subscriber.subscription_id)
     await world.collect()
-    charged = await world.control.payments(order_id=invoice_id)
-    assert [it["paymentMethod"]["paymentMethodToken"] == old.token for it in charged] == []
+    assert (await subscriber.charges(), await subscriber.standing()) == ([], ("no_method", "none_saved"))
 
 
 async def test_a_card_reported_stolen_in_a_checkout_is_not_charged(subscriber):
@@ -28,7 +27,7 @@ async def test_a_card_reported_stolen_in_a_checkout_is_not_charged(subscriber):
     await world.pay_checkout(checkout, card="first", decline=stop)
     await world.work()
     await world.collect(after=DAY + 600)
-    assert await subscriber.charges() == []
+    assert (await subscriber.charges(), (await subscriber.standing())[0]) == ([], "no_method")
 
 
 async def test_the_subscriptions_own_card_is_retried_when_a_second_one_is_saved(make_world):
@@ -49,13 +48,14 @@ async def test_the_subscriptions_own_card_is_retried_when_a_second_one_is_saved(
 
 async def test_a_renewal_with_a_deleted_card_ends_in_a_finding(make_world):
     world = await make_world(renewals=True, dunning_cancels=True)
-    subscriber = await Subscriber.owing(world)
+    await Subscriber.owing(world)
     [method] = await world.app.primer.saved_methods("user-1")
     await world.control.delete_method(method.token)
-    for days in (0, 22, 31, 31):
+    for days, exhausted in ((0, 0), (22, 1), (31, 2), (31, 3)):
         await world.advance(days * DAY + 5)
         await world.settle()
-    assert await world.findings(), (await subscriber.standing(), (await world.usage()).subscription.status)
+        assert await world.findings() == ["dunning_exhausted"] * exhausted
+    assert (await world.usage()).subscription.status == "active", "no decline is to blame"
 
 
 @pytest.mark.parametrize("backfilled", [False, True])
