@@ -27,7 +27,7 @@ _REASONS = {
     "disputed": "the user has disputed a payment",
     "first_invoice": "it is the subscription's first invoice, which only a checkout pays",
     "already_charged": "it was charged, but that payment has not settled it",
-    "none_saved": "the subscription has no saved method",
+    "none_saved": "the subscription has no saved method that may be charged",
     "declined_for_good": "its saved method was declined for good",
     "retries_used": "the retries have run out",
     "no_method_left": "no usable method was saved in time",
