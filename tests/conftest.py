@@ -4,12 +4,13 @@ import logging
 from contextlib import AsyncExitStack
 
 import pytest
-import redis
 import structlog
 from hypothesis import settings as hypothesis_settings
+from redis import Redis
 
 from paidup.demo.servers import LocalServers
 from paidup.infra.database import Database
+from paidup.infra.locks import connect_redis
 from paidup.sandbox import Sandbox, SandboxControl
 from tests.support.databases import scratch_database
 from tests.support.issuer import Issuer
@@ -59,9 +60,15 @@ async def empty_database_url(servers):
 
 @pytest.fixture
 def redis_url(servers):
-    with redis.Redis.from_url(servers.redis_url) as client:
+    with Redis.from_url(servers.redis_url) as client:
         client.flushall()
     return servers.redis_url
+
+
+@pytest.fixture
+async def redis(redis_url):
+    async with connect_redis(redis_url) as client:
+        yield client
 
 
 @pytest.fixture

@@ -15,12 +15,6 @@ from tests.support.waiting import eventually
 KEY = "paidup:lock:a"
 
 
-@pytest.fixture
-async def redis(redis_url):
-    async with connect_redis(redis_url) as client:
-        yield client
-
-
 async def is_free(locks, name="a"):
     try:
         async with locks.hold(name):

@@ -3,17 +3,10 @@ from contextlib import AsyncExitStack
 import pytest
 
 from paidup.infra.clock import Clock
-from paidup.infra.locks import connect_redis
 from paidup.providers.budget import SharedBudget
 from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.primer.client import Primer
 from tests.support.world import serve_settings
-
-
-@pytest.fixture
-async def redis(redis_url):
-    async with connect_redis(redis_url) as client:
-        yield client
 
 
 @pytest.fixture
