@@ -33,6 +33,14 @@ async def test_captures_add_up_and_end_the_chance_to_cancel(primer, control):
     assert [event["amount"] for event in sale["events"]] == [1000, 400, 600]
 
 
+@pytest.mark.parametrize("final", [{}, {"final": True}])
+async def test_no_capture_follows_a_final_one(primer, control, final):
+    await control.create_payment("1", "user-1", 1000, status="AUTHORIZED", payment_id="p1")
+    assert (await primer.post("/payments/p1/capture", json={"amount": 400} | final)).status == 200
+    assert (await primer.post("/payments/p1/capture", json={"amount": 100})).status == 400
+    assert (await primer.get("/payments/p1")).json["processor"]["amountCaptured"] == 400
+
+
 @pytest.mark.parametrize("status", ["SETTLED", "SETTLING"])
 async def test_the_result_of_a_capture(primer, control, status):
     await control.configure(capture_status=status)

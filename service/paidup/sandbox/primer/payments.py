@@ -100,6 +100,9 @@ class Payments:
 
     def capture(self, payment: Json, amount: int | None, final: bool) -> Json:
         _require_status(payment, "AUTHORIZED", "PARTIALLY_SETTLED")
+        if payment.get("had_final_capture"):
+            raise PrimerError(400, "InvalidPaymentStatus", "No capture is possible after a final one.")
+        payment = payment | {"had_final_capture": final}
         captured = payment["amount"] if amount is None else payment["captured"] + amount
         if captured < payment["amount"] and not (final and self._switches.capture_status == "SETTLING"):
             return self.set_status(payment, "PARTIALLY_SETTLED", captured)
