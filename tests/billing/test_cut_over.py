@@ -103,6 +103,26 @@ async def test_a_backdated_transfer_entered_after_the_cut_over_earns_in_full(bef
     assert await world.balance() == 100
 
 
+async def test_a_backdated_write_off_entered_after_the_cut_over_earns(control, make_world):
+    invoice_id = (await control.create_invoice("user-1", "topup-USD"))["id"]
+    part = BANK_TRANSFER | {"transaction[amount]": 600}
+    await control.chargebee("POST", f"/invoices/{invoice_id}/record_payment", part)
+    date = int(await control.now())
+    await control.advance_clock(DAY)
+    world = await make_world()
+    await world.advance(DAY)
+    rest = {"reference_invoice_id": invoice_id, "type": "adjustment", "total": 400, "date": date}
+    note = (await world.staff("/credit_notes", rest))["credit_note"]
+    # Chargebee documents the first as backdated. The others may be.
+    await control.patch("credit_note", note["id"], {"generated_at": date})
+    [link] = (await world.at_chargebee("invoice", invoice_id))["adjustment_credit_notes"]
+    backdated = {"paid_at": date, "adjustment_credit_notes": [link | {"cn_date": date}]}
+    await control.patch("invoice", invoice_id, backdated)
+    await world.app.recovery.collect("user-1", apply=True)
+    await world.settle()
+    assert await world.entries() == [("grant", 60)]
+
+
 async def test_only_changes_after_the_cut_over_are_posted(before_the_cut_over):
     world, recorded, _ = before_the_cut_over
     await world.refund_in_chargebee(recorded, 300)

@@ -1,6 +1,7 @@
 """The earning rule as pure functions. A price of 1,000 buys 100 credits."""
 
 import json
+from dataclasses import replace
 from datetime import datetime
 from fractions import Fraction
 from zoneinfo import ZoneInfo
@@ -138,6 +139,13 @@ CASES = {
         book(id="3", notes=[note(1000, pays="4")]),
         book(id="4", notes=[note(1000)]),
     ),
+    "the same, where the second's own payment was refunded too": (
+        100,
+        book(line(amount=2000), returned=1000, notes=[note(1000, pays="2"), note(1000, pays="3")]),
+        book(id="2"),
+        book(line(amount=2000), id="3", returned=1000, notes=[note(1000, pays="4")]),
+        book(id="4", notes=[note(1000)]),
+    ),
     "the older of two invoices loses first, whatever the notes' order": (
         300,
         book(line(amount=2000), returned=1000, notes=[note(1000, pays="10"), note(1000, pays="9")]),
@@ -185,8 +193,9 @@ def test_an_invoice_is_credited_if_its_credit_went_on_through_an_older_one():
 
 
 def test_a_backdated_write_off_settles_its_invoice_when_it_is_entered():
+    allocation = {"invoice_id": "1", "allocated_amount": 400, "allocated_at": 30}
     written_off = book(
-        notes=[note(400, type="adjustment", date=10, generated_at=30)],
+        notes=[note(400, type="adjustment", date=10, generated_at=10, allocations=[allocation])],
         adjustment_credit_notes=[{"cn_id": "note", "cn_date": 10}],
     )
     assert became_paid_at(written_off.invoice, written_off.notes) == 30
@@ -208,6 +217,22 @@ def test_wherever_credit_has_gone_the_invoices_keep_the_money_that_was_not_retur
     kept = kept_shares(books)
     assert sum(kept[it.invoice.id].whole * it.invoice.total for it in books) == held
     assert kept == kept_shares(books[::-1])
+
+
+@given(
+    transfers=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3), st.integers(1, 1000)), max_size=6),
+    data=st.data(),
+)
+def test_nothing_is_posted_if_nothing_has_happened_since_the_cut_over(transfers, data):
+    books = []
+    for number in range(4):
+        notes = [note(amount, pays=str(paid)) for payer, paid, amount in transfers if payer == number]
+        due, returned = data.draw(st.sampled_from([0, 0, 400])), data.draw(st.sampled_from([0, 300, 1000]))
+        owing = {"status": "payment_due", "amount_due": due} if due else {}
+        made = book(id=str(number), notes=notes, linked_payments=[{"txn_id": "txn"}], **owing)
+        funding = Funding("payment", 0, (Return(returned, 0),), transaction_id="txn")
+        books.append(replace(made, funding=(funding,), paid_before_start=not due or None))
+    assert {credits for it in earn(books, {}, 1).values() for credits in it.credits.values()} == {0}
 
 
 @pytest.mark.parametrize(

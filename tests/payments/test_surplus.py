@@ -34,3 +34,16 @@ async def test_it_stays_a_finding_when_its_invoice_is_reopened(world, removed, e
     await world.control.refund_payment(payment_id, 400)
     await world.settle()
     assert (await amounts()).keys() == expected.keys() - {"overpayment"}
+
+
+@pytest.mark.parametrize("refunded", [0, 100])
+async def test_it_stays_a_finding_when_its_customer_is_deleted(world, refunded):
+    payment_id = await world.pay(await world.invoice(), 1400)
+    await world.settle()
+    await world.staff("/customers/user-1/delete")
+    await world.settle()
+    if refunded:
+        await world.control.refund_payment(payment_id, refunded)
+    await world.run_saga(payment_id)
+    assert gaps(await reconcile(world, apply=True), "kind", "amount") == [("overpayment", 400 - refunded)]
+    assert await world.findings() == ["overpayment"]

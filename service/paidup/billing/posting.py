@@ -145,7 +145,7 @@ async def _freeze(
             terms[key] = terms_of(
                 line,
                 *await catalog_entry(transaction, line.entity_id),
-                became_paid_at(invoice),
+                became_paid_at(invoice, book.notes),
                 promised=terms_paid_in_advance(book, line, older),
             )
         except Unpriced as problem:

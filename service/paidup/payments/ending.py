@@ -29,7 +29,7 @@ async def ending_once_recorded(
     if is_undone:
         return Ending(State.DECLINED, payment.why_nothing_is_left or "")
     if status.standing is Standing.VOID and await closing.went_with_its_customer(sql, invoice):
-        return Ending(State.COMPLETED)
+        return situations.completed(payment, invoice)
     return situations.conclude(payment, invoice, status.standing, is_overdue=is_overdue)
 
 

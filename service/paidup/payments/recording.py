@@ -79,8 +79,8 @@ class Recorder:
         gathering = await self._billing.gather(fresh=[invoice])
         async with self._database.transaction() as transaction:
             now = self._clock.now()
-            await store.mark_recorded_if_not_yet(
-                transaction, payment.id, invoice, found.transaction_id, found.amount, now
+            await store.mark_recorded_if_unchanged(
+                transaction, payment, invoice, found.transaction_id, found.amount, now
             )
             payment = await store.lock(transaction, payment.id)
             if payment.order_id != invoice.id:

@@ -83,7 +83,7 @@ class Saga:
                 if isinstance(placed, Ending):
                     await self._ender.end_unrecorded(payment, placed, None)
                     return False
-                payment = placed.payment
+                payment = await self._follow_its_record(placed.payment)
                 verdict = None if payment.is_recorded else await self._verify_and_record(placed, is_repair)
                 if not isinstance(verdict, Ending):
                     invoice = await mirror.get(self._database, Invoice, payment.order_id)
@@ -94,6 +94,18 @@ class Saga:
                         payment, is_overdue=self.is_overdue(payment), is_undone=is_undone
                     )
                 return isinstance(verdict, ToRecord)
+
+    async def _follow_its_record(self, payment: Payment) -> Payment:
+        """If staff have entered a recorded payment anew, its refunds have to count against that entry."""
+        if not payment.is_recorded:
+            return payment
+        mirrored = await mirror.get(self._database, Invoice, payment.order_id)
+        if mirrored and situations.may_be_entered_anew(payment, mirrored):
+            invoice = await self._verifier.invoice_of(payment)
+            if invoice and (found := await self._verifier.entered_anew(payment, invoice)):
+                await self._recorder.commit(payment, invoice, found)
+                return await store.get(self._database, payment.id) or payment
+        return payment
 
     async def _verify_and_record(self, placed: Placed, is_repair: bool) -> Verdict:
         payment, new_invoice, rounds = placed.payment, placed.new_invoice, Rounds()

@@ -101,25 +101,37 @@ def judge(payment: Payment, invoice: Invoice) -> Verdict:
     return ToRecord(min(recordable, invoice.amount_due or 0))
 
 
+def may_be_entered_anew(payment: Payment, invoice: Invoice) -> bool:
+    """Staff can replace a payment's record by hand, or add one for the part that was not due."""
+    if payment.transaction_id is None:
+        return False
+    others = {link.txn_id: link.applied_amount for link in invoice.successful_payments}
+    own = others.pop(payment.transaction_id, 0)
+    return bool(own and own != payment.recorded_amount) or bool(others and own < payment.amount)
+
+
 def conclude(payment: Payment, invoice: Invoice, standing: Standing, *, is_overdue: bool) -> Ending:
     """For a payment that has been recorded."""
     if payment.has_failed:
         return Ending(State.DECLINED, payment.primer_status.lower())
-    overpaid = (
-        _finding(payment, FindingKind.OVERPAYMENT, invoice, payment.surplus) if payment.surplus else None
-    )
+    overpaid = _overpaid(payment, invoice)
     if payment.transaction_id and (standing is Standing.VOID or not invoice.holds(payment.transaction_id)):
         # Even if it has been refunded since: Chargebee holds it as an excess, for later invoices.
         reopened = _finding(payment, FindingKind.INVOICE_REOPENED, invoice, payment.recorded_amount)
         return _in_review(reopened, overpaid)
     if standing is Standing.VOID:
         return review(payment, FindingKind.INVOICE_REOPENED, invoice)
-    if is_overdue:
+    if is_overdue:  # This covers the surplus too, which may never arrive.
         return review(payment, FindingKind.UNSETTLED_PAYMENT, invoice)
     if standing is Standing.UNPAID:
         return _in_review(_finding(payment, FindingKind.UNDERPAYMENT, invoice, invoice.amount_due), overpaid)
     if standing is Standing.UNPRICED:
         return Ending(State.NEEDS_REVIEW, FindingKind.UNPRICED_ITEM, overpaid=overpaid)
+    return completed(payment, invoice)
+
+
+def completed(payment: Payment, invoice: Invoice) -> Ending:
+    overpaid = _overpaid(payment, invoice)
     return Ending(State.COMPLETED, FindingKind.OVERPAYMENT if overpaid else "", overpaid=overpaid)
 
 
@@ -145,6 +157,10 @@ def recorded_elsewhere(payment: Payment, invoice: Invoice, records: list[Transac
 def excess(payment: Payment, invoice: Invoice, found: OnInvoice) -> Finding:
     kind = FindingKind.EXCESS_IN_CHARGEBEE
     return _finding(payment, kind, invoice, found.excess, transaction_id=found.transaction_id)
+
+
+def _overpaid(payment: Payment, invoice: Invoice) -> Finding | None:
+    return _finding(payment, FindingKind.OVERPAYMENT, invoice, payment.surplus) if payment.surplus else None
 
 
 def _in_review(finding: Finding, overpaid: Finding | None = None) -> Ending:

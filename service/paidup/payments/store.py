@@ -211,9 +211,9 @@ async def move(
     )
 
 
-async def mark_recorded_if_not_yet(
+async def mark_recorded_if_unchanged(
     transaction: Sql,
-    payment_id: str,
+    as_read: Payment,
     invoice: Invoice,
     transaction_id: str | None,
     amount: int,
@@ -223,8 +223,9 @@ async def mark_recorded_if_not_yet(
         """UPDATE payments
            SET state = 'recorded', reason = '', transaction_id = $2, recorded_amount = $3, updated_at = $4,
                user_id = $5
-           WHERE id = $1 AND recorded_amount IS NULL""",
-        *(payment_id, transaction_id, amount, now, invoice.customer_id),
+           WHERE id = $1 AND (transaction_id, recorded_amount) IS NOT DISTINCT FROM ($6, $7::bigint)""",
+        *(as_read.id, transaction_id, amount, now, invoice.customer_id),
+        *(as_read.transaction_id, as_read.recorded_amount),
     )
 
 

@@ -1,5 +1,6 @@
 """The saga's first step: compares a payment with what Chargebee says now. It changes nothing."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 from paidup.billing import cursor, mirror
@@ -81,6 +82,14 @@ class Verifier:
         current = [await self._chargebee.retrieve(Transaction, each) for each in sorted(listed)]
         return [record for record in current if record and record.is_live_payment]
 
+    async def entered_anew(self, payment: Payment, invoice: Invoice | None) -> OnInvoice | None:
+        """What the invoice holds of a recorded payment, if that is no longer what paidup noted."""
+        if invoice is None or not situations.may_be_entered_anew(payment, invoice):
+            return None
+        found = await self._find_on_invoice(payment, invoice)
+        noted = (payment.transaction_id, payment.recorded_amount)
+        return found if found and (found.transaction_id, found.amount) != noted else None
+
     async def is_undone(self, payment: Payment, invoice: Invoice | None) -> bool:
         """Whether a recorded payment has all gone back, and staff have deleted its record."""
         if not (payment.why_nothing_is_left and payment.transaction_id and invoice):
@@ -112,12 +121,17 @@ class Verifier:
             return None
         others = await store.of_order(self._database, invoice.id)
         taken = {other.transaction_id for other in others if other.id != payment.id}
-        for link in invoice.successful_payments:
-            if link.txn_id in taken:
+        found: OnInvoice | None = None
+        for link in sorted(invoice.successful_payments, key=lambda it: it.txn_id != payment.transaction_id):
+            if link.txn_id in taken or (found and found.amount >= payment.amount):
                 continue
             transaction = await self._chargebee.retrieve(Transaction, link.txn_id)
             if transaction is None:
                 raise Later(f"transaction {link.txn_id} was removed from invoice {invoice.id} just now", 5)
-            if payment.id in transaction.references:
-                return OnInvoice(link.txn_id, link.applied_amount, transaction.amount_unused)
-        return None
+            if payment.id not in transaction.references:
+                continue
+            if found:  # It was entered in parts.
+                found = replace(found, amount=min(payment.amount, found.amount + link.applied_amount))
+            else:
+                found = OnInvoice(link.txn_id, link.applied_amount, transaction.amount_unused)
+        return found

@@ -56,8 +56,8 @@ class Forecaster:
         forecast, fulfilments = Forecast(), Fulfilments(self._database)
         for payment in sorted(scope.payments.values(), key=lambda payment: payment.primer_created_at):
             held = await store.get(self._database, payment.id)
-            verdict = None if payment.is_recorded else await self._verdict(payment, scope, forecast)
-            if await self._verifier.is_undone(payment, scope.invoices.get(payment.order_id)):
+            verdict = await self._verdict(payment, scope, forecast)
+            if not verdict and await self._verifier.is_undone(payment, scope.invoices.get(payment.order_id)):
                 forecast.undone.add(payment.id)
             if isinstance(verdict, ToPlace):
                 verdict = await fulfilments.add(payment, verdict)
@@ -77,6 +77,8 @@ class Forecaster:
         return forecast
 
     async def _verdict(self, payment: Payment, scope: Scope, forecast: Forecast) -> Verdict | None:
+        if payment.is_recorded:
+            return await self._verifier.entered_anew(payment, scope.invoices.get(payment.order_id))
         if payment.paid_at is None:
             return await self._saga.ending_while_unpaid(payment)
         verdict = await self._verifier.verdict(payment, scope.invoices.get(payment.order_id))
@@ -101,6 +103,8 @@ def _step_for(payment: Payment, held: Payment | None, verdict: Verdict | None) -
         case OnInvoice() if payment.checkout_id and not (held and held.checkout_id):
             missing = f"is on that invoice, but paidup knows only its checkout, {payment.checkout_id}"
             return step(Action.LINK_PAYMENT, missing, "link it to the invoice")
+        case OnInvoice() if payment.is_recorded:
+            return step(Action.ADVANCE_PAYMENT, "has been entered anew in Chargebee", "note it")
         case OnInvoice():
             return step(Action.ADVANCE_PAYMENT, "is in Chargebee but not in paidup", "note it")
         case Ending(finding=None) if held is None:

@@ -14,6 +14,8 @@ from paidup.infra.locks import Locks
 from paidup.jobs import store as jobs
 from paidup.payments import intents
 from paidup.payments.intents import IntentState
+from paidup.payments.kinds import ADVANCE_PAYMENT
+from paidup.payments.situations import may_be_entered_anew
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.records import Subscription
 from paidup.reversals import store
@@ -78,6 +80,13 @@ class Returns:
                 if await self._runs_unpaid(subscription_id):
                     finding = Finding(FindingKind.STARTED_UNPAID, subscription_id, status.user_id, invoice_id)
                     await findings.report(self._database, finding, now)
+        # What has gone back counts only against a record that the saga knows of.
+        in_doubt = [
+            payment.id
+            for payment in position.payments
+            if payment.invoice_revision != status.revision and may_be_entered_anew(payment, position.invoice)
+        ]
+        await jobs.enqueue(self._database, ADVANCE_PAYMENT, in_doubt, now, user_id=status.user_id)
         await store.mark_checked(self._database, invoice_id, status.revision, now)
 
     async def _runs_unpaid(self, subscription_id: str) -> bool:

@@ -83,7 +83,9 @@ def earnings(books, disputes):
         """Refunds that Chargebee has there, or further on, and that no money at Primer accounts for yet."""
         if (its := sums.get(invoice_id)) is None:
             return 0
-        further = sum(min(amount, already_shown(paid)) for paid, amount in its.paid_for if not its.value)
+        further = 0
+        if its.value <= max(0, its.at_primer - its.in_cash):  # It keeps nothing, whatever it inherits.
+            further = its.value + sum(min(amount, already_shown(paid)) for paid, amount in its.paid_for)
         return max(0, its.in_cash + further - its.at_primer - inherited[invoice_id])
 
     for invoice in books.invoices.values():

@@ -1,5 +1,7 @@
 """What the site's staff do in Chargebee to a customer's invoices."""
 
+import asyncpg
+
 from tests.support.world import BANK_TRANSFER
 
 
@@ -57,6 +59,30 @@ async def remove_a_payment(customer):
             await customer.ask_staff(f"/transactions/{link['txn_id']}/delete_offline_transaction")
 
 
+async def enter_a_payment_anew(customer):
+    """Only one that paidup has noted, or staff and paidup could each enter it."""
+    connection = await asyncpg.connect(customer.site.database_url)  # The replicas' own can be cut.
+    try:
+        noted = await connection.fetch(
+            """SELECT id, order_id, transaction_id, recorded_amount FROM payments
+               WHERE user_id = $1 AND primer_status = 'SETTLED' AND transaction_id IS NOT NULL
+               ORDER BY primer_created_at DESC LIMIT 1""",
+            customer.user_id,
+        )
+    finally:
+        await connection.close()
+    for payment_id, invoice_id, transaction_id, amount in noted:
+        await customer.ask_staff(
+            f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": transaction_id}
+        )
+        customer.disturbed_invoice_ids.append(invoice_id)
+        await customer.ask_staff(f"/transactions/{transaction_id}/delete_offline_transaction")
+        record = {"transaction[reference_number]": payment_id, "transaction[amount]": amount}
+        invoice = await customer.ask_staff(f"/invoices/{invoice_id}/record_payment", BANK_TRANSFER | record)
+        if invoice["transaction"]["amount_unused"] == 0:
+            customer.disturbed_invoice_ids.pop()  # Nothing is left for an operator to do.
+
+
 async def be_deleted(customer):
     # No list shows that a customer has gone, and a spend that is repeated later would open a new wallet.
     if not (customer.site.drops_events or customer.site.journal.is_in_doubt(customer.user_id)):
@@ -71,5 +97,6 @@ DEEDS = {
     give_credit: 1,
     record_a_refund: 0.5,
     remove_a_payment: 0.4,
+    enter_a_payment_anew: 0.5,
     be_deleted: 0.1,
 }

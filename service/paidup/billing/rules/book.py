@@ -1,7 +1,7 @@
 """An invoice together with everything that bears on what it earns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from fractions import Fraction
 
@@ -101,16 +101,6 @@ class Book:
         """Oldest first. Within one second the ids decide: they count up, so "9" comes before "10"."""
         return (self.invoice.raised_at, len(self.invoice.id), self.invoice.id)
 
-    def as_of(self, moment: int) -> "Book":
-        """The book as it stood at an earlier moment, at which the invoice was paid."""
-        notes = [_note_as_of(note, moment) for note in self.notes if note.raised_at < moment]
-        return replace(
-            self,
-            invoice=msgspec.structs.replace(self.invoice, status="paid", deleted=False),
-            notes=tuple(notes),
-            funding=tuple(_funding_as_of(funding, moment) for funding in self.funding),
-        )
-
 
 def cost_of(line: Line, document: Document) -> Fraction:
     quantity = 1 if line.quantity is None else line.quantity
@@ -127,7 +117,7 @@ def became_paid_at(invoice: Invoice, notes: Iterable[CreditNote] = ()) -> int:
         *(link.applied_at for link in invoice.successful_payments),
         *(link.applied_at for link in invoice.applied_credits),
         *(link.cn_date for link in invoice.adjustment_credit_notes),
-        *(note.raised_at for note in notes if note.is_live and note.type == "adjustment"),
+        *(note.entered_at for note in notes if note.is_live and note.type == "adjustment"),
     )
 
 
@@ -145,18 +135,3 @@ def terms_paid_in_advance(book: Book, line: Line, others: Iterable[Book]) -> Ter
                 ):
                     return other.terms.get(key)
     return None
-
-
-def _funding_as_of(funding: Funding, moment: int) -> Funding:
-    earlier = (money for money in funding.returns if money.at < moment and money.kind is ReturnKind.REFUND)
-    return replace(funding, returns=tuple(earlier), transaction_id=None)
-
-
-def _note_as_of(note: CreditNote, moment: int) -> CreditNote:
-    had_ended = not note.is_live and (note.voided_at or note.updated_at or 0) < moment
-    return msgspec.structs.replace(
-        note,
-        status="voided" if had_ended else "standing",
-        deleted=False,
-        allocations=tuple(spent for spent in note.allocations if spent.allocated_at < moment),
-    )

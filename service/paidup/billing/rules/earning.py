@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from paidup.billing.rules.baseline import books_at
 from paidup.billing.rules.book import Book
 from paidup.billing.rules.free import unclaimed_shares
-from paidup.billing.rules.kept import Kept, kept_shares
+from paidup.billing.rules.kept import Kept, kept_shares, own_excess
 from paidup.billing.rules.terms import earning_lines
 from paidup.billing.rules.transfers import payers_first
 
@@ -39,7 +40,7 @@ def earn(books: Sequence[Book], started_at: Mapping[str, int], start_from: int) 
     """`books` must hold all of the user's entangled invoices, if it holds one."""
     kept = kept_shares(books)
     now = _credits(books, kept, started_at)
-    old_books = [book.as_of(start_from) for book in books if book.paid_before_start]
+    old_books = books_at(start_from, books)
     baseline = _credits(old_books, kept_shares(old_books), started_at)
     standings = _standings(books, kept)
 
@@ -53,7 +54,7 @@ def earn(books: Sequence[Book], started_at: Mapping[str, int], start_from: int) 
             {key: credits - granted_before.get(key, 0) for key, credits in now[invoice.id].items()},
             standings[invoice.id],
             sorted(subscription_id for subscription_id in funded if subscription_id),
-            min(kept[invoice.id].excess, book.returned),
+            own_excess(book),
         )
     return earned
 

@@ -43,13 +43,19 @@ def kept_shares(books: Sequence[Book]) -> dict[str, Kept]:
     return kept
 
 
+def own_excess(book: Book) -> int:
+    """Leaves out what it inherits, which is in excess where it was paid."""
+    return _kept(book, 0).excess if book.returned else 0
+
+
 def _returns_shown_only_in_chargebee(ordered: list[tuple[Book, list[Transfer]]]) -> Counter[str]:
     """How much each invoice can inherit without anyone's losing credits for it."""
     shown: Counter[str] = Counter()
     for book, transfers in reversed(ordered):
-        shown[book.invoice.id] = _in_cash(book) - book.returned
-        if not _after_notes(book):
-            shown[book.invoice.id] += sum(min(it.amount, max(0, shown[it.to_invoice_id])) for it in transfers)
+        room, value = _in_cash(book) - book.returned, _after_notes(book)
+        if value <= max(0, -room):  # It has nothing left to lose, so what it inherits goes on.
+            room += value + sum(min(it.amount, max(0, shown[it.to_invoice_id])) for it in transfers)
+        shown[book.invoice.id] = room
     return shown
 
 

@@ -108,7 +108,7 @@ class Document(Resource, frozen=True, kw_only=True):
 
     @property
     def raised_at(self) -> int:
-        """When it was really made: `date` can be backdated."""
+        """An invoice's `date` can be backdated. On a credit note, both fields can."""
         return self.generated_at or self.date
 
 
@@ -192,6 +192,12 @@ class CreditNote(Document, frozen=True, kw_only=True):
     @property
     def is_live(self) -> bool:
         return self.status != "voided" and not self.deleted
+
+    @property
+    def entered_at(self) -> int:
+        """An adjustment is allocated as it is made. Of other notes, nothing shows a backdating."""
+        allocations = self.allocations if self.type == "adjustment" else ()
+        return max(self.raised_at, min((spent.allocated_at for spent in allocations), default=0))
 
     @property
     def in_cash(self) -> int:
