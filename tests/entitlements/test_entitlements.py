@@ -133,6 +133,12 @@ CASES = {
         invoice("1", 1000, refund(300, "ours"), NoteFacts("n", 500), a=1000),
         card("a", "1", 1000, 300, own=("ours",)),
     ),
+    "a named record on another invoice is the card's refund, and a transfer on its own is more money": (
+        [50, 100],
+        invoice("1", 1000, refund(200, "by wire"), a=1000),
+        invoice("2", 1000, refund(300, "naming a"), b=1000),
+        card("a", "1", 1000, 300),
+    ),
     "a payment that was moved": (
         [0, 60],
         invoice("1", 1000, due=1000),
@@ -185,6 +191,12 @@ MATCHES = {
         "open",
         *two_cards(refund(300), 300),
         RefundMatch("by other", "a", 300, "amount"),
+    ),
+    "its reference, before a stored match": (
+        "a",
+        "certain",
+        *two_cards(refund(300, "naming a"), 1800),
+        RefundMatch("naming a", "b", 300, "refunded_transaction"),
     ),
     "another amount": ("a", "ambiguous", *two_cards(refund(200))),
     "its amount, on an unrelated invoice": ("a", "ambiguous", *unrelated(refund(300))),

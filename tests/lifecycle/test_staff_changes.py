@@ -109,11 +109,13 @@ async def test_a_write_off_that_is_heard_of_after_its_subscription_is_deleted_gi
     assert await world.balance() == 0
 
 
+@pytest.mark.parametrize("before_credits", [True, False])
 @pytest.mark.parametrize("deletion_first", [False, True])
 @pytest.mark.parametrize("first", ["credit_note_created", "invoice_updated", "invoice_generated"])
 async def test_an_unpaid_upgrade_that_is_heard_of_after_its_deletion_never_takes(
-    world, first, deletion_first
+    world, control, first, deletion_first, before_credits
 ):
+    await control.configure(announce_invoice_before_credits=before_credits)
     subscription_id = await world.subscribe()
     await world.advance(2 * DAY)
     await world.settle()

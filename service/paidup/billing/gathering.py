@@ -192,7 +192,9 @@ class Gathering:
         is_cut_short = isinstance(hint, Document) and hint.line_items_next_offset is not None
         # A note's first event can show it before it was spent, in the same operation, on an invoice.
         if is_tie or is_cut_short or isinstance(hint, CreditNote):
-            await self._retrieve(type(hint), hint.id, hint)
+            # If it is gone, nothing says where its credit went, and a guess takes no credits.
+            is_unproven = known is None and _is_unspent_change_note(hint)
+            await self._retrieve(type(hint), hint.id, None if is_unproven else hint)
         else:
             self._keep(hint)
 
@@ -299,6 +301,15 @@ def _says_the_same(hint: Resource, known: Resource) -> bool:
         known = replace(known, line_items=known.line_items[: len(hint.line_items)])
         hint = replace(hint, line_items_next_offset=None)
     return hint == known
+
+
+def _is_unspent_change_note(hint: Resource) -> bool:
+    return (
+        isinstance(hint, CreditNote)
+        and hint.reason_code == "subscription_change"
+        and hint.unspent == hint.total
+        and not hint.deleted
+    )
 
 
 def _is_spent_on(note: CreditNote, invoice_id: str) -> bool:

@@ -15,7 +15,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from paidup.entitlements.model import AccountFacts, InvoiceFacts, InvoiceState, NoteFacts, Tender
-from paidup.entitlements.refunds import Match
+from paidup.entitlements.refunds import BY_NAME, Match
 
 NOTHING, EVERYTHING = Fraction(0), Fraction(1)
 
@@ -146,28 +146,45 @@ def _reversals_by_invoice(account: AccountFacts) -> dict[str, list[tuple[str, in
 
 def recorded_on_other_invoices(account: AccountFacts, matches: Sequence[Match]) -> list[tuple[Match, int]]:
     """Staff records of a reversal that are not on its payment's invoice, and how much of each is that."""
-    found = []
-    for tender in account.tenders:
-        own = [it for it in matches if it.match.tender_id == tender.payment_id and not it.is_own]
-        left = tender.reversed
-        for match in sorted(own, key=lambda it: it.invoice_id != tender.invoice_id):
-            amount = min(left, match.match.amount)
+    return [
+        (match, amount)
+        for tender in account.tenders
+        for match, amount in _staff_records_of(tender, matches)
+        if match.invoice_id != tender.invoice_id
+    ]
+
+
+def _staff_records_of(tender: Tender, matches: Sequence[Match]) -> list[tuple[Match, int]]:
+    """How much of each stands for a reversal at Primer. The rest went back some other way."""
+    found, left = [], tender.reversed
+    records = [it for it in matches if it.match.tender_id == tender.payment_id and not it.is_own]
+    records.sort(key=lambda it: (it.match.matched_by != BY_NAME, it.invoice_id != tender.invoice_id))
+    for record in records:
+        if amount := min(left, record.match.amount):
+            found.append((record, amount))
             left -= amount
-            if amount and match.invoice_id != tender.invoice_id:
-                found.append((match, amount))
     return found
+
+
+def _shown_on_its_invoice(tender: Tender, matches: Sequence[Match]) -> tuple[int, list[tuple[Match, int]]]:
+    """What paidup has paid out of waiting notes there, and staff's records there."""
+    here = (tender.payment_id, tender.invoice_id)
+    paid_out = sum(
+        it.match.amount for it in matches if it.is_own and (it.match.tender_id, it.invoice_id) == here
+    )
+    return paid_out, [
+        it for it in _staff_records_of(tender, matches) if it[0].invoice_id == tender.invoice_id
+    ]
 
 
 def _give_back_repeats(tender: Tender, balance: _Balance, matches: Sequence[Match]) -> None:
     """Staff can enter a reversal on its invoice after paidup has paid it out of a waiting note."""
-    here = [
-        it for it in matches if (it.match.tender_id, it.invoice_id) == (tender.payment_id, tender.invoice_id)
-    ]
-    paid_out = min(tender.reversed, sum(it.match.amount for it in here if it.is_own))
-    repeated = min(paid_out, sum(it.match.amount for it in here) - tender.reversed_from_invoice)
-    for found in (it for it in here if not it.is_own):
-        amount = max(0, min(repeated, found.match.amount))
-        balance.give_back(found.note_id, amount)
+    paid_out, by_staff = _shown_on_its_invoice(tender, matches)
+    shown = paid_out + sum(amount for _, amount in by_staff)
+    repeated = min(tender.reversed, paid_out, shown - tender.reversed_from_invoice)
+    for record, most in by_staff:
+        amount = max(0, min(repeated, most))
+        balance.give_back(record.note_id, amount)
         repeated -= amount
 
 
@@ -179,7 +196,8 @@ def _take_reversals(
         return
     records = [it for it in matches if it.match.tender_id == tender.payment_id]
     # These have taken their money already, as credit notes.
-    on_its_invoice = sum(it.match.amount for it in records if it.invoice_id == tender.invoice_id)
+    paid_out, by_staff = _shown_on_its_invoice(tender, matches)
+    on_its_invoice = paid_out + sum(amount for _, amount in by_staff)
     own_notes = (it for it in balances[tender.invoice_id].invoice.notes if it.id in tender.own_note_ids)
     recorded = sum(it.match.amount for it in records) + sum(it.total for it in own_notes if not it.ended_at)
     unrecorded = max(0, sum(amount for _, amount in parts) - recorded)

@@ -26,6 +26,7 @@ ENTERED_BEFORE_SECONDS, ENTERED_AFTER_SECONDS = 3 * DAY, 45 * DAY
 # Chargebee has no "card" among its offline methods, so a card payment's refund is entered as one of these.
 _CARD_METHODS = ("other", "chargeback")
 _RECORDED_KINDS = (ReversalKind.REFUND, ReversalKind.CHARGEBACK)
+BY_NAME = "reference"
 _UNREAD = TransactionFacts()
 
 
@@ -67,14 +68,15 @@ class _Unmatched:
 
 
 def match_refunds(account: AccountFacts) -> list[Match]:
-    """Match by a stored match, a name, an offline payment's method, and then the amount.
+    """Match by a name, a stored match, an offline payment's method, and then the amount.
 
     What has no match is a refund of card money that Primer does not show.
     """
     matching = _Matching(account)
     for rule in (
-        matching.as_stored,
         matching.by_name,
+        matching.as_stored,
+        matching.by_refunded_offline,
         matching.by_method,
         matching.by_refunded_card,
         matching.by_amount,
@@ -112,16 +114,19 @@ class _Matching:
         for refund in self.refunds:
             self._find_payments(refund)
 
+    def by_name(self, refund: _Unmatched) -> None:
+        """Outranks a stored match, which can date from before the named payment's invoice was linked."""
+        if card := self._card_named_by(refund.facts):
+            self._give(refund, card.payment_id, BY_NAME, is_final=True)
+
     def as_stored(self, refund: _Unmatched) -> None:
         for stored in self._account.matches:
             if stored.refund_id == refund.refund.id and (tender_id := self._tender_id(stored.tender_id)):
                 self._give(refund, tender_id, stored.matched_by, stored.amount)
 
-    def by_name(self, refund: _Unmatched) -> None:
+    def by_refunded_offline(self, refund: _Unmatched) -> None:
         refunded_id = self._tender_id(refund.facts.refunded_transaction_id)
-        if card := self._card_named_by(refund.facts):
-            self._give(refund, card.payment_id, "reference", is_final=True)
-        elif refunded_id and refunded_id not in self._cards:
+        if refunded_id and refunded_id not in self._cards:
             self._give(refund, refunded_id, "refunded_transaction", self._room_in(refunded_id), is_final=True)
 
     def by_method(self, refund: _Unmatched) -> None:
