@@ -66,6 +66,16 @@ async def test_a_free_plan_that_starts_early_earns_once(world, early_start):
     assert set(await balances_ever_committed(world)) == {100}
 
 
+async def test_a_second_invoice_that_is_first_seen_hours_after_the_start_is_a_finding(world):
+    await world.control.configure(early_start="second_invoice")
+    await world.control.add_fault("chargebee", "lost_reply", path="update_for_items")
+    await world.pay((await world.checkout())[1])
+    await world.work()
+    await world.recover(3 * 3600)
+    await world.settle()
+    assert await world.findings() == ["second_first_invoice"]
+
+
 async def test_the_second_invoice_s_finding_closes_when_it_is_voided(world):
     await world.control.configure(early_start="second_invoice")
     await world.pay((await world.checkout())[1])

@@ -49,7 +49,17 @@ async def update_findings(transaction: Sql, case: Case, outlook: Outlook) -> Non
         await findings.report(transaction, unclosed, case.now)
     else:
         gone.append(FindingKind.CHECKOUT_NOT_CLOSED)
+    if outlook.reason == "paid_in_advance":
+        await _report_second_invoice(transaction, case)
     # It outlasts the subscription's end, as the invoice is still owed.
     if outlook.status in (Status.CLOSED, Status.SCHEDULED, Status.CHARGING):
         gone.append(FindingKind.DUNNING_EXHAUSTED)
     await findings.clear(transaction, [case.invoice.id], gone, case.now)
+
+
+async def _report_second_invoice(transaction: Sql, case: Case) -> None:
+    """The watchdog looks for it only in the hour after a start, which an outage can outlast."""
+    kind = FindingKind.SECOND_FIRST_INVOICE
+    if all(it.kind is not kind for it, _ in await findings.standing(transaction, [case.invoice.id])):
+        second = finding_about(case, kind, case.invoice.amount_due, subscription_id=case.subscription_id)
+        await findings.report(transaction, second, case.now)
