@@ -109,6 +109,26 @@ async def test_a_write_off_that_is_heard_of_after_its_subscription_is_deleted_gi
     assert await world.balance() == 0
 
 
+@pytest.mark.parametrize("moves", [(5,), (-5,), (9, 3), (5, 0)], ids=str)
+@pytest.mark.parametrize("route", ["poller", "newest first"])
+async def test_a_moved_term_counts_when_it_is_heard_of_after_the_renewal(world, control, moves, route):
+    await control.create_price("expiring-USD", price=1000, metadata=EXPIRING)
+    subscription, _ = await subscribed(world, "expiring-USD")
+    end, heard = subscription["current_term_end"], await world.listed("event")
+    for days in moves:
+        await world.advance(5)
+        params = {"term_ends_at": end + days * DAY, "prorate": "false"}
+        await world.staff(f"/subscriptions/{subscription['id']}/change_term_end", params)
+    await world.advance(42 * DAY)
+    events = [event for event in await world.listed("event") if event not in heard]
+    events.sort(key=lambda event: -event["occurred_at"])
+    for event in (it for it in events if route == "newest first" or "renewed" in it["event_type"]):
+        await world.hear(event)
+    await world.poll()
+    expires_at = await world.database.fetchval("SELECT expires_at FROM lots")
+    assert expires_at.timestamp() == end + moves[-1] * DAY
+
+
 @pytest.mark.parametrize("before_credits", [True, False])
 @pytest.mark.parametrize("deletion_first", [False, True])
 @pytest.mark.parametrize("first", ["credit_note_created", "invoice_updated", "invoice_generated"])

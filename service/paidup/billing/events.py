@@ -14,6 +14,7 @@ from paidup.infra.database import Database, Sql
 from paidup.infra.errors import describe
 from paidup.invoices import mirror
 from paidup.invoices import repository as invoice_repository
+from paidup.invoices.subscription_terms import shows_an_earlier_term
 from paidup.jobs import store as jobs
 from paidup.jobs.store import Kind, Queue
 from paidup.providers.budget import Priority, spending
@@ -79,6 +80,8 @@ async def drop_echoes(sql: Sql, page: ReadPage) -> None:
 
     def is_known(hint: Resource) -> bool:
         copy = copies.get((type(hint), hint.id))
+        if isinstance(hint, Subscription) and shows_an_earlier_term(hint, copy):
+            return False
         return copy is not None and (hint.version < copy.version or hint == copy)
 
     for event_id, snapshots in shown.items():

@@ -18,6 +18,7 @@ from paidup.infra.database import Sql
 from paidup.invoices import corrections, mirror, refund_matches
 from paidup.invoices import repository as invoice_repository
 from paidup.invoices.model import has_free_lines
+from paidup.invoices.subscription_terms import shows_an_earlier_term
 from paidup.invoices.terms import earning_lines
 from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.chargebee.records import (
@@ -53,6 +54,8 @@ class Gathering:
         self.surveys: dict[str, Survey] = {}
         # Refunds that staff recorded, and the payments that those may have returned.
         self.transactions: dict[str, Transaction] = {}
+        # Snapshots that the mirror is past, but that show how an earlier term ended.
+        self.outdated: list[Subscription] = []
         self._unfollowed: deque[Resource] = deque()
 
     def results(self) -> list[tuple[Resource, bool]]:
@@ -186,6 +189,8 @@ class Gathering:
 
     async def _consider(self, hint: Resource) -> None:
         known = await self.best(type(hint), hint.id)
+        if isinstance(hint, Subscription) and shows_an_earlier_term(hint, known):
+            self.outdated.append(hint)
         if known is not None and (hint.version < known.version or _says_the_same(hint, known)):
             return
         is_tie = known is not None and hint.version == known.version and not hint.deleted

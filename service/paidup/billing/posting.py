@@ -8,7 +8,7 @@ from paidup.billing.gathering import Gathering
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import Later, ReadOnly
-from paidup.invoices import links, mirror, refund_matches, sync
+from paidup.invoices import links, mirror, refund_matches, subscription_terms, sync
 from paidup.invoices import repository as invoice_repository
 from paidup.invoices.facts import transaction_facts
 from paidup.providers.chargebee.records import CreditNote, Invoice, Subscription
@@ -45,6 +45,8 @@ async def post(
             users.add(resource.customer_id)
         elif isinstance(resource, Subscription) and resource.status != "future":
             invoice_ids.update(await invoice_repository.affected_by(transaction, resource))
+    for subscription in gathering.outdated:
+        invoice_ids.update(await invoice_repository.affected_by(transaction, subscription))
     if invoice_ids:
         owners = await links.owners(transaction, invoice_ids)
         invoice_ids.update(owners)
@@ -75,6 +77,9 @@ async def _store(transaction: Sql, gathering: Gathering, now: datetime) -> set[s
         outcomes.append(await accounts.close(transaction, user_id, deleted_at, now))
     for resource, is_fresh in gathering.results():
         await mirror.store(transaction, resource, is_fresh=is_fresh)
+    current = [it for it, _ in gathering.results() if isinstance(it, Subscription)]
+    for subscription in sorted(current + gathering.outdated, key=lambda it: (it.id, it.version)):
+        await subscription_terms.note(transaction, subscription)
     for transaction_id, found in sorted(gathering.transactions.items()):
         await refund_matches.add_transaction(transaction, transaction_id, transaction_facts(found))
     for user_id, deleted_at in gathering.deleted_customers.items():

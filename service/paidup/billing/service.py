@@ -80,7 +80,7 @@ class Billing:
         self, gathering: Gathering, *, also: Collection[str] = (), reprice: Collection[str] = ()
     ) -> None:
         has_verdict = any(survey.verdict for survey in gathering.surveys.values())
-        if gathering.results() or gathering.deleted_customers or has_verdict or also:
+        if gathering.results() or gathering.outdated or gathering.deleted_customers or has_verdict or also:
             await gathering.add_old_evidence(also)
             async with self._database.transaction() as transaction:
                 await self.post(transaction, gathering, also=also, reprice=reprice)

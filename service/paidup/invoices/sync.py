@@ -17,11 +17,21 @@ from paidup.findings.kinds import FindingKind
 from paidup.findings.store import Finding
 from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
-from paidup.invoices import corrections, cutover, links, mirror, refund_matches, repository, unpriced
+from paidup.invoices import (
+    corrections,
+    cutover,
+    links,
+    mirror,
+    refund_matches,
+    repository,
+    subscription_terms,
+    unpriced,
+)
 from paidup.invoices.catalog import InvalidCreditMetadata
 from paidup.invoices.descriptions import why_granted, why_taken
 from paidup.invoices.facts import invoice_facts, money_facts
 from paidup.invoices.model import MirroredInvoice, cost_of, has_free_lines
+from paidup.invoices.subscription_terms import Term
 from paidup.invoices.terms import (
     earning_lines,
     following_term,
@@ -76,7 +86,8 @@ async def sync_account(
             unreadable[mirrored.invoice.id] = price_id
 
     subscriptions = await subscriptions_of(transaction, invoices)
-    invoices = [_follow_terms(mirrored, subscriptions) for mirrored in invoices]
+    their_terms = await subscription_terms.of(transaction, subscriptions.values())
+    invoices = [_follow_terms(mirrored, subscriptions, their_terms) for mirrored in invoices]
     earned = entitlements(await account_facts(transaction, invoices, subscriptions), to_unix(now), start_from)
     earned = {it.invoice.id: earned[it.invoice.id] for it in invoices}
     await repository.save(transaction, invoices, earned, unreadable)
@@ -244,14 +255,20 @@ async def _reprice(
     return replace(mirrored, terms=terms)
 
 
-def _follow_terms(mirrored: MirroredInvoice, subscriptions: Mapping[str, Subscription]) -> MirroredInvoice:
+def _follow_terms(
+    mirrored: MirroredInvoice,
+    subscriptions: Mapping[str, Subscription],
+    their_terms: Mapping[str, list[Term]],
+) -> MirroredInvoice:
     if not any(terms.ends_with_period for terms in mirrored.terms.values()):
         return mirrored
     facts, terms = invoice_facts(mirrored), dict(mirrored.terms)
     for line, record in zip(facts.lines, mirrored.invoice.line_items, strict=True):
         if line.key and line.terms and (subscription := subscriptions.get(line.subscription_id or "")):
             period = period_of(line, facts, subscription.started_at)
-            terms[line.key] = following_term(line.terms, record, period, mirrored, subscription)
+            terms[line.key] = following_term(
+                line.terms, record, period, mirrored, subscription, their_terms[subscription.id]
+            )
     return replace(mirrored, terms=terms)
 
 

@@ -11,6 +11,7 @@ from paidup.entitlements.periods import DAY, UNITS, add_periods, periods_covered
 from paidup.infra.limits import MAX_CREDITS
 from paidup.invoices.catalog import InvalidCreditMetadata, Offer, offer_of
 from paidup.invoices.model import MirroredInvoice
+from paidup.invoices.subscription_terms import Term
 from paidup.providers.chargebee.records import Invoice, Item, ItemPrice, Line, Subscription
 
 _EARNING_TYPES = ("plan_item_price", "addon_item_price", "charge_item_price", "plan", "addon")
@@ -87,26 +88,28 @@ def starting_at(moment: int, terms: Terms, line: Line, price: ItemPrice | None) 
 
 
 def following_term(
-    terms: Terms, line: Line, period: tuple[int, int], mirrored: MirroredInvoice, subscription: Subscription
+    terms: Terms,
+    line: Line,
+    period: tuple[int, int],
+    mirrored: MirroredInvoice,
+    subscription: Subscription,
+    its_terms: Iterable[Term],
 ) -> Terms:
-    """Note where the term ends now, if the line is for the current one. Staff can move that."""
+    """Note where the line's term ends now. Staff can move that."""
     if _was_replaced_before_it_began(line, mirrored):
         return replace(terms, term_end=None)
     invoice = mirrored.invoice
-    start, end = subscription.current_term_start, subscription.current_term_end
-    is_running = subscription.status in ("active", "non_renewing") and not subscription.deleted
-    if not (terms.ends_with_period and is_running and start and end):
-        return terms
-    # Months that are paid for are granted even if the term is cut short, so only an extension counts.
-    is_for_one_term = end >= period[1] if terms.is_monthly else Fraction(terms.units) <= _quantity(line)
-    # Not one that is for the next term, or for the time by which this one was extended.
     billed_at = max(invoice.raised_at, subscription.started_at or 0)
-    has_begun = period[0] == start or period[0] <= billed_at + LATE_AFTER_SECONDS
-    if subscription.changed_at < invoice.raised_at or not (
-        is_for_one_term and has_begun and start <= period[0] < end
-    ):
-        return terms
-    return replace(terms, term_end=None if end == period[1] else end)
+    for term in its_terms if terms.ends_with_period else ():
+        start, end = term.starts_at, term.ends_at
+        # Months that are paid for are granted even if the term is cut short, so only an extension counts.
+        is_for_one_term = end >= period[1] if terms.is_monthly else Fraction(terms.units) <= _quantity(line)
+        # Not one that is for the next term, or for the time by which this one was extended.
+        has_begun = period[0] == start or period[0] <= billed_at + LATE_AFTER_SECONDS
+        is_since_billed = term.version // 1000 >= invoice.raised_at
+        if is_since_billed and is_for_one_term and has_begun and start <= period[0] < end:
+            terms = replace(terms, term_end=None if end == period[1] else end)
+    return terms
 
 
 def _was_replaced_before_it_began(line: Line, mirrored: MirroredInvoice) -> bool:
