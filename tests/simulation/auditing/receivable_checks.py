@@ -24,7 +24,11 @@ async def check_receivables(books, stored, client):
             subject, entry = f"invoice {invoice['id']}", listed.get(invoice["id"])
             if entry is None and len(listed) < MAX_OVERDUE:
                 complaints.append(Complaint("uncollected", user_id, subject, "is unpaid, and not in overdue"))
-            elif entry and _should_have_been_charged(books, invoice) and not _is_explained(stored, entry):
+            elif (
+                entry
+                and _should_have_been_charged(books, invoice)
+                and not _is_explained(stored, user_id, entry)
+            ):
                 complaints.append(Complaint("uncollected", user_id, subject, "was never charged"))
     return complaints
 
@@ -51,6 +55,9 @@ def _should_have_been_charged(books, invoice):
     )
 
 
-def _is_explained(stored, entry):
+def _is_explained(stored, user_id, entry):
+    # They have paid for a plan to replace this one, and a person has yet to decide on that money.
+    if entry.is_being_charged and stored.has_finding_for({user_id}, "checkout_not_fulfilled"):
+        return True
     was_given_up = stored.has_finding(entry.invoice_id, "dunning_exhausted")
     return was_given_up or entry.needs_new_method or entry.HasField("next_attempt_at")
