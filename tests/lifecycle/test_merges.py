@@ -457,3 +457,12 @@ async def test_a_purchase_that_lands_under_the_old_id_as_the_merge_is_followed_m
     await delete(world)
     await world.settle()
     assert (await balances(world), await world.findings()) == ((0, 200), [])
+
+
+async def test_so_does_one_that_reaches_chargebee_a_moment_after(world):
+    await world.buy(OLD)
+    await merged(world)
+    await world.advance(1)
+    await world.buy(OLD)
+    await world.settle()
+    assert (await balances(world), await world.findings()) == ((0, 200), [])

@@ -25,6 +25,8 @@ Pair = tuple[Owned, Owned | None]
 # A move takes up to five minutes, and its event can appear five minutes late.
 MOVE_SHOWS_WITHIN_SECONDS = 600
 _ONE_OPERATION_SECONDS = 5
+# A write's time to reach Chargebee, and the difference between its clock and ours.
+_ON_ITS_WAY_SECONDS = 30
 _MOST_INVOICES = 40
 _MOST_EVENT_PAGES = 20
 
@@ -87,9 +89,9 @@ async def survey(sql: Sql, chargebee: Chargebee, user_id: str, *, is_deleted: bo
 
 
 def was_bought_before(invoice: Invoice, moment: datetime) -> bool:
-    """A checkout's invoice is raised after its payment."""
+    """A checkout's invoice is raised after its payment, by a request that may have been on its way."""
     bought_at = min(invoice.raised_at, invoice.paid_at or invoice.raised_at)
-    return invoice.status == "paid" and bought_at < to_unix(moment)
+    return invoice.status == "paid" and bought_at < to_unix(moment) + _ON_ITS_WAY_SECONDS
 
 
 async def _left_behind(sql: Sql, user_id: str, pairs: Sequence[Pair]) -> Verdict:
