@@ -306,6 +306,19 @@ async def test_an_open_checkout_is_fulfilled_for_the_survivor(world, price):
     await assert_sound(world)
 
 
+async def test_so_is_one_that_chargebee_refused_before_the_merge_was_noticed(world):
+    await world.buy(OLD)
+    checkout = await world.open_checkout(OLD, "topup-USD")
+    await merge(world)
+    await delete(world)
+    await world.run_saga(await world.pay_checkout(checkout, webhook=False))
+    assert await world.findings() == ["checkout_not_fulfilled"]
+    await world.settle()
+    await world.settle()
+    assert await balances(world) == (0, 200)
+    await assert_sound(world)
+
+
 @pytest.mark.parametrize("user_id", [OLD, NEW])
 async def test_a_frontend_can_submit_under_either_id(world, user_id):
     invoice_id, payment_id = await world.buy(OLD)

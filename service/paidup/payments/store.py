@@ -247,6 +247,20 @@ async def under_way(sql: Sql, unchanged_since: datetime) -> list[str]:
     return [row["id"] for row in rows]
 
 
+async def refused_before_a_merge(sql: Sql, merged_since: datetime) -> list[str]:
+    """Paid checkouts that Chargebee refused under an id which, as we have since learnt, was merged away."""
+    rows = await sql.fetch(
+        """SELECT payments.id FROM findings
+               JOIN payments ON payments.id = subject JOIN checkouts ON checkouts.id = order_id
+               JOIN wallet_transfers AS merges ON from_user_id = checkouts.user_id
+           WHERE findings.state = 'open' AND findings.kind = 'checkout_not_fulfilled'
+             AND merges.created_at > $1
+             AND merges.created_at >= (SELECT max(created_at) FROM intents WHERE invoice_id = order_id)""",
+        merged_since,
+    )
+    return [row["id"] for row in rows]
+
+
 async def in_review_on_a_changed_invoice(sql: Sql, limit: int) -> list[str]:
     """Also those whose checkout has got its invoice since, through another payment."""
     rows = await sql.fetch(

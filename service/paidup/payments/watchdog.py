@@ -26,6 +26,7 @@ RETRY_REFUSED_START_AFTER = timedelta(hours=1)
 REVIVE_AFTER = timedelta(minutes=15)
 # If a start's reply was lost, its second invoice comes through the poller, well within this.
 _WATCH_STARTS_FOR = timedelta(hours=1)
+_WATCH_MERGES_FOR = timedelta(hours=1)
 _MAX_REOPENED_AT_ONCE = 1000
 
 OnUnreadable = Callable[[Unreadable], Awaitable[None]]
@@ -55,6 +56,7 @@ class Watchdog:
         await jobs.enqueue_if_absent(database, ACTIVATE_SUBSCRIPTION, (stuck - refused) | in_doubt, now)
 
         reopened = await store.in_review_on_a_changed_invoice(database, _MAX_REOPENED_AT_ONCE)
+        reopened += await store.refused_before_a_merge(database, now - _WATCH_MERGES_FOR)
         # Whoever paid is never given up on, even when an outage has outlasted the job's attempts.
         under_way = await store.under_way(database, now - REVIVE_AFTER)
         abandoned = await jobs.unattended(database, ADVANCE_PAYMENT, under_way, now - REVIVE_AFTER)
