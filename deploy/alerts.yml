@@ -178,6 +178,14 @@ groups:
           summary: "A customer has paid in a checkout, and nothing was created: {{ $labels.kind }}"
           runbook_url: docs/runbooks.md#a-paid-checkout-that-is-not-fulfilled
 
+      - alert: PaidupCheckoutsRefused
+        expr: sum(increase(paidup_checkouts_total{outcome="over_budget"}[5m])) > 0
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: Buyers are turned away, as Chargebee's request budget is spent
+          runbook_url: docs/runbooks.md#checkouts-are-refused
+
       - alert: PaidupCardTesting
         expr: |
           max(paidup_recent_checkout_declines) >= 50
@@ -203,6 +211,22 @@ groups:
         annotations:
           summary: Renewals are waiting for an operator's approval
           runbook_url: docs/runbooks.md#renewals-are-not-being-charged
+
+      - alert: PaidupRenewalsUncollected
+        expr: max(paidup_uncollected_renewals) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: Renewals are overdue, and paidup is not charging them
+          runbook_url: docs/runbooks.md#renewals-are-not-being-charged
+
+      - alert: PaidupDunningEnded
+        expr: max(paidup_open_findings{kind="dunning_exhausted"}) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: A renewal is still unpaid after its last retry
+          runbook_url: docs/runbooks.md#dunning-has-ended
 
       # Retries are mostly declined, so it takes twenty failures as well as a majority.
       - alert: PaidupDeclineSpike

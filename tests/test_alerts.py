@@ -115,6 +115,18 @@ CASES = {
         {'paidup_unpaid_renewals{status="needs_approval"}': level(1)},
         {'paidup_unpaid_renewals{status="scheduled"}': level(9)},
     ),
+    "PaidupRenewalsUncollected": (
+        {"paidup_uncollected_renewals": level(1)},
+        {"paidup_uncollected_renewals": lately(0, 1, 5)},
+    ),
+    "PaidupDunningEnded": (
+        {'paidup_open_findings{kind="dunning_exhausted"}': level(1)},
+        {'paidup_open_findings{kind="dunning_exhausted"}': level(0)},
+    ),
+    "PaidupCheckoutsRefused": (
+        {'paidup_checkouts_total{outcome="over_budget"}': rising(1)},
+        {'paidup_checkouts_total{outcome="limited"}': rising(1)},
+    ),
     "PaidupDeclineSpike": (
         {CHARGES % "declined": rising(1), CHARGES % "refused": rising(2), CHARGES % "paid": rising(2)},
         {CHARGES % "declined": rising(2), CHARGES % "paid": rising(9)},

@@ -196,9 +196,9 @@ def test_railway_ts_declares_every_required_setting(railway_service, monkeypatch
 
 def test_compose_completes_the_documented_variables_and_publishes_only_on_loopback(monkeypatch):
     services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    required = (ROOT / "docs/deploying.md").read_text().split("## Required variables")[1].split("Behind")[0]
+    required = (ROOT / "docs/deploying.md").read_text().split("## Required variables")[1].split("\n## ")[0]
     given = {
-        name: "https://x" if name.endswith("URL") else "x" for name in re.findall(r"PAIDUP_\w+", required)
+        name: "https://x" if name.endswith("URL") else "x" for name in re.findall(r"`([A-Z_]+)`", required)
     }
     for name, value in (given | services["paidup"]["environment"]).items():
         monkeypatch.setenv(name, re.sub(r"\$\{.*?\}", "secret", value))

@@ -11,6 +11,7 @@ from paidup.billing.owner_sweep import SWEEP_OWNERS, sweep_owners
 from paidup.billing.poller import Poller
 from paidup.billing.service import GRANT_SCHEDULED, Billing
 from paidup.checkout.catalog import COPY_CATALOG, COPY_CATALOG_EVERY_SECONDS, Catalog
+from paidup.checkout.estimates import Estimates
 from paidup.checkout.fulfilling import Fulfiller
 from paidup.checkout.opening import Opener
 from paidup.checkout.quoting import Quoter
@@ -18,6 +19,7 @@ from paidup.checkout.raising import Raiser
 from paidup.checkout.sessions import Sessions
 from paidup.checkout.shop import Shop
 from paidup.checkout.subscriptions import Subscriptions
+from paidup.cutover.service import Cutover
 from paidup.infra import migrations
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
@@ -133,9 +135,17 @@ class App:
         subscriptions = Subscriptions(
             database, chargebee, billing, charges.is_under_way, settings.parked_after_days
         )
-        quoter = Quoter(database, chargebee, catalog, subscriptions)
+        quoter = Quoter(database, chargebee, catalog, Estimates(database, chargebee, clock), subscriptions)
+        self._sessions = Sessions(database, self.primer, clock)
         opener = Opener(
-            database, self.primer, quoter, charges.is_under_way, clock, telemetry, settings.checkouts_per_hour
+            database,
+            self.primer,
+            quoter,
+            self._sessions,
+            charges.is_under_way,
+            clock,
+            telemetry,
+            settings.checkouts_per_hour,
         )
         self.shop = Shop(catalog, opener, subscriptions)
         raiser = Raiser(database, chargebee, self._intents, clock)
@@ -158,12 +168,19 @@ class App:
         self.collector = Collector(database, locks, chargebee, primer, billing, activator, fulfiller, clock)
         self.submissions = Submissions(database, primer, self.saga, self.collector, clock)
         self.sweep = Sweep(database, primer, clock)
+        self.cutover = Cutover(database, chargebee, primer, fetcher, clock)
         self.watchdog = Watchdog(database, chargebee, billing, activator, clock)
 
     def _wire_reversals(self, settings: Settings, database: Database, clock: Clock) -> None:
         chargebee, billing, intents = self.chargebee, self.billing, self._intents
         refunds = ReturnRecorder(
-            database, chargebee, billing, intents, clock, settings.chargebee_refund_reason
+            database,
+            chargebee,
+            billing,
+            intents,
+            clock,
+            settings.chargebee_refund_reason,
+            settings.chargebee_payout_reason,
         )
         undoer = Undoer(database, chargebee, billing, intents, clock)
         self.returns = Returns(database, self.locks, refunds, undoer, clock)
@@ -173,7 +190,7 @@ class App:
         chargebee, primer, billing = self.chargebee, self.primer, self.billing
         cases = Cases(
             *(database, chargebee, primer, billing, self.fetcher, self._fulfiller),
-            *(Sessions(database, primer, clock), clock, settings.dunning_waits_days),
+            *(self._sessions, clock, settings.dunning_waits_days),
         )
         methods = Methods(database, primer)
         cancels = Cancellations(database, primer, self.fetcher, clock, read_only=settings.read_only)
@@ -225,6 +242,7 @@ class App:
         workers.register(kinds.ADVANCE_PAYMENT, self.saga.run_job)
         workers.register(kinds.COLLECT_INVOICE, self.collector.run_invoice_job)
         workers.register(kinds.ACTIVATE_SUBSCRIPTION, self.collector.run_activation_job)
+        workers.register(kinds.CLOSE_CHECKOUT, self._sessions.close_one)
         workers.register(SETTLE_RETURNS, self.returns.run_job)
         workers.register(RENEW_INVOICE, self.dunning.renew)
         workers.register(BACKFILL, self.backfill.run_job)
@@ -269,13 +287,21 @@ class App:
         await self.redis.aclose()
         await self.database.__aexit__()
 
-    async def prepare(self) -> None:
+    async def start(self) -> None:
+        """`prepare`, unless that would fix a cut-over out of order."""
+        await migrations.migrate(self.settings)
+        may_write = not self.settings.read_only
+        await self.prepare(
+            has_old_system=await self.cutover.check_start(self.settings.start_from, may_write=may_write)
+        )
+
+    async def prepare(self, *, has_old_system: bool = False) -> None:
         """Migrate if the schema is behind, and fix the cut-over if this is the first start that may write."""
         await migrations.migrate(self.settings)
         await cursor.begin(self.database, self.settings.start_from, self.clock.now())
         if not self.settings.read_only:
             await self.corrections.schedule()
-            await self.billing.cut_over(self.settings.start_from)
+            await self.billing.cut_over(self.settings.start_from, has_old_system=has_old_system)
         await self._release_writes()
 
     def loops(self) -> dict[str, Callable[[], Awaitable[None]]]:

@@ -100,7 +100,7 @@ async def test_what_is_no_connect_call_is_refused(world):
         ("GetCurrentUsage", {"verb": "GET"}, 405),
         ("GetCurrentUsage", {"verb": "OPTIONS"}, 405),
         ("GetCurrentUsage", {"headers": {"Content-Type": "application/x-www-form-urlencoded"}}, 415),
-        ("GetCurrentUsage", {"headers": {"Content-Type": "application/proto"}}, 415),
+        ("GetCurrentUsage", {"headers": {"Content-Type": "application/grpc-web"}}, 415),
         ("GetCurrentUsage", {"headers": {"Content-Type": "application/json; charset=utf-16"}}, 415),
         ("GetCurrentUsage", {"headers": {"Content-Type": "Application/JSON; charset=UTF-8"}}, 200),
         ("GetCurrentUsage", {"headers": {"Connect-Protocol-Version": "2"}}, 400),

@@ -41,7 +41,7 @@ async def test_only_listed_origins_may_call_and_they_can_read_refusals(make_worl
         for reply in (asked, called, refused):
             assert reply.headers["Access-Control-Allow-Origin"] == origin
             assert "Access-Control-Allow-Credentials" not in reply.headers
-        assert refused.headers["Access-Control-Expose-Headers"] == "Retry-After"
+        assert refused.headers["Access-Control-Expose-Headers"] == "Retry-After, Paidup-Reason"
 
     for origin in ("null", "", "http://app.example", f"{APP}:8443", f"{APP}.test", "https://a.app.example"):
         await assert_shut_out(world, origin)

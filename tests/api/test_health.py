@@ -7,10 +7,10 @@ import pytest
 
 from paidup.billing.events import APPLY_EVENT
 from paidup.demo.servers import LocalServers
+from paidup.infra.audit import Operator
 from paidup.infra.telemetry import CallOutcome
 from paidup.jobs import store
 from paidup.jobs.store import Queue
-from paidup.operations.audit import Operator
 from paidup.operations.jobs import tuning
 from paidup.operations.monitoring import monitor
 from paidup.operations.monitoring.health import of_provider
@@ -53,6 +53,7 @@ async def test_every_check_is_listed_with_a_reason(world):
         "poller",
         "periodic_jobs",
         "webhooks",
+        "checkouts",
     ]
     assert all(check["reason"] for check in checks.values())
     assert await headline(world) == "Nobody is waiting for credits."

@@ -71,7 +71,7 @@ async def test_a_spend_is_reversed_once_however_it_is_named(world):
     names = [{"entry_id": spent.entry_id}, {"idempotency_key": "key"}]
     answers = await asyncio.gather(*(reverse(world, **name) for name in [*names, names[0] | names[1]] * 3))
     assert {(answer.balance, answer.entry_id) for answer in answers} == {(100, answers[0].entry_id)}
-    assert await world.spend(30, "key") == spent
+    assert (await refusal(world.spend(30, "key")))[0] == "FAILED_PRECONDITION"
     assert await world.entries() == [("grant", 100), ("spend", -30), ("reversal", 30)]
     assert (await world.usage()).used_this_period == 0
 

@@ -49,6 +49,7 @@ async def test_a_top_up_saves_no_card(world):
 @pytest.mark.parametrize("price", CREATES)
 async def test_the_amount_includes_tax(world, price):
     await world.control.configure(tax_percent=20, multicurrency=True)
+    await world.control.create_customer("user-1")
     checkout = await world.open_checkout(price=price)
     assert checkout.amount == 1200
     await world.pay_checkout(checkout)
@@ -149,6 +150,7 @@ async def test_a_payment_that_bought_nothing_is_a_duplicate_once_another_has_bou
 @pytest.mark.parametrize("redis_is_flushed", [False, True])
 async def test_two_plans_paid_at_once_make_one_subscription(make_world, redis_is_flushed):
     first, second = await make_world(), await make_world()
+    await first.control.configure(session_updates="ignore")
     checkouts = [await first.open_checkout(), await first.open_checkout(price="max-USD")]
     ids = [await first.pay_checkout(checkout, webhook=False) for checkout in checkouts]
     await first.control.add_fault("chargebee", "hold_reply", path="subscription_for_items")
@@ -253,6 +255,7 @@ async def test_a_failed_creation_ends_in_one_invoice(world, price, fault, keys_a
 @pytest.mark.parametrize("trigger", ["dispute", "partial_refund"])
 async def test_a_second_plan_payment_does_not_subscribe_someone_who_has_left(make_world, trigger):
     world = await make_world(renewals=True)
+    await world.control.configure(session_updates="ignore")
     first, second = await world.open_checkout(), await world.open_checkout()
     await world.pay_checkout(first)
     await world.work()

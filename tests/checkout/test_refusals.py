@@ -70,11 +70,13 @@ async def test_a_malformed_order_names_its_field(world, fields, named):
 
 async def test_a_repeat_gets_the_first_answer(world):
     answers = await asyncio.gather(*(world.open_checkout(key="once") for _ in range(5)))
+    assert all(answer == answers[0] for answer in answers)
     await world.pay_checkout(answers[0])
     await world.work()
-    assert all(
-        answer == answers[0] for answer in [*answers, await world.open_checkout(key="once", quantity=1)]
-    )
+    late = await world.open_checkout(key="once", quantity=1)
+    assert late.expires_at.ToSeconds() <= world.clock.now().timestamp()  # Its session has been closed.
+    late.expires_at.CopyFrom(answers[0].expires_at)
+    assert late == answers[0]
     assert (await refusal(world.open_checkout(key="once", quantity=2)))[0] == "ALREADY_EXISTS"
     assert (await world.open_checkout("user-2", key="once")).checkout_id != answers[0].checkout_id
 

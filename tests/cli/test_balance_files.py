@@ -82,8 +82,8 @@ def test_every_bad_row_is_named_by_its_line():
     ("text", "words"),
     [
         ("a,5\nb,6", "no header"),
-        ("user_id,credits,balance\na,1,2", "mean the same"),
-        ("user_id,credits,when it expires\na,1,2027-01-31", "rename the column"),
+        ("user_id,credits,balance\na,1,2", "--credits-column"),
+        ("user_id,credits,when it expires\na,1,2027-01-31", "--expiry-column"),
         ("user_id,credits\n" + "a,x\n" * 60, "and 10 more$"),
     ],
 )

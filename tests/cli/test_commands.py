@@ -35,7 +35,7 @@ async def test_a_port_that_is_taken_is_named(variables, taken):
     assert (status, port in errors) == (2, True)
 
 
-async def test_recovery_previews_and_then_repairs_while_the_service_is_down(control, variables):
+async def test_recovery_previews_and_then_repairs_while_the_service_is_down(world, control, variables):
     made = await control.create_subscription("user 1", "pro-USD", parked=True)
     await control.create_payment(made["invoice"]["id"], "user 1", 1000, webhook=False)
     del variables["PAIDUP_SERVICE_TOKEN"], variables["PAIDUP_PRIMER_WEBHOOK_SECRET"]
@@ -107,7 +107,8 @@ async def test_a_preview_does_not_migrate(variables, empty_database_url):
 async def test_read_only_no_preview_recommends_apply(world, variables, run, tmp_path):
     payment_id = await world.pay(await world.invoice(), webhook=False)
     stray_id = await world.pay("no-such-order")
-    (tmp_path / "balances.csv").write_text("user_id,credits\nuser-2,5\n")
+    (tmp_path / "balances.csv").write_text("user_id,credits\nuser-1,5\n")
+    await world.poll()
     for command in (
         ("replay", payment_id),
         ("wallet-recovery-collect", "user-1"),

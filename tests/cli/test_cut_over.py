@@ -27,9 +27,12 @@ async def test_on_a_new_database_only_a_command_that_runs_fixes_it(control, data
     assert await cursor.start_from(database)
 
 
-@pytest.mark.parametrize("command", [["reconcile"], ["backfill"], ["replay", "--stuck"]], ids=" ".join)
+@pytest.mark.parametrize("command", [["reconcile"], ["replay", "--stuck"]], ids=" ".join)
 async def test_after_watching_a_command_must_be_told_the_cut_over(make_world, variables, command):
     watching = await make_world(read_only=True)
+    await watching.pay_by_transfer(await watching.invoice())
+    await watching.advance(2)
+    assert (await paidup("backfill", "--apply", variables=variables))[0] == 0
     status, _, errors = await paidup(*command, "--apply", variables=variables)
     assert (status, "PAIDUP_START_FROM" in errors) == (2, True)
     assert await cursor.start_from(watching.database) is None

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from paidup.operations import audit
+from paidup.infra import audit
 from tests.support.reconciling import everything_stored, provider_writes
 from tests.support.renewing import Subscriber, stuck_charge
 

@@ -104,7 +104,7 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, monkeypatch, data, words)
 
 
 @pytest.mark.usefixtures("run")  # For its guard on the logs. This test needs stdout by itself.
-async def test_recovery_carries_on_past_a_failure_and_can_be_run_again(control, variables):
+async def test_recovery_carries_on_past_a_failure_and_can_be_run_again(world, control, variables):
     arguments = ["wallet-recovery-collect", "--apply", "--json"]
     for user_id in ("user 1", "user 2"):
         invoice = await control.create_invoice(user_id, "topup-USD")

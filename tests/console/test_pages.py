@@ -1,8 +1,7 @@
 import pytest
 
 from paidup.console.routes import ACTIONS, PAGES
-from paidup.operations import audit
-from paidup.operations.audit import Operator
+from paidup.infra import audit
 from tests.support.console import ACCOUNTS, fill
 from tests.support.dead_letters import bury
 
@@ -67,11 +66,8 @@ async def test_a_long_list_is_paged_without_gaps_or_repeats(world, operator, mon
     for module in ("customers", "jobs", "audit", "findings"):
         monkeypatch.setattr(f"paidup.console.pages.{module}.PAGE_SIZE", 2)
     for n in range(5):
-        await world.call("GrantCredits", user_id="user-1", credits=1, idempotency_key=str(n), reason="x")
+        await world.call("GrantCredits", user_id="user-1", credits=1, idempotency_key=str(n), reason=str(n))
         await world.pay(f"order-{n}")
-        await audit.record(
-            world.database, Operator("a", "b"), "repair", str(n), None, {}, {}, world.clock.now()
-        )
     await world.control.create_customer("user-1")
     await world.work()
     await bury(world, list("abcde"))

@@ -1,6 +1,6 @@
 import pytest
 
-from paidup.operations import audit
+from paidup.infra import audit
 from tests.support.console import ACCOUNTS
 from tests.support.renewing import Subscriber, stuck_charge
 

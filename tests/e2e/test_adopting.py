@@ -107,9 +107,15 @@ async def test_every_customer_ends_with_the_right_balance(
         balances.write_text("Customer Id;Balance\n" + "".join(f"{u};{c}\n" for u, c in old.balances.items()))
         await customers.buy_some()
 
-        # Cut over.
-        async with service(start_from=from_unix(cut_over)) as world:
+        # Cut over. A repair command makes the checks of a first start.
+        at = from_unix(cut_over).isoformat()
+        decide = ("cutover", "decide", "--all", "--not-credited", "--at", at, "--apply")
+        assert (await paidup(*decide, variables=read_only))[0] == 0
+        first_start = writing | {"PAIDUP_START_FROM": at}
+        assert (await paidup("replay", "--stuck", "--apply", variables=first_start))[0] == 0
+        async with service() as world:
             assert (await paidup("import-balances", balances, "--apply", variables=writing))[0] == 0
+            assert (await paidup("cutover", "finish", "--apply", variables=writing))[0] == 0
             owed_so_far = customers.owed.copy()
 
             async def has_caught_up():

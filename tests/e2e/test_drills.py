@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from paidup.billing import backfill
 from paidup.demo.processes import stop
 from tests.support.books import assert_wallets_add_up
 from tests.support.console import ACCOUNTS, Visitor
@@ -198,6 +199,7 @@ async def test_a_worker_that_is_killed_in_the_middle_of_a_write(serve, control, 
 
 async def test_a_poison_job(serve, control, database):
     [replica] = await serve()
+    await eventually(lambda: backfill.is_mirror_whole(database))  # Or it would meet the invoice too.
     invoice = await control.create_invoice("user-1", "topup-USD")
     await control.patch("invoice", invoice["id"], {"line_items": "garbled"}, event=False)
     poisoned = (await control.create_payment(invoice["id"], "user-1", 1000))["id"]

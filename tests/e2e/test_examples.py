@@ -35,6 +35,7 @@ async def test_an_example_buys_a_plan_waits_for_its_credits_and_spends(
     program = await build()
     # With no webhook, and a first try that fails, the client has to submit the payment and then wait.
     await control.configure(tax_percent=20)
+    await control.create_customer("user-1")
     await control.add_fault("chargebee", "error", path="/record_payment", status=503)
     [replica] = await start(1)
 

@@ -8,9 +8,9 @@ import asyncpg
 import pytest
 
 from paidup.app import App
+from paidup.infra import audit
 from paidup.infra.migrations import migrate
 from paidup.jobs.store import Queue
-from paidup.operations import audit
 from paidup.operations.corrections import Merge
 from paidup.sandbox import SandboxControl
 from tests.infra.old_release import saved

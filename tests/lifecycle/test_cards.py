@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from paidup.operations.audit import Operator
+from paidup.infra.audit import Operator
 from paidup.providers.primer import records
 from paidup.renewals.declines import Bar, decline_of
 from tests.support.renewing import CHARGE, Subscriber

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from paidup.billing import survey
+from paidup.infra import audit
 from paidup.infra.errors import PaidupError
-from paidup.operations import audit
 from paidup.wallet import giving
 from tests.support.client import refusal
 from tests.support.customers import (
@@ -56,7 +56,8 @@ async def test_forfeited_credits_are_a_finding_and_come_back(world, in_full):
     assert await everything_stored(world) == before
     await reopen(world)
     assert (await world.entries(OLD))[-2:] == [("closure", -230), ("reopening", 230)]
-    assert [it.action for it in await audit.latest(world.database, 5, user_id=OLD)] == ["reopen_wallet"]
+    audited = await audit.latest(world.database, 5, user_id=OLD)
+    assert [it.action for it in audited] == ["reopen_wallet", "grant_credits"]
     assert list((await world.usage(OLD)).overdue) == []
     await collect(world, OLD)
     await assert_sound(world)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from paidup.operations.audit import Operator
+from paidup.infra.audit import Operator
 from paidup.operations.renewals.releasing import CannotRelease
 from tests.support.client import refusal
 from tests.support.faults import FAILED_WRITES, fault_id

@@ -4,9 +4,9 @@ from contextlib import suppress
 import pytest
 
 from paidup.findings import browsing
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.errors import Later, PaidupError
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.payments import store as payments
 from tests.support.books import assert_wallets_add_up
 from tests.support.waiting import eventually

@@ -9,11 +9,11 @@ import pytest
 from paidup.cli.balance_files import HEADER, read_balances, write_balances
 from paidup.cli.spreadsheet import write_csv
 from paidup.cli.tables import Source
-from paidup.infra import migrations
+from paidup.infra import audit, migrations
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.errors import ReadOnly
-from paidup.operations import audit, balances
-from paidup.operations.audit import Operator
+from paidup.operations import balances
 from paidup.operations.balances import MAX_BALANCE, BadRows, Row
 from paidup.usage.entries import read_entries
 from paidup.wallet import giving, spending, store
@@ -167,11 +167,12 @@ async def test_an_export_imports_exactly(database_url, empty_database_url):
     assert sorted(await exported(empty_database_url), key=str) == sorted(rows, key=str)
 
 
-async def test_the_commands(database_url, tmp_path):
+async def test_the_commands(world, database_url, tmp_path):
     variables = {"PAIDUP_DATABASE_URL": database_url}
     given, written = tmp_path / "old.csv", tmp_path / "new.csv"
     given.write_bytes(b"user_id,credits,expires_at\r\n'007,100,2999-01-31T00:00:00Z\r\nb,-5,\r\n")
-    status, output, _ = await paidup("import-balances", given, "--apply", "--json", variables=variables)
+    command = ("import-balances", given, "--allow-unknown-ids", "--apply", "--json")
+    status, output, _ = await paidup(*command, variables=variables)
     assert (status, json.loads(output)["credits"]) == (0, 100)
     assert (await paidup("export-balances", written, variables=variables))[0] == 0
     assert written.read_bytes() == given.read_bytes()

@@ -7,8 +7,8 @@ from paidup.findings import store as findings
 from paidup.findings.browsing import FindingState
 from paidup.findings.kinds import FindingKind
 from paidup.findings.store import Finding
+from paidup.infra.audit import Operator
 from paidup.operations import triage
-from paidup.operations.audit import Operator
 from paidup.operations.explaining import records
 from tests.support.databases import every_row
 from tests.support.world import DAY

@@ -53,6 +53,7 @@ async def test_a_paid_checkout_before_and_after_it_is_fulfilled(world, price):
 
 @pytest.mark.parametrize("kind", ["second_subscription", "checkout_not_fulfilled"])
 async def test_a_paid_checkout_that_needs_a_person(world, kind):
+    await world.control.configure(session_updates="ignore")
     checkout = await world.open_checkout(price="max-USD")
     if kind == "second_subscription":
         await world.subscribe()

@@ -4,11 +4,11 @@ from datetime import timedelta
 import pytest
 
 from paidup.billing.events import APPLY_EVENT
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.errors import PaidupError
 from paidup.jobs import store
 from paidup.jobs.store import Queue
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.jobs import acting, editing, listing, stakes, tuning
 from paidup.operations.jobs.acting import Action
 from paidup.operations.jobs.listing import Filter

@@ -43,3 +43,13 @@ async def test_a_retry_is_late_only_once_it_is_due_and_an_unanswered_one_is_coun
         await world.advance(wait)
         assert await gauge(world, "paidup_unknown_charges") == unknown
     assert await gauge(world, "paidup_recent_checkout_declines") == 0
+
+
+async def test_unpaid_renewals_cannot_be_overlooked_while_renewals_are_off(world):
+    await world.raise_renewal(await world.subscribe())
+    await world.collect()
+    assert (await world.app.monitor.overview()).backlog.collecting.uncollected_renewals == 0
+    await world.advance(2 * 86_400)
+    overview = await world.app.monitor.overview()
+    assert "1 renewal is overdue" in overview.headline
+    assert overview.backlog.collecting.uncollected_renewals == 1

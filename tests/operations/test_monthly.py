@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paidup.cli.monthly import as_text, start_of
+from paidup.infra.audit import Operator
 from paidup.infra.errors import PaidupError
 from paidup.operations import balances
-from paidup.operations.audit import Operator
 from paidup.operations.balances import Row
 from paidup.operations.monthly import monthly_report
 from paidup.operations.valuing import Movement, Price, money_moved

@@ -57,7 +57,8 @@ async def test_the_limit_bounds_the_requests_and_not_the_totals(world):
 
 async def test_an_estimate_has_the_tax_and_never_takes_part_of_a_term_for_the_whole(world):
     await world.control.configure(tax_percent=20)
-    ids = [await world.subscribe(user_id) for user_id in ("taxed", "upgraded", "leaving")]
+    users = [(await world.control.create_customer(it))["id"] for it in ("taxed", "upgraded", "leaving")]
+    ids = [await world.subscribe(user_id) for user_id in users]
     await world.advance(10 * DAY)
     await world.change_plan(ids[1], "max-USD", quantity=2)
     await world.call("CancelSubscription", user_id="leaving", subscription_id=ids[2])

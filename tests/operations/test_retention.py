@@ -1,5 +1,6 @@
-from paidup.operations import audit, retention
-from paidup.operations.audit import Operator
+from paidup.infra import audit
+from paidup.infra.audit import Operator
+from paidup.operations import retention
 from tests.support.dead_letters import bury
 from tests.support.world import DAY
 
@@ -70,6 +71,7 @@ async def test_messages_that_come_again_after_their_records_have_gone_change_not
 
 async def test_abandoned_checkouts_and_old_tokens_go_but_a_late_payment_is_honoured(world, monkeypatch):
     monkeypatch.setattr(retention, "BATCH", 2)
+    await world.control.configure(session_updates="ignore")
     invoice_id = await world.invoice()
     orders = {name: {"price": "topup-USD"} for name in ("bought", "pending", "unheard", "lost", "abandoned")}
     orders |= {name: {"invoice_id": invoice_id} for name in ("invoice paid", "invoice abandoned")}

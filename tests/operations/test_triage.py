@@ -7,8 +7,9 @@ from paidup.findings import store as findings
 from paidup.findings.browsing import Filter, FindingState
 from paidup.findings.kinds import FindingKind
 from paidup.findings.store import Finding
-from paidup.operations import audit, triage
-from paidup.operations.audit import Operator
+from paidup.infra import audit
+from paidup.infra.audit import Operator
+from paidup.operations import triage
 from paidup.reconcile.gaps import Request
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)

@@ -231,7 +231,7 @@ async def test_a_short_pause_does_not_end_a_long_one(redis):
 
 async def test_replicas_share_one_budget_and_urgent_work_has_a_reserve(connect, control, redis):
     clients = [connect("chargebee", SharedBudget(redis, 20)) for _ in range(2)]
-    for priority, total in ((Priority.BACKGROUND, 10), (Priority.EVENTS, 15), (Priority.PAYMENT, 18)):
+    for priority, total in ((Priority.BACKGROUND, 10), (Priority.EVENTS, 16), (Priority.PAYMENT, 18)):
         with spending(priority):
             results = await all_of(read(client) for client in clients * 15)
         assert {type(result) for result in results} == {Item, BudgetSpent}

@@ -71,6 +71,7 @@ async def second_payment(world):
 
 
 async def second_plan(world):
+    await world.control.configure(session_updates="ignore")
     for checkout in [await world.open_checkout(), await world.open_checkout()]:
         await world.pay_checkout(checkout)
 
@@ -129,6 +130,7 @@ async def test_a_preview_counts_the_credits_of_two_rival_payments_once(world, ki
 
 
 async def test_a_second_payment_that_was_never_heard_of_is_a_duplicate(world):
+    await world.control.configure(session_updates="ignore")
     checkout = await world.open_checkout()
     await world.pay_checkout(checkout, decline="INSUFFICIENT_FUNDS")
     await world.pay_checkout(checkout)

@@ -23,15 +23,12 @@ async def test_a_payment_in_the_last_second_of_a_day_is_in_that_day(world):
     assert (gaps(first, "kind"), gaps(second)) == ([("not_recorded",)], [])
 
 
-async def test_deep_says_that_it_misses_an_unheard_refund_of_an_older_payment(world):
+async def test_deep_finds_an_unheard_refund_of_an_older_payment(world):
     _, payment_id = await world.buy()
     await world.settle()
     await world.advance(31 * DAY)
     await world.control.refund_payment(payment_id, webhook=False)
-    result = await reconcile(world, deep=True)
-    assert any("Refunds" in line and "--since" in line for line in result.not_checked)
-    wider = await reconcile(world, deep=True, since=world.clock.now() - timedelta(days=32))
-    assert gaps(wider, "kind") == [("return_not_applied",)]
+    assert gaps(await reconcile(world, deep=True), "kind") == [("return_not_applied",)]
 
 
 @pytest.mark.parametrize("recorded_by", ["paidup", "the old system"])

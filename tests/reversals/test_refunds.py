@@ -172,14 +172,23 @@ async def test_a_worker_that_dies_around_its_write_leaves_one_record(world, mome
     assert (await world.balance(), await refunds(world), await world.findings()) == (60, [100, 300], [])
 
 
-async def test_a_site_that_demands_a_reason_code(make_world):
+async def test_a_site_that_demands_a_reason_code_is_given_one(world):
+    await world.control.configure(require_refund_reason=True)
+    await world.control.refund_payment((await world.buy())[1], 300)
+    await world.settle()
+    assert (await world.balance(), await world.findings(), await refunds(world)) == (70, [], [300])
+
+
+async def test_a_refund_that_the_site_refuses_is_recorded_once_a_reason_is_set(make_world):
     world = await make_world()
     await world.control.configure(require_refund_reason=True)
+    await world.control.add_fault("chargebee", "error", path="record_refund", status=400, times=None)
     invoice_id, payment_id = await world.buy()
     await world.control.refund_payment(payment_id, 300)
     await world.settle()
     assert (await world.balance(), await world.findings()) == (70, ["return_not_recorded"])
 
+    await world.control.clear_faults()
     configured = await make_world(chargebee_refund_reason="Other")
     [report] = await configured.app.recovery.replay(invoice_id, apply=True)
     assert (report.findings, await refunds(world)) == ([], [300])

@@ -86,6 +86,7 @@ async def tour(call, control):
     await call("transactions/{id}/delete_offline_transaction", payment_id)
     await call("invoices/{id}/delete", reopened)
 
+    await call("customers/{id}/update_billing_info", "a", **{"billing_address[country]": "DE"})
     plan, start = "subscription_items[item_price_id][0]", int(await control.now()) + 365 * DAY
     await call("customers/{id}/subscription_for_items", "a", id="s1", start_date=start, **{plan: "pro-USD"})
     advance = (await call("subscriptions/{id}/charge_future_renewals", "s1"))["invoice"]["id"]
@@ -152,7 +153,9 @@ async def tour_a_subscriptions_life(call, control):
 
 
 async def test_every_chargebee_response_and_event(chargebee, control, chargebee_specification):
-    await control.configure(early_start="replace", announce_invoice_before_credits=True)
+    await control.configure(
+        advance_invoice_on_future="allow", early_start="replace", announce_invoice_before_credits=True
+    )
     paths = chargebee_specification["paths"]
     operations = {re.sub(r"\{.*\}", "{id}", path[1:]): methods for path, methods in paths.items()}
     # A few endpoints are not in the file; the resources that they return are.

@@ -68,11 +68,11 @@ async def test_staff_calls_pass_on_errors_and_escape_faults_and_the_log(control)
 
 
 async def test_where_a_price_keeps_its_credits(control):
-    assert (await read(control, "item_price", "pro-USD"))["metadata"] == {"credits": 100}
+    assert (await read(control, "item_price", "pro-USD"))["metadata"] == {"credits": 100, "for_sale": True}
     price = await control.create_price(
         "team-EUR", currency="EUR", credits=None, item_metadata={"credits": "7"}
     )
-    assert "metadata" not in price
+    assert price["metadata"] == {"for_sale": True}
     assert (await read(control, "item", price["item_id"]))["metadata"] == {"credits": "7"}
 
 

@@ -22,6 +22,7 @@ each_kind = pytest.mark.parametrize("kind", SALES)
 @pytest.fixture(autouse=True)
 async def customer(control):
     await control.create_customer("a")
+    await control.chargebee("POST", "/customers/a/update_billing_info", {"billing_address[country]": "DE"})
 
 
 async def sell(control, kind, **more):
@@ -66,10 +67,13 @@ async def test_the_sdk_gets_estimates_without_a_customer(control, sdk):
     await control.configure(tax_percent=10)
     items = {"subscription_items": [{"item_price_id": "pro-USD", "quantity": 3}]}
     now = (await sdk.Estimate.create_sub_item_estimate(items)).estimate
-    assert (now.invoice_estimate.amount_due, now.subscription_estimate.status) == (3300, "active")
+    assert (now.invoice_estimate.amount_due, now.subscription_estimate.status) == (
+        3000,
+        "active",
+    )  # No country, no tax.
     start = {"subscription": {"start_date": int(await control.now()) + DAY}}
     later = (await sdk.Estimate.create_sub_item_estimate(items | start)).estimate
-    assert (later.invoice_estimate, later.next_invoice_estimate.total) == (None, 3300)
+    assert (later.invoice_estimate, later.next_invoice_estimate.total) == (None, 3000)
 
 
 @each_kind

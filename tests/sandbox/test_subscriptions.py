@@ -26,6 +26,7 @@ async def change(sdk, price_id, quantity=1, **params):
 
 
 async def test_a_checkout_is_a_future_subscription_with_one_advance_invoice(sdk, control):
+    await control.configure(advance_invoice_on_future="allow")
     start = int(await control.now()) + 365 * DAY
     await sdk.Customer.create({"id": "user-1", "auto_collection": "off"})
     created = await sdk.Subscription.create_with_items(

@@ -50,6 +50,7 @@ class Issuer:
     async def started(cls):
         issuer, application = cls(), web.Application()
         application.add_routes([web.get("/.well-known/jwks.json", issuer._serve)])
+        application.add_routes([web.get("/.well-known/openid-configuration", issuer._describe)])
         async with TestServer(application, host="127.0.0.1") as issuer.server:
             issuer.url = str(issuer.server.make_url("/"))
             issuer.jwks_url = f"{issuer.url}.well-known/jwks.json"
@@ -58,6 +59,9 @@ class Issuer:
                 yield issuer
             finally:
                 issuer.answering.set()
+
+    async def _describe(self, _):
+        return web.json_response({"issuer": self.url, "jwks_uri": self.jwks_url})
 
     async def _serve(self, _):
         self.fetches += 1

@@ -1,11 +1,11 @@
 import asyncio
 from datetime import timedelta
 
+from paidup.infra.audit import Operator
 from paidup.infra.telemetry import Telemetry
 from paidup.jobs import claims, store
 from paidup.jobs.store import Kind, Queue
 from paidup.jobs.workers import Workers
-from paidup.operations.audit import Operator
 from paidup.operations.jobs import tuning
 from tests.support.world import MovableClock
 

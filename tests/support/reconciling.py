@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from paidup.operations.audit import Operator
+from paidup.infra.audit import Operator
 from paidup.reconcile.gaps import Request
 
 ON_CALL = Operator("on-call", "a test")

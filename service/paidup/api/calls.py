@@ -97,17 +97,21 @@ class Calls:
             fields.required_text("reason", request.reason),
             fields.moment("expires_at", request.expires_at) if request.HasField("expires_at") else None,
             self._clock.now(),
+            operator=fields.optional_id("operator", request.operator) or giving.UNNAMED_OPERATOR,
+            user_description=fields.text("description", request.description) or None,
         )
         return api.GrantCreditsResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
 
     async def list_ledger_entries(
-        self, request: api.ListLedgerEntriesRequest, _: Call
+        self, request: api.ListLedgerEntriesRequest, call: Call
     ) -> api.ListLedgerEntriesResponse:
         user_id = fields.id_of("user_id", request.user_id)
         if request.page_size < 0:
             raise InvalidArgument("page_size is negative")
         before_id = fields.entry_number(request.page_token, UnknownPosition) if request.page_token else None
         entries, has_more = await read_entries(self._database, user_id, request.page_size, before_id)
+        if call.caller.user_id is not None:
+            entries = [entry.for_its_user() for entry in entries]
         return api.ListLedgerEntriesResponse(
             entries=[messages.of_entry(entry) for entry in entries],
             next_page_token=str(entries[-1].id) if has_more else "",

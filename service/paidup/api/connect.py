@@ -1,4 +1,4 @@
-"""Serves the RPCs over HTTP, as the Connect protocol's unary calls in JSON."""
+"""Serves the RPCs over HTTP, as the Connect protocol's unary calls in JSON or binary."""
 
 import asyncio
 import re
@@ -14,12 +14,11 @@ from paidup.api import errors, proto_json, rpcs
 from paidup.api.callers import Callers
 from paidup.api.calls import Calls
 from paidup.api.cors import Cors
-from paidup.checkout.errors import TooManyCheckouts
 
 # Three times the longest valid request, with every character escaped.
 MAX_BODY_BYTES = 64 * 1024
 BODY_SECONDS = 10
-_JSON = "application/json"
+_JSON, _BINARY = "application/json", "application/proto"
 
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -61,9 +60,12 @@ class Connect:
         self._in_flight += 1
         try:
             if self._in_flight > rpcs.MAX_CALLS_AT_ONCE:
-                raise errors.ResourceExhausted("too many calls are in flight; try again")
+                raise errors.Overloaded("too many calls are in flight; try again")
             _check_protocol(request.headers)
-            return web.Response(body=proto_json.write(await self._call_in_time(request)), content_type=_JSON)
+            answer = await self._call_in_time(request)
+            if request.content_type == _BINARY:
+                return web.Response(body=answer.SerializeToString(), content_type=_BINARY)
+            return web.Response(body=proto_json.write(answer), content_type=_JSON)
         except Exception as error:
             return _refusal_for(error)
         finally:
@@ -85,19 +87,28 @@ class Connect:
         method = request.match_info["method"]
         caller = await self._callers.identify(request.headers.get("Authorization", ""))
         rpc = rpcs.permitted(method, caller)
-        message = proto_json.read(await _read_body(request), rpcs.REQUEST_TYPES[method])
+        message = _read(request, await _read_body(request), rpcs.REQUEST_TYPES[method])
         seconds_left = None if ends_at is None else ends_at - asyncio.get_running_loop().time()
         return await rpc.run(self._calls, message, caller, seconds_left)
 
 
+def _read(request: web.Request, body: bytes, kind: type[Message]) -> Message:
+    if request.content_type == _BINARY:
+        return rpcs.read_binary(body, kind)
+    # A generated client sends this header. Its unknown field is a newer one; by hand, it is a misspelling.
+    return proto_json.read(body, kind, skip_unknown="Connect-Protocol-Version" in request.headers)
+
+
 def _refuse_what_is_no_call(request: web.Request) -> web.Response | None:
-    code = StatusCode.UNIMPLEMENTED
+    def refuse(status: int, message: str, headers: Mapping[str, str] | None = None) -> web.Response:
+        return _response(status, errors.report(errors.Unimplemented(message)), headers)
+
     if request.match_info["method"] not in rpcs.REQUEST_TYPES:
-        return _refusal(404, code, f"no such method; there are {', '.join(rpcs.REQUEST_TYPES)}")
+        return refuse(404, f"no such method; there are {', '.join(rpcs.REQUEST_TYPES)}")
     if request.method != "POST":
-        return _refusal(405, code, "send a POST", {"Allow": "POST"})
-    if request.content_type != _JSON or (request.charset or "utf-8").lower() != "utf-8":
-        return _refusal(415, code, f"send `Content-Type: {_JSON}`, in UTF-8", {"Accept-Post": _JSON})
+        return refuse(405, "send a POST", {"Allow": "POST"})
+    if request.content_type not in (_JSON, _BINARY) or (request.charset or "utf-8").lower() != "utf-8":
+        return refuse(415, f"send `Content-Type: {_JSON}`, in UTF-8", {"Accept-Post": f"{_JSON}, {_BINARY}"})
     return None
 
 
@@ -126,7 +137,7 @@ async def _read_body(request: web.Request) -> bytes:
             async for chunk in request.content.iter_any():
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
-                    raise errors.ResourceExhausted(f"the body is over {MAX_BODY_BYTES} bytes")
+                    raise errors.TooLarge(f"the body is over {MAX_BODY_BYTES} bytes")
     except TimeoutError:
         raise errors.DeadlineExceeded(f"the body did not arrive within {BODY_SECONDS} s") from None
     except (OSError, HttpProcessingError, web.RequestPayloadError):
@@ -135,17 +146,12 @@ async def _read_body(request: web.Request) -> bytes:
 
 
 def _refusal_for(error: Exception) -> web.Response:
-    code, message = errors.report(error)
-    headers = {}
-    if code is StatusCode.UNAUTHENTICATED:
-        headers["WWW-Authenticate"] = "Bearer"
-    if isinstance(error, errors.TooManyCalls | TooManyCheckouts):
-        headers["Retry-After"] = str(error.retry_in_seconds)
-    return _refusal(_HTTP_STATUS[code], code, message, headers)
+    refusal = errors.report(error)
+    headers = {"WWW-Authenticate": "Bearer"} if refusal.code is StatusCode.UNAUTHENTICATED else None
+    return _response(_HTTP_STATUS[refusal.code], refusal, headers)
 
 
-def _refusal(
-    status: int, code: StatusCode, message: str, headers: Mapping[str, str] | None = None
-) -> web.Response:
-    body = msgspec.json.encode({"code": code.name.lower(), "message": message})
-    return web.Response(status=status, body=body, content_type=_JSON, headers=headers)
+def _response(status: int, refusal: errors.Refusal, headers: Mapping[str, str] | None) -> web.Response:
+    body = {"code": refusal.code.name.lower(), "message": refusal.message, "reason": refusal.reason}
+    headers = {**refusal.metadata, **(headers or {})}
+    return web.Response(status=status, body=msgspec.json.encode(body), content_type=_JSON, headers=headers)

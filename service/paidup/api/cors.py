@@ -32,4 +32,4 @@ class Cors:
         origin = request.headers.get("Origin", "")
         if origin in self._origins:
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, Paidup-Reason"

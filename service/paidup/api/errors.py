@@ -1,11 +1,13 @@
 """The ways in which a call is refused, and the status that each error has on either transport."""
 
+import math
+from dataclasses import dataclass
+
 import structlog
 from grpc import StatusCode
 
 from paidup.checkout import errors as checkout
-from paidup.infra.database import DatabaseUnavailable
-from paidup.infra.errors import Later, PaidupError, ReadOnly, describe
+from paidup.infra.errors import ErrorFamily, Later, PaidupError, ReadOnly, describe
 from paidup.payments.submitting import NotFound
 from paidup.providers.errors import ProviderError
 from paidup.usage.entries import UnknownPosition
@@ -30,7 +32,11 @@ class Unimplemented(PaidupError):
     pass
 
 
-class ResourceExhausted(PaidupError):
+class TooLarge(PaidupError):
+    pass
+
+
+class Overloaded(PaidupError):
     pass
 
 
@@ -51,40 +57,66 @@ class TooManyCalls(PaidupError):
         self.retry_in_seconds = retry_in_seconds
 
 
-STATUS_OF_ERROR: dict[type[Exception], StatusCode] = {
-    InvalidArgument: StatusCode.INVALID_ARGUMENT,
-    Unauthenticated: StatusCode.UNAUTHENTICATED,
-    PermissionDenied: StatusCode.PERMISSION_DENIED,
-    Unimplemented: StatusCode.UNIMPLEMENTED,
-    ResourceExhausted: StatusCode.RESOURCE_EXHAUSTED,
-    DeadlineExceeded: StatusCode.DEADLINE_EXCEEDED,
-    KeysUnavailable: StatusCode.UNAVAILABLE,
-    TooManyCalls: StatusCode.RESOURCE_EXHAUSTED,
-    ReadOnly: StatusCode.FAILED_PRECONDITION,
-    NotFound: StatusCode.NOT_FOUND,
-    UnknownPosition: StatusCode.INVALID_ARGUMENT,
-    checkout.BadOrder: StatusCode.INVALID_ARGUMENT,
-    checkout.KeyReused: StatusCode.ALREADY_EXISTS,
-    checkout.NotPossible: StatusCode.FAILED_PRECONDITION,
-    checkout.TooManyCheckouts: StatusCode.RESOURCE_EXHAUSTED,
-    wallet.AlreadyExpired: StatusCode.INVALID_ARGUMENT,
-    wallet.KeyReused: StatusCode.ALREADY_EXISTS,
-    wallet.NoSuchSpend: StatusCode.NOT_FOUND,
-    wallet.Overflow: StatusCode.INVALID_ARGUMENT,
-    wallet.TooFewCredits: StatusCode.FAILED_PRECONDITION,
-    wallet.WalletClosed: StatusCode.FAILED_PRECONDITION,
+@dataclass(frozen=True)
+class Refusal:
+    code: StatusCode
+    # For programs, as `message` is for people. docs/api.md lists them.
+    reason: str
+    message: str
+    retry_in_seconds: int | None = None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """gRPC's trailers, or HTTP's headers."""
+        retry = {} if self.retry_in_seconds is None else {"retry-after": str(self.retry_in_seconds)}
+        return {"paidup-reason": self.reason, **retry}
+
+
+REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
+    InvalidArgument: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
+    Unauthenticated: (StatusCode.UNAUTHENTICATED, "unauthenticated"),
+    PermissionDenied: (StatusCode.PERMISSION_DENIED, "permission_denied"),
+    Unimplemented: (StatusCode.UNIMPLEMENTED, "unimplemented"),
+    TooLarge: (StatusCode.RESOURCE_EXHAUSTED, "request_too_large"),
+    Overloaded: (StatusCode.RESOURCE_EXHAUSTED, "overloaded"),
+    DeadlineExceeded: (StatusCode.DEADLINE_EXCEEDED, "deadline_exceeded"),
+    KeysUnavailable: (StatusCode.UNAVAILABLE, "issuer_unavailable"),
+    TooManyCalls: (StatusCode.RESOURCE_EXHAUSTED, "too_many_calls"),
+    ReadOnly: (StatusCode.FAILED_PRECONDITION, "read_only"),
+    NotFound: (StatusCode.NOT_FOUND, "not_found"),
+    UnknownPosition: (StatusCode.INVALID_ARGUMENT, "unknown_page_token"),
+    checkout.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
+    checkout.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
+    checkout.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
+    wallet.AlreadyExpired: (StatusCode.INVALID_ARGUMENT, "already_expired"),
+    wallet.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
+    wallet.NoSuchSpend: (StatusCode.NOT_FOUND, "not_found"),
+    wallet.Overflow: (StatusCode.INVALID_ARGUMENT, "wallet_overflow"),
+    wallet.SpendReversed: (StatusCode.FAILED_PRECONDITION, "spend_reversed"),
+    wallet.TooFewCredits: (StatusCode.FAILED_PRECONDITION, "too_few_credits"),
+    wallet.WalletClosed: (StatusCode.FAILED_PRECONDITION, "wallet_closed"),
 }
+_OUTAGES = {
+    ErrorFamily.DATABASE: ("database_unavailable", "the database is not answering"),
+    ErrorFamily.REDIS: ("redis_unavailable", "Redis is not answering"),
+    ErrorFamily.BUDGET: ("request_budget_spent", "a provider's request budget is spent"),
+    ErrorFamily.WAITING: ("busy", "other work for this user is under way"),
+}
+_PROVIDER_OUTAGE = ("provider_unavailable", "a provider is busy or not answering as it should")
 
 
-def report(error: Exception) -> tuple[StatusCode, str]:
+def report(error: Exception) -> Refusal:
     """What to tell the caller. What is not the caller's business goes to the log instead."""
-    if code := STATUS_OF_ERROR.get(type(error)):
-        return code, str(error)
-    if isinstance(error, DatabaseUnavailable):
-        log.warning("call_unavailable", cause=describe(error))
-        return StatusCode.UNAVAILABLE, "the database is not answering; try again"
+    if isinstance(error, checkout.NotPossible):
+        return Refusal(StatusCode.FAILED_PRECONDITION, error.reason, str(error))
+    if known := REFUSALS.get(type(error)):
+        return Refusal(*known, str(error), getattr(error, "retry_in_seconds", None))
     if isinstance(error, ProviderError | Later):
         log.warning("call_unavailable", cause=describe(error))
-        return StatusCode.UNAVAILABLE, "a provider is busy or not answering as it should; try again"
+        reason, words = _OUTAGES.get(error.family, _PROVIDER_OUTAGE)
+        if error.family in (ErrorFamily.BUDGET, ErrorFamily.THROTTLED) and isinstance(error, Later):
+            seconds = math.ceil(error.retry_in)
+            return Refusal(StatusCode.UNAVAILABLE, reason, f"{words}; try again in {seconds} s", seconds)
+        return Refusal(StatusCode.UNAVAILABLE, reason, f"{words}; try again")
     log.error("call_failed", exc_info=error)
-    return StatusCode.INTERNAL, "internal error"
+    return Refusal(StatusCode.INTERNAL, "internal", "internal error")

@@ -7,7 +7,6 @@ from typing import Any
 import grpc
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -31,11 +30,13 @@ def _handler(method: str, calls: Calls, callers: Callers) -> "grpc.RpcMethodHand
         try:
             caller = await callers.identify(_authorization(context))
             rpc = rpcs.permitted(method, caller)
-            response = await rpc.run(calls, _read(body, request_type), caller, context.time_remaining())
+            response = await rpc.run(
+                calls, rpcs.read_binary(body, request_type), caller, context.time_remaining()
+            )
             return response.SerializeToString()
         except Exception as error:
-            code, message = errors.report(error)
-        await context.abort(code, message)
+            refusal = errors.report(error)
+        await context.abort(refusal.code, refusal.message, tuple(refusal.metadata.items()))
 
     return grpc.unary_unary_rpc_method_handler(serve)
 
@@ -46,13 +47,6 @@ def _authorization(context: Context) -> str:
         if key == "authorization":
             return str(value)
     return ""
-
-
-def _read(body: bytes, kind: type[Message]) -> Message:
-    try:
-        return kind.FromString(body)
-    except DecodeError:
-        raise errors.InvalidArgument(f"the request is not a valid {kind.__name__}") from None
 
 
 def tls_credentials(cert_file: Path, key_file: Path) -> grpc.ServerCredentials:
@@ -74,6 +68,11 @@ class GrpcServer:
                 # Sharing a port would hide a second process that was started by mistake.
                 ("grpc.so_reuseport", 0),
                 ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+                # A client that reconnects now and then finds the replicas that have been added.
+                ("grpc.max_connection_age_ms", 300_000),
+                # Idle clients may ping as often as gRPC's own clients can.
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.min_ping_interval_without_data_ms", 5000),
                 # When the processor is the limit, calls queue inside gRPC, where they are not yet counted
                 # as concurrent. It turns the excess away itself, far more cheaply than Python could.
                 ("grpc.server.max_pending_requests", rpcs.MAX_CALLS_AT_ONCE),

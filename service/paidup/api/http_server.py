@@ -11,6 +11,8 @@ from paidup.providers.primer import webhooks
 
 # Above the longest token, whose refusal a browser could not read if it came from aiohttp's parser.
 _MAX_HEADER_BYTES = 16 * 1024
+# For a request's headers to arrive in full. Above the minute for which proxies keep idle connections.
+IDLE_SECONDS = 75
 
 
 def _hide_the_request(record: logging.LogRecord) -> bool:
@@ -31,6 +33,7 @@ class HttpServer:
             application,
             access_log=None,
             shutdown_timeout=grace_seconds,
+            keepalive_timeout=IDLE_SECONDS,
             auto_decompress=False,
             max_field_size=_MAX_HEADER_BYTES,
         )

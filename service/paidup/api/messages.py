@@ -2,7 +2,7 @@
 
 from paidup.checkout.catalog import Product
 from paidup.usage.entries import LedgerEntry
-from paidup.usage.reading import Overdue, Usage
+from paidup.usage.reading import HeldPayment, Overdue, Usage
 from paidup.v1 import billing_pb2 as api
 
 
@@ -25,6 +25,16 @@ def of_usage(usage: Usage) -> api.Usage:
             message.subscription.current_term_end.FromDatetime(usage.current_term_end)
     if usage.overdue_rows:
         message.overdue.extend(map(_of_overdue, usage.overdue))
+    if usage.held_rows:
+        message.held_payments.extend(map(_of_held, usage.held_payments))
+    return message
+
+
+def _of_held(held: HeldPayment) -> api.HeldPayment:
+    message = api.HeldPayment(
+        payment_id=held.payment_id, amount=held.amount, currency_code=held.currency, reason=held.reason
+    )
+    message.paid_at.FromDatetime(held.paid_at)
     return message
 
 
@@ -55,6 +65,7 @@ def of_entry(entry: LedgerEntry) -> api.LedgerEntry:
         invoice_id=entry.invoice_id or "",
         payment_id=entry.payment_id or "",
         reversed_entry_id=entry.reversed_entry_id or "",
+        idempotency_key=entry.idempotency_key or "",
     )
     message.created_at.FromDatetime(entry.created_at)
     return message

@@ -30,12 +30,14 @@ def write(message: Message) -> bytes:
     return msgspec.json.encode(json_format.MessageToDict(message, always_print_fields_with_no_presence=True))
 
 
-def read(body: bytes, kind: type[Message]) -> Message:
+def read(body: bytes, kind: type[Message], *, skip_unknown: bool = False) -> Message:
     message = kind()
     fields = {name: field for field in message.DESCRIPTOR.fields for name in (field.name, field.json_name)}
     seen = set()
     for name, value in _read_object(body).items():
         field = fields.get(name)
+        if field is None and skip_unknown:
+            continue
         if field is None:
             known = ", ".join(field.json_name for field in message.DESCRIPTOR.fields)
             raise InvalidArgument(f"{_quoted(name)} is not a field of this request, which has {known}")

@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from paidup.api import fields
 from paidup.api.callers import Caller
 from paidup.api.calls import Call, Calls
-from paidup.api.errors import PermissionDenied
+from paidup.api.errors import InvalidArgument, PermissionDenied
+from paidup.infra.database import SchemaChanged
 from paidup.infra.errors import ReadOnly
 from paidup.v1 import billing_pb2 as api
 
@@ -31,9 +32,7 @@ class Rpc:
     only_reads: bool = False
     names_a_user: bool = True
 
-    def run(
-        self, calls: Calls, request: Any, caller: Caller, seconds_left: float | None
-    ) -> Awaitable[Message]:
+    async def run(self, calls: Calls, request: Any, caller: Caller, seconds_left: float | None) -> Message:
         if (
             caller.user_id is not None
             and self.names_a_user
@@ -42,7 +41,11 @@ class Rpc:
             raise PermissionDenied("user_id is not the token's own user")
         if calls.read_only and not self.only_reads:
             raise ReadOnly
-        return self.handler(calls, request, Call(caller, seconds_left))
+        call = Call(caller, seconds_left)
+        try:
+            return await self.handler(calls, request, call)
+        except SchemaChanged:  # Every call is safe to repeat.
+            return await self.handler(calls, request, call)
 
 
 RPCS = {
@@ -57,6 +60,13 @@ RPCS = {
     "ReverseSpend": Rpc(Calls.reverse_spend),
     "GrantCredits": Rpc(Calls.grant_credits),
 }
+
+
+def read_binary(body: bytes, kind: type[Message]) -> Message:
+    try:
+        return kind.FromString(body)
+    except DecodeError:
+        raise InvalidArgument(f"the request is not a valid {kind.__name__}") from None
 
 
 def permitted(method: str, caller: Caller) -> Rpc:

@@ -52,6 +52,24 @@ class ListState:
     state: str
 
 
+async def is_mirror_whole(sql: Sql) -> bool:
+    """Whether every list has been copied, with nothing left out."""
+    whole = await sql.fetchval(
+        "SELECT count(*) FROM backfill WHERE finished_at IS NOT NULL AND left_out = '{}'"
+    )
+    return bool(whole == len(LISTS))
+
+
+async def has_finished(sql: Sql) -> bool:
+    return bool(await sql.fetchval("SELECT count(finished_at) FROM backfill") == len(LISTS))
+
+
+async def schedule_unless_finished(sql: Sql, now: datetime) -> None:
+    """An old invoice that paidup has never seen would be granted again if its payment were entered anew."""
+    if not await has_finished(sql):
+        await jobs.enqueue_if_absent(sql, BACKFILL, [_EVENTS], now)
+
+
 async def stand_in_for_events(transaction: Sql, unread_since: datetime, now: datetime) -> None:
     await transaction.execute("DELETE FROM backfill")
     finding = Finding(FindingKind.EVENTS_EXPIRED, _EVENTS, evidence={"unread_since": unread_since})

@@ -63,6 +63,18 @@ async def is_watching(sql: Sql) -> bool:
     return bool(await sql.fetchval("SELECT start_from IS NULL FROM poller"))
 
 
+async def note_old_system(transaction: Sql) -> None:
+    await transaction.execute("UPDATE poller SET had_an_old_system = true, is_moving_in = true")
+
+
+async def is_moving_in(sql: Sql) -> bool:
+    return bool(await sql.fetchval("SELECT is_moving_in FROM poller"))
+
+
+async def finish_moving_in(transaction: Sql) -> None:
+    await transaction.execute("UPDATE poller SET is_moving_in = false")
+
+
 async def read_from(sql: Sql) -> datetime | None:
     """None if the service has never started."""
     moment: datetime | None = await sql.fetchval("SELECT read_from FROM poller")

@@ -12,7 +12,7 @@ from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql
 from paidup.invoices import mirror, sync, unpriced
 from paidup.invoices import repository as invoice_repository
-from paidup.invoices.catalog import InvalidCreditMetadata, Offer, offer_of
+from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
 from paidup.jobs.store import Kind, Queue
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.client import Chargebee
@@ -22,9 +22,13 @@ GRANT_SCHEDULED = Kind("grant_scheduled", Queue.BACKGROUND)
 _INVOICES_AT_ONCE = 20
 
 
-async def fix_cut_over(transaction: Sql, configured: datetime | None, now: datetime) -> None:
+async def fix_cut_over(
+    transaction: Sql, configured: datetime | None, now: datetime, *, has_old_system: bool = False
+) -> None:
     if start_from := await cursor.fix_start(transaction, configured, now):
         await invoice_repository.thaw_changed_since(transaction, start_from)
+        if has_old_system:
+            await cursor.note_old_system(transaction)
 
 
 class Billing:
@@ -66,10 +70,10 @@ class Billing:
             read_only=self._read_only,
         )
 
-    async def cut_over(self, configured: datetime | None) -> None:
+    async def cut_over(self, configured: datetime | None, *, has_old_system: bool = False) -> None:
         """Fix the cut-over if this is the first start that may write, and post what has happened since."""
         async with self._database.transaction() as transaction:
-            await fix_cut_over(transaction, configured, self._clock.now())
+            await fix_cut_over(transaction, configured, self._clock.now(), has_old_system=has_old_system)
         while invoice_ids := await invoice_repository.thawed(self._database, _INVOICES_AT_ONCE):
             await self.commit(await self.gather(), also=invoice_ids)
 
@@ -114,9 +118,8 @@ class Billing:
                 await self.commit(gathering, also=[invoice_id])
         for price_id in await unpriced.price_ids(self._database):
             with suppress(InvalidCreditMetadata):
-                if offer_of(*await sync.catalog_entry(self._database, price_id)) == Offer(
-                    0
-                ):  # Zero is meant.
+                offer = offer_of(*await sync.catalog_entry(self._database, price_id))
+                if offer.is_stated and not offer.credits:
                     for invoice_id in await unpriced.invoice_ids(self._database, price_id):
                         await self.commit(await self.gather(), also=[invoice_id])
         await self.update_price_findings(self._database)

@@ -1,4 +1,4 @@
-"""What can be bought: the active plans and top-ups that have a price and give credits."""
+"""What can be bought: the active plans and top-ups that are marked for sale, and give credits."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import msgspec
 
 from paidup.billing.service import Billing
-from paidup.checkout.errors import NotPossible
+from paidup.checkout.errors import NotPossible, Reason
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import describe
-from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
+from paidup.invoices.catalog import InvalidCreditMetadata, is_for_sale, offer_of
 from paidup.jobs import store as jobs
 from paidup.jobs.store import Kind, Queue
 from paidup.payments.submitting import NotFound
@@ -23,6 +23,7 @@ from paidup.providers.errors import Unreadable
 
 COPY_CATALOG = Kind("copy_catalog", Queue.BACKGROUND)
 COPY_CATALOG_EVERY_SECONDS = 86_400
+HOW_TO_MARK = 'to sell it, add "for_sale": true to its metadata in Chargebee'
 
 _ENTRIES = """SELECT price.snapshot, item.snapshot FROM item_prices AS price
               LEFT JOIN items AS item ON item.id = price.snapshot ->> 'item_id'"""
@@ -48,13 +49,13 @@ def product_of(price: ItemPrice, item: Item | None, offered: Collection[str]) ->
     """Raises `NotPossible` with the reason why it cannot be bought."""
 
     def refusal(why: str) -> NotPossible:
-        return NotPossible(f"item price {price.id} {why}")
+        return NotPossible(Reason.NOT_FOR_SALE, f"item price {price.id} {why}")
 
     for entry in filter(None, (price, item)):
         if entry.deleted or entry.status != "active":
             raise refusal(f"is {'deleted' if entry.deleted else entry.status}")
     if offered and price.id not in offered:
-        raise refusal("is not offered")
+        raise refusal("is not offered: it is not in PAIDUP_OFFERED_PRICES")
     is_plan = price.item_type == "plan"
     if not (is_plan or price.item_type == "charge") or (item and item.metered):
         raise refusal("is not offered: it is neither a plan that is paid in advance nor a one-off charge")
@@ -64,10 +65,13 @@ def product_of(price: ItemPrice, item: Item | None, offered: Collection[str]) ->
         raise refusal(f"is not offered: paidup cannot record {price.currency_code}")
     try:
         credits = offer_of(price, item).credits
+        is_marked = bool(offered) or is_for_sale(price)
     except InvalidCreditMetadata:
         raise refusal("is not offered: its credits cannot be read") from None
     if not credits:
         raise refusal("is not offered: it gives no credits")
+    if not is_marked:
+        raise refusal(f"is not offered: {HOW_TO_MARK}")
     period, unit = (price.period or 1, price.period_unit or "") if is_plan else (0, "")
     name = price.external_name or price.name or price.id
     return Product(price.id, name, price.price, price.currency_code, period, unit, credits)

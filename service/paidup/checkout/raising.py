@@ -95,7 +95,9 @@ class Raiser:
     ) -> Intent:
         price_id = checkout.item_price_id or ""
         if checkout.kind is Kind.PLAN:
-            parameters = forms.subscription(checkout.id, price_id, checkout.quantity)
+            parameters = forms.subscription(
+                checkout.id, price_id, checkout.quantity, aligns_later=checkout.aligns_later
+            )
         else:
             parameters = forms.charge(
                 checkout.id, checkout.user_id, price_id, checkout.quantity, checkout.currency

@@ -1,6 +1,6 @@
-"""The Primer sessions that are closed before a saved card is charged for an invoice.
+"""Closes Primer sessions: once paid, once replaced, and before a saved card is charged for an invoice.
 
-Those are its own checkouts, and those in which its `buyers` can buy a plan in place of its subscription.
+An invoice's are its own, and those in which its `buyers` can buy a plan in place of its subscription.
 """
 
 from collections.abc import Collection
@@ -49,12 +49,19 @@ class Sessions:
 
     async def close(self, invoice_id: str, buyers: Collection[str]) -> None:
         """Closes those whose hold is over. No intent is claimed: no money moves, and a repeat is harmless."""
-        now = self._clock.now()
         for checkout in await _checkouts(self._database, invoice_id, buyers):
-            if not checkout.created_at + HOLD <= now < checkout.expires_at:
-                continue
-            if await self._primer.close_client_session(checkout.client_token):
-                await store.expire(self._database, checkout.id, self._clock.now())
-                log.info("checkout_closed", checkout_id=checkout.id)
-            else:
-                log.warning("checkout_not_closed", checkout_id=checkout.id)
+            if checkout.created_at + HOLD <= self._clock.now():
+                await self._close(checkout)
+
+    async def close_one(self, checkout_id: str) -> None:
+        if checkout := await store.get(self._database, checkout_id):
+            await self._close(checkout)
+
+    async def _close(self, checkout: Checkout) -> None:
+        if checkout.expires_at <= self._clock.now():
+            return
+        if await self._primer.close_client_session(checkout.client_token):
+            await store.expire(self._database, checkout.id, self._clock.now())
+            log.info("checkout_closed", checkout_id=checkout.id)
+        else:
+            log.warning("checkout_not_closed", checkout_id=checkout.id)

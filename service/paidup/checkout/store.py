@@ -32,6 +32,8 @@ class Checkout:
     invoice_id: str | None
     created_at: datetime
     expires_at: datetime
+    # See `estimates.Price`.
+    aligns_later: bool = False
 
 
 def _checkout_of(row: asyncpg.Record) -> Checkout:
@@ -48,6 +50,25 @@ async def with_key(sql: Sql, user_id: str, key: str) -> Checkout | None:
         "SELECT * FROM checkouts WHERE user_id = $1 AND idempotency_key = $2", user_id, key
     )
     return None if row is None else _checkout_of(row)
+
+
+async def has_any(sql: Sql, user_id: str) -> bool:
+    return bool(await sql.fetchval("SELECT true FROM checkouts WHERE user_id = $1 LIMIT 1", user_id))
+
+
+async def replaced_by(transaction: Sql, checkout: Checkout) -> list[str]:
+    """The user's other open checkouts for a plan, or for the same invoice: only one of them may be paid."""
+    rows = await transaction.fetch(
+        """SELECT id FROM checkouts
+           WHERE user_id = $1 AND id <> $2 AND expires_at > $3
+             AND (($4 AND kind = 'plan' AND invoice_id IS NULL) OR invoice_id = $5)""",
+        checkout.user_id,
+        checkout.id,
+        checkout.created_at,
+        checkout.kind is Kind.PLAN,
+        checkout.invoice_id,
+    )
+    return [row["id"] for row in rows]
 
 
 async def orders_for(sql: Sql, invoice_id: str) -> list[str]:
@@ -77,8 +98,8 @@ async def expire(sql: Sql, checkout_id: str, now: datetime) -> None:
 async def add(transaction: Sql, checkout: Checkout) -> None:
     await transaction.execute(
         """INSERT INTO checkouts (id, user_id, idempotency_key, kind, item_price_id, quantity, amount,
-                                  currency, client_token, invoice_id, created_at, expires_at)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)""",
+                                  currency, client_token, invoice_id, created_at, expires_at, aligns_later)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)""",
         *astuple(checkout),
     )
 

@@ -6,7 +6,7 @@ import structlog
 
 from paidup.billing.service import Billing
 from paidup.checkout import lapsed, store
-from paidup.checkout.errors import NotPossible
+from paidup.checkout.errors import NotPossible, Reason
 from paidup.customers import repository as customers
 from paidup.entitlements.model import CreditStatus
 from paidup.findings import store as findings
@@ -53,7 +53,7 @@ class Subscriptions:
         }
 
     async def held_in_list(self, user_id: str) -> set[str]:
-        """The mirror lacks a subscription from before the cut-over until something happens to it."""
+        """Without a backfill, the mirror lacks an old subscription until something happens to it."""
         listed = await self._chargebee.every(Subscription, {"customer_id": [user_id]})
         return {it.id for it in listed if await self._counts(self._database, it)}
 
@@ -110,12 +110,16 @@ class Subscriptions:
         if remembered.count:
             left = cycles.cycles_left(subscription, remembered.count)
         if left == 0 or cycles.ends_by_itself(subscription, remembered):
-            raise NotPossible("the subscription cannot be resumed: this is the last of its billing cycles")
+            raise NotPossible(
+                Reason.NOT_RESUMABLE,
+                "the subscription cannot be resumed: this is the last of its billing cycles",
+            )
         if left is None and remembered.count is None:
             price = await self._chargebee.retrieve(ItemPrice, subscription.plan_price_id or "")
             if price and price.billing_cycles:
                 raise NotPossible(
-                    "the subscription cannot be resumed: its remaining billing cycles are not known"
+                    Reason.NOT_RESUMABLE,
+                    "the subscription cannot be resumed: its remaining billing cycles are not known",
                 )
         return await self._chargebee.remove_scheduled_cancellation(subscription.id, left)
 
@@ -130,14 +134,16 @@ class Subscriptions:
         if is_done(subscription):
             return
         if subscription.status in _ENDED:
-            raise NotPossible(f"the subscription cannot be {verb}: it has ended")
+            raise NotPossible(Reason.SUBSCRIPTION_ENDED, f"the subscription cannot be {verb}: it has ended")
         try:
             snapshots = await write(subscription)
         except Rejected as rejection:
             subscription = await self._own(subscription.customer_id, subscription.id)
             if not is_done(subscription):
                 why = f"it is {subscription.status}, and {rejection}"
-                raise NotPossible(f"the subscription cannot be {verb}: {why}") from None
+                raise NotPossible(
+                    Reason.REFUSED_BY_CHARGEBEE, f"the subscription cannot be {verb}: {why}"
+                ) from None
         else:
             await self._billing.apply(fresh=snapshots.all())
 

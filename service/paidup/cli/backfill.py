@@ -3,13 +3,12 @@
 import typer
 
 from paidup.app import App
-from paidup.billing import cursor
 from paidup.billing.backfill import Copied, ListState
 from paidup.cli.options import Apply, Json, OperatorName, Reason, operator_of
 from paidup.cli.progress import Bars
 from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.infra import audit
 from paidup.infra.errors import PaidupError
-from paidup.operations import audit
 from paidup.providers.budget import background_share
 from paidup.providers.chargebee.client import PAGE_SIZE
 
@@ -26,7 +25,7 @@ def backfill(
     async def work(app: App) -> tuple[list[ListState], Copied, str]:
         before = await app.backfill.states()
         if not apply:
-            return before, Copied(problems=await app.backfill.left_out()), await _what_it_would_do(app)
+            return before, Copied(problems=await app.backfill.left_out()), _what_it_would_do(app)
         try:
             with Bars() as bars:
                 copied = await app.backfill.run(bars.advance)
@@ -46,14 +45,6 @@ def backfill(
     raise typer.Exit(ALL_WELL if is_done else LEFT_TO_LOOK_AT)
 
 
-async def _what_it_would_do(app: App) -> str:
+def _what_it_would_do(app: App) -> str:
     rows = background_share(app.settings.chargebee_requests_per_minute) * PAGE_SIZE
-    text = f"Nothing was changed. --apply copies these lists, at up to {rows:,} rows a minute."
-    if app.settings.read_only or await cursor.start_from(app.database):
-        return text
-    if not app.settings.start_from and await cursor.is_watching(app.database):
-        return f"{text}\nIt needs PAIDUP_READ_ONLY=true, or PAIDUP_START_FROM to fix the cut-over."
-    moment = app.settings.start_from.isoformat() if app.settings.start_from else "the moment it starts"
-    return (
-        f"{text}\nIt also fixes the cut-over, for good, at {moment}. PAIDUP_READ_ONLY=true leaves that open."
-    )
+    return f"Nothing was changed. --apply copies these lists, at up to {rows:,} rows a minute."

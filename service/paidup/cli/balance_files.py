@@ -2,52 +2,41 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import astuple, dataclass
+from datetime import MAXYEAR, datetime, time, timedelta
 from typing import TextIO
 
 from paidup.cli import cells as spelling
+from paidup.cli.balance_columns import Named, find_columns
 from paidup.cli.cells import DateOrder, DecimalMark
 from paidup.cli.spreadsheet import Marked, write_rows
-from paidup.cli.tables import (
-    USER_COLUMN,
-    VAGUE_USER_COLUMN,
-    BadCell,
-    Source,
-    find_table,
-    key_of,
-    quoted,
-)
-from paidup.infra.errors import PaidupError
+from paidup.cli.tables import BadCell, Source, quoted, would_be_refused
 from paidup.operations.balances import MAX_BALANCE, BadRows, Balance, Row
 
 HEADER = ("user_id", "credits", "expires_at")
-_USER = (USER_COLUMN, re.compile(f"{VAGUE_USER_COLUMN.pattern}|id"))
-_CREDITS = re.compile(r"(opening|remaining|current)?(credits?|balance|credits?balance)(remaining)?")
-_EXPIRY = re.compile(r"(credits?)?(expir(es?|y|ation)|valid(until|to))(at|on|date|time)?(utc)?")
-_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
+_TOTAL_WORDS = (
+    "(grand|sub)?-?(totals?|totale|totaal|totalt|sum|summe|summa|somme|suma|gesamt\\w*|insgesamt|ergebnis)"
+)
+# Alone, or as a word among others: "Total credits", and Excel's "u1 Total".
+_TOTAL = re.compile(rf"(?!')(.*\s)?{_TOTAL_WORDS}:?(\s.*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class BalanceFile:
     rows: list[Row]
+    # The file's name for each of `HEADER` that it has.
+    columns: dict[str, str]
     ignored_columns: list[str]
 
 
 def read_balances(
-    source: Source, order: DateOrder | None = None, mark: DecimalMark | None = None
+    source: Source,
+    order: DateOrder | None = None,
+    mark: DecimalMark | None = None,
+    named: Named | None = None,
 ) -> BalanceFile:
-    table = find_table(source, _is_header)
-    user_at, credits_at = (table.column(*_USER), table.column(_CREDITS)) if table else (None, None)
-    if table is None or user_at is None or credits_at is None:
-        raise PaidupError(
-            f"{source.name} has no header with the columns user_id and credits (and optionally expires_at)"
-        )
-    expiry_at = table.column(_EXPIRY)
-    ignored = [name for at, name in enumerate(table.header) if at not in (user_at, credits_at, expiry_at)]
-    if expiry_at is None and (doubtful := [name for name in ignored if "expir" in key_of(name)]):
-        raise PaidupError(f"{source.name}: rename the column {quoted(doubtful[0])} expires_at, or remove it")
-
+    table, columns = find_columns(source, named or Named())
+    user_at, credits_at, expiry_at = places = astuple(columns)
     rows, problems, seen = [], [], _Seen()
     for line, cells in table.rows():
         try:
@@ -58,7 +47,7 @@ def read_balances(
                 line,
                 source.user_id(cells[user_at]),
                 spelling.whole_number(cells[credits_at], mark),
-                None if expiry_at is None else spelling.expiry(cells[expiry_at], order),
+                None if expiry_at is None else _expiry(cells[expiry_at], table.header[expiry_at], order),
             )
             seen.check(row)
             rows.append(row)
@@ -66,12 +55,17 @@ def read_balances(
             problems.append((line, str(problem)))
     if problems:
         raise BadRows(problems, len(problems))
-    return BalanceFile(rows, [name for name in ignored if name])
+    chosen = {ours: table.header[at] for ours, at in zip(HEADER, places, strict=True) if at is not None}
+    return BalanceFile(
+        rows, chosen, [name for at, name in enumerate(table.header) if name and at not in places]
+    )
 
 
-def _is_header(keys: list[str]) -> bool:
-    has_user = any(pattern.fullmatch(key) for key in keys for pattern in _USER)
-    return has_user and any(map(_CREDITS.fullmatch, keys))
+def _expiry(cell: str, column: str, order: DateOrder | None) -> datetime | None:
+    """Credits that are valid through a day last until its end."""
+    moment = spelling.expiry(cell, order)
+    is_a_day = moment and moment.time() == time.min and ":" not in cell and moment.year < MAXYEAR
+    return moment + timedelta(days=1) if moment and is_a_day and "thr" in column.lower() else moment
 
 
 class _Seen:
@@ -104,4 +98,4 @@ def write_balances(stream: TextIO, rows: Iterable[Balance]) -> None:
 
 def _readable(user_id: str) -> str:
     """Marks the ids that reading would otherwise refuse as mistakes."""
-    return Marked(user_id) if _TOTAL.fullmatch(user_id) or not user_id.isprintable() else user_id
+    return Marked(user_id) if _TOTAL.fullmatch(user_id) or would_be_refused(user_id) else user_id

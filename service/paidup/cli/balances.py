@@ -1,19 +1,21 @@
-"""`paidup import-balances` and `paidup export-balances`."""
+"""`paidup import-balances`, `paidup undo-import` and `paidup export-balances`."""
 
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from shutil import copyfileobj, copymode
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
-from paidup.cli.balance_files import HEADER, read_balances, write_balances
+from paidup.app import App
+from paidup.cli.balance_columns import Named
+from paidup.cli.balance_files import HEADER, BalanceFile, read_balances, write_balances
 from paidup.cli.cells import DateOrder, DecimalMark
-from paidup.cli.options import Apply, Json, OperatorName, Reason, operator_of
+from paidup.cli.options import Apply, Json, OperatorName, Reason, flag, operator_of
 from paidup.cli.running import (
     ALL_WELL,
     LEFT_TO_LOOK_AT,
@@ -24,17 +26,39 @@ from paidup.cli.running import (
 )
 from paidup.cli.spreadsheet import write_csv
 from paidup.cli.tables import quoted, read_source
+from paidup.cli.text import moment, say, table
+from paidup.infra import audit
 from paidup.infra.clock import Clock
-from paidup.infra.errors import PaidupError, printable
-from paidup.operations import balances
+from paidup.infra.database import Database
+from paidup.infra.errors import PaidupError, ReadOnly, printable
+from paidup.infra.limits import MAX_NUMBER
+from paidup.infra.settings import DatabaseSettings, Settings, SettingsError, load
+from paidup.operations import balances, imports
 from paidup.operations.balances import Summary
+from paidup.operations.imports import Review, Undoing
+
+_SHOWN_ROWS, _SHOWN_IDS = 5, 10
+
+
+def _column(name: str, holds: str) -> Any:
+    return typer.Option(f"--{name}-column", metavar="NAME", help=f"The column with {holds}.")
 
 
 def import_balances(
-    file: Annotated[str, typer.Argument(help="CSV with user_id, credits and optionally expires_at; or -.")],
+    file: Annotated[
+        str, typer.Argument(help="CSV or xlsx with user_id, credits and maybe expires_at; or -.")
+    ],
     apply: Apply = False,
+    user_column: Annotated[str | None, _column("user", "the Chargebee customer id")] = None,
+    credits_column: Annotated[str | None, _column("credits", "the credits that are left")] = None,
+    expiry_column: Annotated[str | None, _column("expiry", "their expiry, or `none`")] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Which sheet of a workbook.")] = None,
     date_order: Annotated[DateOrder | None, typer.Option(help="How to read 01/02/2027.")] = None,
     decimal_mark: Annotated[DecimalMark | None, typer.Option(help="How to read 1,200 and 1.200.")] = None,
+    allows_unknown: Annotated[
+        bool, flag("--allow-unknown-ids", help="Load users that Chargebee lacks.")
+    ] = False,
+    adds: Annotated[bool, flag("--add", help="Add to wallets that are in use, outside a cut-over.")] = False,
     as_json: Json = False,
     reason: Reason = "import-balances",
     operator: OperatorName = None,
@@ -42,21 +66,81 @@ def import_balances(
     """Add opening balances from another system: once for each user, and all or nothing."""
     by = operator_of(operator, reason)
     with plain_errors():
-        source = read_source(file)
-        given = read_balances(source, date_order, decimal_mark)
-    summary = with_database(
-        lambda _, settings: balances.import_balances(
+        source = read_source(file, sheet)
+        given = read_balances(
+            source, date_order, decimal_mark, Named(user_column, credits_column, expiry_column)
+        )
+
+    async def work(_: Database, settings: DatabaseSettings) -> tuple[Summary, Review, PaidupError | None]:
+        review = await _with_chargebee_s_word(await imports.review(settings, given.rows))
+        refusal = imports.refusal_of(review, given.rows, allows_unknown=allows_unknown, adds=adds)
+        if refusal and apply and not settings.read_only:
+            raise refusal
+        summary = await balances.import_balances(
             settings, Clock(), given.rows, source.name, apply=apply, by=by
         )
-    )
+        return summary, review, refusal
+
+    summary, review, refusal = with_database(work)
     if as_json:
-        print_json({"applied": apply, **asdict(summary), "ignored_columns": given.ignored_columns})
+        print_json(
+            {
+                "applied": apply,
+                **asdict(summary),
+                "columns": given.columns,
+                "ignored_columns": given.ignored_columns,
+                "first_rows": [row._asdict() for row in given.rows[:_SHOWN_ROWS]],
+                "unknown_ids": review.unknown_ids,
+                "subscribers_missing": review.subscribers_missing,
+                "refusal": str(refusal) if refusal else None,
+            }
+        )
     else:
-        print(_as_text(summary, given.ignored_columns, apply))
+        say([*_file_lines(given, review), *_summary_lines(summary, apply)])
+        if summary.users and not apply:
+            print(f"--apply would be refused. {refusal}" if refusal else nothing_changed())
     raise typer.Exit(LEFT_TO_LOOK_AT if summary.users and not apply else ALL_WELL)
 
 
-def _as_text(summary: Summary, ignored_columns: list[str], applied: bool) -> str:
+async def _with_chargebee_s_word(review: Review) -> Review:
+    """The command runs on the database alone too. Then it knows only the customers in the mirror."""
+    try:
+        settings = load(Settings)
+    except SettingsError:
+        return review
+    async with App(settings) as app:
+        known = await imports.known_to_chargebee(app.chargebee, review.unknown_ids)
+    return replace(
+        review,
+        unknown_ids=[it for it in review.unknown_ids if it not in known],
+        misspelt_ids={given: meant for given, meant in review.misspelt_ids.items() if given not in known},
+    )
+
+
+def _file_lines(given: BalanceFile, review: Review) -> Iterator[str]:
+    yield "Columns: " + ", ".join(f"{ours} from {quoted(theirs)}" for ours, theirs in given.columns.items())
+    if given.ignored_columns:
+        yield f"Columns not read: {', '.join(map(quoted, given.ignored_columns))}"
+    first = [
+        (
+            f"  line {it.line}",
+            it.user_id,
+            f"{it.credits:,}",
+            f"until {moment(it.expires_at)} UTC" if it.expires_at else "never expire",
+        )
+        for it in given.rows[:_SHOWN_ROWS]
+    ]
+    yield from table(first)
+    for title, ids in (
+        ("Ids not known as Chargebee's customers", review.unknown_ids),
+        ("Subscribers who are not in the file", review.subscribers_missing),
+    ):
+        if ids:
+            shown = ", ".join(map(quoted, ids[:_SHOWN_IDS])) + ", ..." * (len(ids) > _SHOWN_IDS)
+            yield f"{title}: {len(ids):,} ({shown})"
+
+
+def _summary_lines(summary: Summary, applied: bool) -> list[str]:
     figures = {
         "Users imported" if applied else "Users to import": summary.users,
         "  credits": summary.credits,
@@ -67,13 +151,48 @@ def _as_text(summary: Summary, ignored_columns: list[str], applied: bool) -> str
         "Users imported before, with the same values": summary.already_imported,
     }
     lines = [f"{name}: {figure:,}" for name, figure in figures.items() if figure]
-    if ignored_columns:
-        lines.append(f"Columns not read: {', '.join(map(quoted, ignored_columns))}")
-    if not summary.users:
-        lines.append("Nothing to import.")
-    elif not applied:
-        lines.append(nothing_changed())
-    return "\n".join(lines)
+    return lines if summary.users else [*lines, "Nothing to import."]
+
+
+def undo_import(
+    number: Annotated[
+        int | None,
+        typer.Argument(metavar="[N]", min=1, max=MAX_NUMBER, help="Without it, the imports are listed."),
+    ] = None,
+    apply: Apply = False,
+    as_json: Json = False,
+    reason: Reason = "undo-import",
+    operator: OperatorName = None,
+) -> None:
+    """Take back the opening balances of one import. What has been spent of them becomes debt."""
+    by = operator_of(operator, reason)
+    if number is None:
+        if apply:
+            raise typer.BadParameter("give the import's number", param_hint="--apply")
+        return _list_imports(as_json)
+
+    async def work(database: Database, settings: DatabaseSettings) -> Undoing:
+        if apply and settings.read_only:
+            raise ReadOnly
+        return await imports.undo(database, number, by, Clock().now(), apply=apply)
+
+    undoing = with_database(work)
+    if as_json:
+        print_json({"applied": apply, **asdict(undoing)})
+    else:
+        print(f"Users: {undoing.users:,}\n  credits taken back: {undoing.credits:,}")
+        print(f"  users left in debt: {undoing.users_left_in_debt:,}")
+        print("The import is undone." if apply else nothing_changed())
+    raise typer.Exit(ALL_WELL if apply else LEFT_TO_LOOK_AT)
+
+
+def _list_imports(as_json: bool) -> None:
+    found = with_database(lambda database, _: imports.listed(database))
+    rows = [(str(it.number), moment(it.imported_at), it.operator, f"{it.users:,}", it.file) for it in found]
+    if as_json:
+        print_json({"imports": found})
+    else:
+        say(table([("N", "IMPORTED", "BY", "USERS", "FILE"), *rows]) if rows else ["No import stands."])
 
 
 def export_balances(
@@ -87,7 +206,16 @@ def export_balances(
             with _writing(file):  # Else a full disk would pass for an outage of Postgres.
                 write_balances(stream, rows)
 
-        count = with_database(lambda _, settings: balances.export_balances(settings, Clock(), write))
+        async def work(database: Database, settings: DatabaseSettings) -> int:
+            # So that an import can know the file. A standby, which takes no writes, has no imports.
+            if not await database.fetchval("SELECT current_setting('transaction_read_only')::boolean"):
+                by = operator_of(None, "export-balances")
+                await audit.record(
+                    database, by, balances.EXPORT, balances.EXPORT, None, {}, {}, Clock().now()
+                )
+            return await balances.export_balances(settings, Clock(), write)
+
+        count = with_database(work)
     if file != "-":
         print(f"Rows written to {printable(file)}: {count:,}")
 

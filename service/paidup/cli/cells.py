@@ -87,6 +87,8 @@ def _moment(text: str, order: DateOrder | None) -> datetime:
         raise ValueError(text)  # Such as a spreadsheet's day number, whose epoch we cannot know.
     if re.match(r"\d{4}\D", text):
         return _parse(text, day_first=False)
+    if re.match(r"\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?!\d)", text):  # As spreadsheets write it: 31-Jan-27.
+        return _parse(text, day_first=True)
     if order is not None:
         return _in_order(text, order)
     moment = _parse(text, day_first=True)

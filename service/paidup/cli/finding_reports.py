@@ -6,10 +6,10 @@ from paidup.cli import reports
 from paidup.cli.running import nothing_changed
 from paidup.cli.text import moment, table
 from paidup.findings.browsing import FindingsPage, FindingState, StoredFinding
+from paidup.infra.audit import AuditEntry
 from paidup.infra.codec import to_json
 from paidup.infra.shell import command_line
 from paidup.operations.attaching import Attachment
-from paidup.operations.audit import AuditEntry
 from paidup.operations.triage import Change
 from paidup.providers.currencies import show
 

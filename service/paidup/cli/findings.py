@@ -17,6 +17,7 @@ from paidup.cli.options import (
     Reason,
     User,
     checked_id,
+    flag,
     id_or_none,
     operator_of,
     refuse_options_before_the_command,
@@ -26,13 +27,15 @@ from paidup.cli.text import say
 from paidup.findings import browsing
 from paidup.findings.browsing import Filter, FindingState
 from paidup.findings.kinds import FindingKind
+from paidup.infra import audit as audit_log
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.limits import MAX_NUMBER
-from paidup.operations import audit as audit_log
 from paidup.operations import triage
-from paidup.operations.audit import Operator
 
 findings = typer.Typer(name="findings")
+
+MAX_DISMISSED_AT_ONCE = 5000
 
 
 class WantedState(StrEnum):
@@ -94,9 +97,45 @@ def resolve(numbers: Numbers, reason: Reason, operator: OperatorName = None, as_
 
 
 @findings.command()
-def dismiss(numbers: Numbers, reason: Reason, operator: OperatorName = None, as_json: Json = False) -> None:
-    """Say that the gap may stay. Acts at once. It opens again only if its amount changes."""
-    _close(numbers, FindingState.DISMISSED, operator_of(operator, reason), as_json)
+def dismiss(
+    reason: Reason,
+    numbers: Annotated[
+        list[int] | None, typer.Argument(metavar="[N]...", min=1, max=MAX_NUMBER, help="Finding numbers.")
+    ] = None,
+    kind: Kind = None,
+    user: User = None,
+    before: Before = None,
+    apply: Annotated[
+        bool, flag("--apply", help="Act on a filter. It needs the --before of its preview.")
+    ] = False,
+    operator: OperatorName = None,
+    as_json: Json = False,
+) -> None:
+    """Say that a gap may stay. It opens again only if its amount changes.
+
+    By numbers it acts at once. By --kind or --user it previews first.
+    """
+    by = operator_of(operator, reason)
+    if bool(numbers) == bool(kind or user):
+        raise typer.BadParameter("give either finding numbers, or --kind or --user")
+    if numbers:
+        return _close(numbers, FindingState.DISMISSED, by, as_json)
+    if apply and before is None:
+        raise typer.BadParameter("preview first, and add the --before that it prints", param_hint="--apply")
+    wanted = Filter(kind, id_or_none(user), FindingState.OPEN)
+    page = with_database(lambda database, _: browsing.page(database, wanted, MAX_DISMISSED_AT_ONCE, before))
+    numbers = [finding.number for finding in page.findings]
+    if apply and numbers:
+        return _close(numbers, FindingState.DISMISSED, by, as_json)
+    before = numbers[0] + 1 if numbers else None
+    if as_json:
+        print_json({"findings": page.findings, "before": before})
+    elif numbers:
+        advice = f"To dismiss these {len(numbers):,}, add --before {before} --apply."
+        say([*finding_reports.page_lines(page, wanted.state), f"Nothing was changed. {advice}"])
+    else:
+        say(["No open finding matches."])
+    raise typer.Exit(LEFT_TO_LOOK_AT if numbers else ALL_WELL)
 
 
 def _close(numbers: list[int], state: triage.Closing, by: Operator, as_json: bool) -> None:

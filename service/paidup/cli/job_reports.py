@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from paidup.cli.finding_reports import audit_lines
 from paidup.cli.text import moment, table
+from paidup.infra.audit import AuditEntry
 from paidup.jobs.queues import QueueState
-from paidup.operations.audit import AuditEntry
 from paidup.operations.jobs.acting import Applied, Preview
 from paidup.operations.jobs.listing import JobsPage, ListedJob
 from paidup.operations.jobs.meanings import MEANINGS

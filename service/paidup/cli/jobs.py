@@ -26,13 +26,13 @@ from paidup.cli.options import (
 )
 from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
 from paidup.cli.text import say
+from paidup.infra.audit import AuditEntry, Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import ErrorFamily
 from paidup.infra.limits import MAX_NUMBER
 from paidup.infra.shell import command_line
 from paidup.jobs.store import DeadReason, Queue
-from paidup.operations.audit import AuditEntry, Operator
 from paidup.operations.jobs import acting, editing, listing, stakes
 from paidup.operations.jobs.acting import Action, Preview
 from paidup.operations.jobs.listing import Filter, JobState, ListedJob

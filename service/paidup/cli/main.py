@@ -13,10 +13,12 @@ from typing import Annotated
 
 import typer
 
+from paidup.cli import local_servers
 from paidup.cli.backfill import backfill
-from paidup.cli.balances import export_balances, import_balances
+from paidup.cli.balances import export_balances, import_balances, undo_import
 from paidup.cli.corrections import corrections
 from paidup.cli.customers import customers
+from paidup.cli.cutover import cutover
 from paidup.cli.demo import demo
 from paidup.cli.disputes import disputes
 from paidup.cli.doctor import doctor
@@ -38,10 +40,10 @@ commands = typer.Typer(add_completion=False, no_args_is_help=True, pretty_except
 for command in (
     *(serve, migrate, demo, sandbox, doctor, status),
     *(reconcile, explain, wallet_recovery_collect, replay, audit),
-    *(report, backfill, corrections, import_balances, export_balances),
+    *(report, backfill, corrections, import_balances, undo_import, export_balances),
 ):
     commands.command()(command)
-for group in (findings, disputes, customers, renewals, jobs, queues):
+for group in (cutover, findings, disputes, customers, renewals, jobs, queues):
     commands.add_typer(group)
 
 
@@ -53,9 +55,12 @@ def _print_version(wanted: bool) -> None:
 
 @commands.callback()
 def _paidup(
+    context: typer.Context,
     _: Annotated[bool, flag("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Whoever paid gets their credits, exactly once."""
+    if context.invoked_subcommand not in ("serve", "demo", "sandbox"):
+        local_servers.use_unless_configured()
 
 
 def main() -> None:

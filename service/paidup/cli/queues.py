@@ -8,12 +8,12 @@ from paidup.cli.job_reports import queue_lines
 from paidup.cli.options import Json, OperatorName, Reason, operator_of, refuse_options_before_the_command
 from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
 from paidup.cli.text import say
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.jobs import queues as stored
 from paidup.jobs.queues import QueueState
 from paidup.jobs.store import Queue
-from paidup.operations.audit import Operator
 from paidup.operations.jobs import tuning
 from paidup.operations.monitoring import health
 

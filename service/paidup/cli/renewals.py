@@ -22,7 +22,7 @@ from paidup.cli.options import (
 )
 from paidup.cli.running import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, print_json, with_app
 from paidup.cli.text import say
-from paidup.operations.audit import Operator
+from paidup.infra.audit import Operator
 from paidup.operations.recovery import SERVICE
 from paidup.operations.renewals.prospects import APPROVABLE
 from paidup.operations.renewals.survey import MAX_LISTED, Coming, Unpaid, Wanted

@@ -53,19 +53,20 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 def with_app(work: Callable[[App], Awaitable[T]], *, writes: bool, only_mirrors: bool = False) -> T:
-    """For a command that reaches the providers. One that `writes` fixes the cut-over, as a start does.
+    """For a command that reaches the providers. One that `writes` may fix the cut-over, as a start does.
 
-    That cannot be undone, so check the command's arguments first.
+    That cannot be undone, so check the command's arguments first. One that `only_mirrors` never fixes it.
     """
 
     async def session(settings: Settings) -> T:
+        if writes and only_mirrors and not await _is_cut_over(settings):
+            settings = settings.model_copy(update={"read_only": True})
         async with App(settings) as app:
             # The locks and the request budget are the service's own, so Redis is needed even for a preview.
             with redis_errors_wait():
                 await app.redis.ping()
             if writes:
-                await _refuse_to_guess_the_cut_over(app)
-                await app.prepare()
+                await app.start()
             else:
                 await check_schema(app.database)
             return await work(app)
@@ -94,16 +95,10 @@ def quietly(settings: S) -> S:
     return settings
 
 
-async def _refuse_to_guess_the_cut_over(app: App) -> None:
-    if app.settings.read_only or app.settings.start_from:
-        return
-    await migrations.migrate(app.settings)
-    if await cursor.is_watching(app.database):
-        raise PaidupError(
-            "paidup has only been watching, read-only, and --apply would fix the cut-over for good: what is "
-            "paid from then on is paidup's to grant. To cut over, set PAIDUP_START_FROM to the time at which "
-            "the old system stopped. Nothing was changed."
-        )
+async def _is_cut_over(settings: Settings) -> bool:
+    await migrations.migrate(settings)
+    async with Database(settings) as database:
+        return await cursor.start_from(database) is not None
 
 
 async def check_schema(database: Database) -> None:

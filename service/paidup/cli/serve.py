@@ -14,6 +14,8 @@ import tenacity
 import typer
 
 from paidup.app import App
+from paidup.billing import backfill
+from paidup.cli import local_servers
 from paidup.cli.options import flag
 from paidup.cli.running import plain_errors, run, until_signalled
 from paidup.demo.servers import LocalServers, ServerError, default_data_dir
@@ -46,6 +48,7 @@ def serve(
             data_dir = data_dir or default_data_dir()
             servers = stack.enter_context(LocalServers(data_dir))
             os.environ.update(PAIDUP_DATABASE_URL=servers.database_url, PAIDUP_REDIS_URL=servers.redis_url)
+            stack.enter_context(local_servers.announced(servers))
         settings = load(ServeSettings)
         logs.configure(settings.log_level, sys.stdout, is_final=True)
         if local:
@@ -58,12 +61,9 @@ async def _serve(settings: ServeSettings) -> None:
     from paidup.serving import exporting, serving
 
     async with exporting(settings) as exporters, App(settings, telemetry=exporters.telemetry) as app:
-        await tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_is_starting_up),
-            stop=tenacity.stop_after_delay(WAIT_FOR_DATABASE_SECONDS),
-            wait=tenacity.wait_fixed(1),
-            reraise=True,
-        )(app.prepare)
+        await _while_postgres_starts()(app.start)
+        if not settings.read_only:
+            await backfill.schedule_unless_finished(app.database, app.clock.now())
         async with serving(app, settings, exporters):
             _spare_the_collector()
             await asyncio.Event().wait()
@@ -74,6 +74,15 @@ def _spare_the_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def _while_postgres_starts() -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(_is_starting_up),
+        stop=tenacity.stop_after_delay(WAIT_FOR_DATABASE_SECONDS),
+        wait=tenacity.wait_fixed(1),
+        reraise=True,
+    )
 
 
 def _is_starting_up(error: BaseException) -> bool:
@@ -89,5 +98,5 @@ def migrate() -> None:
     with plain_errors():
         settings = load(DatabaseSettings)
         logs.configure("warning", sys.stderr)
-        applied = run(migrations.migrate(settings))
+        applied: list[str] = run(_while_postgres_starts()(migrations.migrate, settings))
     print("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")

@@ -22,9 +22,16 @@ USER_COLUMN = re.compile(r"(chargebee|primer|subscriptions?|invoices?|transactio
 VAGUE_USER_COLUMN = re.compile(r"(customer|user)s?")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
+# What programs put where an id is missing, or make of one that is a number.
+_NO_ID = re.compile(
+    r"#[A-Z][A-Z/0-9_ ]*[!?]?|null|none|nil|nan|n/?a|undefined|\(?blank\)?|\\N|-+", re.IGNORECASE
+)
+_ID_WITH_DECIMALS = re.compile(r"\d+[.,]0+")
+# The rules and the row count that psql, mysql and Markdown put around a table.
+_FRAME = re.compile(r"[-+=:|\s]*--[-+=:|\s]*|\(\d+ \w+\)|\d+ rows? in set.*")
+_ZIP = b"PK\x03\x04"
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip file or a workbook",
-    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\xd0\xcf\x11\xe0": "an xls workbook, or has a password",
     b"\x1f\x8b": "compressed",
     b"%PDF": "a PDF",
 }
@@ -65,6 +72,10 @@ class Source:
             raise BadCell(f"the id {quoted(user_id)} {problem}")
         if _ROUNDED_ID.fullmatch(cell):
             raise BadCell(f"a spreadsheet has rounded the id {quoted(cell)}; format the column as text")
+        if _NO_ID.fullmatch(cell):
+            raise BadCell(f"{quoted(cell)} stands for a missing id; if it is a real one, write '{cell}")
+        if _ID_WITH_DECIMALS.fullmatch(cell):
+            raise BadCell(f"the id {quoted(cell)} has been given decimals; format the column as text")
         if not user_id.isprintable() and not cell.startswith("'"):
             raise BadCell(f"the id {quoted(user_id)} holds an invisible character; type it again")
         if "\ufffd" in user_id or not (self.is_unicode or user_id.isascii()):
@@ -82,7 +93,7 @@ class Table:
     def rows(self) -> Iterator[Record]:
         """At least as wide as the header. A header that is repeated, as in joined files, is left out."""
         for line, cells in self.source.records(self.separator):
-            if line > self.header_line and cells != self.header:
+            if line > self.header_line and cells != self.header and not _is_frame(cells):
                 yield line, cells + [""] * (len(self.header) - len(cells))
 
     def column(self, *patterns: re.Pattern[str]) -> int | None:
@@ -99,6 +110,15 @@ class Table:
     def check_width(self, cells: list[str]) -> None:
         if any(cells[len(self.header) :]):
             raise BadCell(f"has more cells than the header; quote a value that holds {self.separator!r}")
+
+
+def _is_frame(cells: list[str]) -> bool:
+    return bool(_FRAME.fullmatch("|".join(filter(None, cells))))
+
+
+def would_be_refused(user_id: str) -> bool:
+    """Whether reading takes this id for a mistake, unless it is marked."""
+    return not user_id.isprintable() or any(it.fullmatch(user_id) for it in (_NO_ID, _ID_WITH_DECIMALS))
 
 
 def _read_bytes(path: str, name: str) -> bytes:
@@ -118,7 +138,7 @@ def _read_bytes(path: str, name: str) -> bytes:
     return data
 
 
-def read_source(path: str) -> Source:
+def read_source(path: str, sheet: str | None = None) -> Source:
     """`-` is standard input."""
     from bs4.dammit import UnicodeDammit  # Here, so that no other command waits for the import.
 
@@ -126,6 +146,10 @@ def read_source(path: str) -> Source:
     data = _read_bytes(path, name)
     if not data:
         raise PaidupError(f"{name} is empty")
+    if data.startswith(_ZIP):
+        from paidup.cli.workbooks import sheet_as_csv
+
+        data = sheet_as_csv(data, name, sheet).encode() or b" "
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
     if "\0" in text:

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 from aiohttp import web
 
 from paidup.console.rendering import ROOT, templates, url
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError, ReadOnly, printable
@@ -18,7 +19,6 @@ from paidup.infra.moments import read_moment
 from paidup.infra.setting_values import Account
 from paidup.infra.settings import ServeSettings
 from paidup.operations.attaching import Attacher
-from paidup.operations.audit import Operator
 from paidup.operations.disputes import Disputes
 from paidup.operations.explaining.explainer import Explainer
 from paidup.operations.monitoring.monitor import Monitor

@@ -44,6 +44,8 @@ class FindingKind(StrEnum):
     CANCEL_REFUSED = "cancel_refused"
     STUCK_COLLECTION = "stuck_collection"
     CHECKOUT_NOT_CLOSED = "checkout_not_closed"
+    UNDECIDED_PAYMENT = "undecided_payment"
+    START_IN_DOUBT = "start_in_doubt"
 
 
 # What each kind's subject is the id of. Things of different sorts can share an id.
@@ -61,6 +63,7 @@ _ABOUT = {
             FindingKind.RETURNED_MORE_THAN_PAID,
         ),
         FindingKind.STUCK_PAYMENT,
+        FindingKind.UNDECIDED_PAYMENT,
         FindingKind.CANCEL_REFUSED,
     ),
     "invoice": (
@@ -75,6 +78,7 @@ _ABOUT = {
     "subscription": (
         FindingKind.ACTIVATION_REFUSED,
         FindingKind.STARTED_UNPAID,
+        FindingKind.START_IN_DOUBT,
         FindingKind.SUBSCRIPTION_DELETED,
     ),
     "transaction": (FindingKind.EXCESS_NOT_SETTLED,),
@@ -127,4 +131,6 @@ REPAIRS = {
     FindingKind.CANCEL_REFUSED: "Cancel it in Primer's dashboard, or use `paidup renewals release`.",
     FindingKind.STUCK_COLLECTION: "Chargebee's own payment is still in progress. Ask its gateway to end it.",
     FindingKind.CHECKOUT_NOT_CLOSED: "Ask Primer why it refuses. The charge follows once it has expired.",
+    FindingKind.UNDECIDED_PAYMENT: "Say whether the old system credited it, with `paidup cutover decide`.",
+    FindingKind.START_IN_DOUBT: "If it should run now, start it in Chargebee. If not, dismiss this.",
 }

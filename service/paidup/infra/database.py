@@ -1,6 +1,7 @@
 """A Postgres pool that answers, or says that it cannot, within a fixed time."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 
 import asyncpg
 
+from paidup.infra import database_urls
 from paidup.infra.errors import ErrorFamily, Later, describe
 from paidup.infra.settings import DatabaseSettings
 
@@ -15,6 +17,7 @@ from paidup.infra.settings import DatabaseSettings
 _FROZEN_AFTER = "5s"
 _BEGIN = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'"
 TRANSACTION_SECONDS = 30
+_CACHED_STATEMENTS = 200
 
 OUTAGES = (
     OSError,
@@ -38,6 +41,15 @@ class DatabaseUnavailable(Later):
         super().__init__(f"Postgres is unavailable ({describe(cause)})")
 
 
+class SchemaChanged(Later):
+    """A migration has outdated a prepared statement. asyncpg has now dropped them all."""
+
+    family = ErrorFamily.DATABASE
+
+    def __init__(self) -> None:
+        super().__init__("a table has just changed", retry_in=0)
+
+
 class Sql(Protocol):
     """Somewhere to run a statement: the pool, or a transaction."""
 
@@ -52,12 +64,19 @@ async def _keep_session(_: Any) -> None:
 
 
 def connect_options(settings: DatabaseSettings) -> dict[str, Any]:
+    """Safe behind a pooler."""
     return {
-        "dsn": settings.database_url,
+        "dsn": database_urls.for_asyncpg(settings.database_url),
         "timeout": settings.database_timeout_seconds,
-        "statement_cache_size": 0 if settings.database_pooler else 200,
+        "statement_cache_size": 0,
         "server_settings": {"application_name": "paidup"},
     }
+
+
+async def is_behind_a_pooler(connection: Any) -> bool:
+    """A pooler gives its clients process ids of its own."""
+    outcome: str = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
+    return outcome == "SELECT 0"
 
 
 class _Dated(asyncpg.Connection):
@@ -90,6 +109,8 @@ class _Connection:
     async def _run(self, method: str, query: str, args: tuple[Any, ...]) -> Any:
         try:
             return await getattr(self._pooled, method)(query, *args)
+        except asyncpg.InvalidCachedStatementError as error:  # Outside a transaction, asyncpg repeats it.
+            raise SchemaChanged from error
         except OUTAGES as error:
             if isinstance(error, asyncpg.InterfaceError) and _is_open(self._pooled):
                 raise  # Misuse, such as a missing argument, is our bug. Waiting would never cure it.
@@ -100,8 +121,11 @@ class _Connection:
 class Database:
     def __init__(self, settings: DatabaseSettings) -> None:
         self._timeout = settings.database_timeout_seconds
+        # None until the first connection tells.
+        self.is_pooled = settings.database_pooler
         self._pool = asyncpg.create_pool(
             **connect_options(settings),
+            connect=self._connect,
             min_size=0,
             max_size=settings.database_pool_size,
             command_timeout=self._timeout,
@@ -110,6 +134,26 @@ class Database:
         )
         # When a connection last went silent. What did that to one has probably done it to all.
         self._silence_at = 0.0
+
+    async def _connect(self, dsn: str | None = None, **options: Any) -> Any:
+        """The server too must end a slow statement, or one that we gave up on would keep its locks."""
+        limit_ms = math.ceil(self._timeout * 1000)
+        if self.is_pooled:  # It keeps no session's settings, so `end_frozen_transactions` reads the name.
+            options["server_settings"] = {"application_name": f"paidup {limit_ms}ms"}
+            return await asyncpg.connect(dsn, **options)
+        caching: dict[str, Any] = options | {"statement_cache_size": _CACHED_STATEMENTS}
+        connection = await asyncpg.connect(dsn, **caching)
+        try:
+            if self.is_pooled is None:
+                self.is_pooled = await is_behind_a_pooler(connection)
+            if not self.is_pooled:
+                await connection.execute(f"SET statement_timeout = {limit_ms}")
+                return connection
+        except BaseException:
+            connection.terminate()
+            raise
+        connection.terminate()
+        return await self._connect(dsn, **options)
 
     async def __aenter__(self) -> "Database":
         await self._pool
@@ -192,12 +236,18 @@ class Database:
             return await connection.execute(query, *args)
 
     async def end_frozen_transactions(self) -> None:
-        """Postgres does not count a client as idle once it has begun to prepare a statement."""
+        """Ends the two kinds of work that Postgres's own timeouts miss.
+
+        It does not count a client as idle once it has begun to prepare a statement. And behind a pooler,
+        a statement has no timeout.
+        """
         await self.execute(
             f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-                WHERE application_name = 'paidup' AND datname = current_database() AND usename = current_user
-                  AND state = 'active' AND wait_event = 'ClientRead' AND backend_xid IS NOT NULL
-                  AND state_change < now() - interval '{_FROZEN_AFTER}'"""
+                WHERE application_name ~ '^paidup( [0-9]+ms)?$' AND state = 'active'
+                  AND datname = current_database() AND usename = current_user AND pid <> pg_backend_pid()
+                  AND (wait_event = 'ClientRead' AND backend_xid IS NOT NULL
+                           AND state_change < now() - interval '{_FROZEN_AFTER}'
+                       OR query_start < now() - substring(application_name FROM ' ([0-9]+ms)$')::interval)"""
         )
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import structlog
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.lock import Lock
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -20,6 +20,7 @@ from paidup.infra.tasks import is_being_cancelled, running
 log = structlog.get_logger()
 
 REDIS_TIMEOUT_SECONDS = 2
+_MAX_CONNECTIONS = 100
 _USER_LOCK_PATIENCE_SECONDS = 1.0
 
 
@@ -39,13 +40,17 @@ class _WaryRedis(Redis):
 
 
 def connect_redis(url: str) -> Redis:
-    client: Redis = _WaryRedis.from_url(
+    # The default pool raises when all its connections are in use.
+    pool = BlockingConnectionPool.from_url(
         url,
+        max_connections=_MAX_CONNECTIONS,
+        timeout=REDIS_TIMEOUT_SECONDS,
         socket_timeout=REDIS_TIMEOUT_SECONDS,
         socket_connect_timeout=REDIS_TIMEOUT_SECONDS,
         # One retry replaces a connection that went stale in the pool.
         retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),
     )
+    client: Redis = _WaryRedis.from_pool(pool)
     return client
 
 

@@ -4,10 +4,39 @@ import asyncio
 import json
 import logging
 import threading
+import time
 from collections import deque
 from typing import TextIO
 
 import structlog
+from structlog.typing import EventDict
+
+# Railway drops a replica's lines above 500 a second, errors among them.
+MAX_INFO_LINES_A_SECOND = 400
+
+
+class _InfoLimit:
+    """Drops the info lines beyond the limit. The next line that is written says how many."""
+
+    def __init__(self) -> None:
+        self._second = self._written = self._dropped = 0
+
+    def __call__(self, _: object, level: str, event: EventDict) -> EventDict:
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._written = second, 0
+        self._written += 1
+        if level == "info" and self._written > MAX_INFO_LINES_A_SECOND:
+            self._dropped += 1
+            raise structlog.DropEvent
+        if self._dropped:
+            event["info_lines_dropped"], self._dropped = self._dropped, 0
+        return event
+
+
+def _add_message(_: object, __: str, event: EventDict) -> EventDict:
+    """The key by which Railway, among others, shows and searches a line."""
+    event["message"] = event.get("event")
+    return event
 
 
 class _Lines:
@@ -46,6 +75,7 @@ def configure(level: str, stream: TextIO, *, is_final: bool = False) -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
+        _add_message,
         structlog.processors.TimeStamper(fmt="iso", utc=True),
         # Plain tracebacks: the richer formats print local variables, and those hold secrets.
         structlog.processors.format_exc_info,
@@ -53,7 +83,7 @@ def configure(level: str, stream: TextIO, *, is_final: bool = False) -> None:
     encode, lines = json.JSONEncoder(default=str).encode, _Lines(stream)
     render = structlog.processors.JSONRenderer(lambda event, **_: encode(event))
     structlog.configure(
-        processors=[*shared, render],
+        processors=[*([] if level == "debug" else [_InfoLimit()]), *shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: lines,
         cache_logger_on_first_use=is_final,

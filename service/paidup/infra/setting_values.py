@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -95,11 +95,16 @@ def _certificate(path: Path) -> Path:
     return path
 
 
+class TimeWithoutOffset(datetime):
+    """Read as UTC, although whoever typed it may have meant their own zone."""
+
+
 def _iso_time(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return as_utc(datetime.fromisoformat(value.strip().upper()))
+        given = datetime.fromisoformat(value.strip().upper())
+        return as_utc(given) if given.tzinfo else TimeWithoutOffset.combine(given.date(), given.time(), UTC)
     except (ValueError, OverflowError):
         raise ValueError("must be an ISO 8601 time, such as 2027-01-31T00:00:00Z") from None
 

@@ -58,7 +58,7 @@ class DatabaseSettings(BaseSettings):
         validation_alias=_either_name("DATABASE_URL"), repr=False
     )
     database_pool_size: int = Field(10, ge=2, le=500)
-    database_pooler: bool = False
+    database_pooler: bool | None = None
     database_timeout_seconds: Seconds = 4
     read_only: bool = False
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
@@ -80,6 +80,8 @@ class Settings(DatabaseSettings):
     start_from: Moment = None
     paid_status: Annotated[Literal["settled", "settling"], BeforeValidator(str.lower)] = "settled"
     chargebee_refund_reason: str | None = Field(None, max_length=100)
+    chargebee_payout_reason: str | None = Field(None, max_length=100)
+    chargebee_cancel_reason: str | None = Field(None, max_length=100)
     rechecks_per_second: float = Field(2, gt=0, le=1000)
     retention_days: int = Field(30, ge=1, le=36_500)
     reconcile_days: int = Field(7, ge=0, le=366)

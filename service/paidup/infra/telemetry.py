@@ -51,6 +51,7 @@ class Conflict(StrEnum):
 class CheckoutOutcome(StrEnum):
     CREATED = "created"
     LIMITED = "limited"
+    OVER_BUDGET = "over_budget"
     FULFILLED = "fulfilled"
 
 
@@ -80,6 +81,7 @@ class Gauge(Enum):
     RENEWALS_ON = ("paidup_renewals_on", "1 while the service charges renewals")
     RENEWALS = ("paidup_unpaid_renewals", "Renewal invoices that are not paid")
     OVERDUE = ("paidup_overdue_amount", "What is due on them, in whole units of the currency")
+    UNCOLLECTED = ("paidup_uncollected_renewals", "Renewals that are a day overdue while renewals are off")
     OLDEST_UNCHARGED = ("paidup_oldest_uncharged_seconds", "How long a charge that is due has not been made")
     UNKNOWN_CHARGES = ("paidup_unknown_charges", "Charges that have had no answer for three minutes")
     CHECKOUT_DECLINES = ("paidup_recent_checkout_declines", "Payments declined in checkouts in the last hour")
@@ -167,6 +169,7 @@ class Telemetry:
 
     def checkout(self, outcome: CheckoutOutcome) -> None:
         self._checkouts.add(1, {"outcome": outcome.value})
+        self.activity[f"checkout.{outcome}"] += 1
 
     def charge(self, outcome: ChargeOutcome) -> None:
         self._charges.add(1, {"outcome": outcome.value})

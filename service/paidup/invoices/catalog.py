@@ -52,6 +52,12 @@ def offer_of(price: ItemPrice | None, item: Item | None) -> Offer:
     raise _malformed("credits_expire", *expiry, '"never", "period_end" or a number of days')
 
 
+def is_for_sale(price: ItemPrice) -> bool:
+    """Never by its item's metadata, or a price made for staff would be sold with its siblings."""
+    mark = _look_up("for_sale", [price])
+    return mark is not None and str(mark[1]).strip().lower() in ("true", "yes", "1")
+
+
 def _look_up(name: str, entries: list[CatalogEntry]) -> tuple[CatalogEntry, object] | None:
     for entry in entries:
         if not isinstance(entry.metadata, dict | None):

@@ -25,6 +25,8 @@ def with_intervals_judged(mirrored: MirroredInvoice, cutover: int) -> MirroredIn
 
 def was_paid_before(cutover: int, mirrored: MirroredInvoice) -> bool:
     """For an invoice that is seen paid for the first time."""
+    if mirrored.was_credited_earlier:
+        return True
     is_ours = any(tender.completes for tender in mirrored.tenders)
     was_gone = mirrored.invoice.deleted and mirrored.invoice.changed_at < cutover and not mirrored.vanished
     return mirrored.became_paid_at < cutover and not (is_ours or was_gone)

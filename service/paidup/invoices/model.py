@@ -32,6 +32,8 @@ class MirroredInvoice:
     notes_entered_at: Mapping[str, int] = field(default_factory=dict)
     # Schema 0005's rules worked it out. See `corrections`.
     under_old_rules: bool = False
+    # An operator says that the old system credited it, although it was not paid at the cut-over.
+    was_credited_earlier: bool = False
 
     @property
     def is_paid(self) -> bool:

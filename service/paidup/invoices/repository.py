@@ -100,6 +100,32 @@ async def thaw_changed_since(transaction: Sql, cut_over: datetime) -> None:
     )
 
 
+async def set_credited_earlier(transaction: Sql, invoice_id: str, was_credited: bool) -> None:
+    await transaction.execute(
+        "UPDATE invoices SET was_credited_earlier = $2 WHERE id = $1", invoice_id, was_credited
+    )
+
+
+async def unpaid_or_changed_since(sql: Sql, moment: datetime) -> list[str]:
+    rows = await sql.fetch(
+        "SELECT id FROM invoices WHERE standing = 'unpaid' OR version >= $1", to_unix(moment) * 1000
+    )
+    return [row["id"] for row in rows]
+
+
+async def changed_since_by_user(sql: Sql, moment: datetime) -> dict[str, list[str]]:
+    """Also those that a note, a refund or a monthly grant may have changed the credits of."""
+    rows = await sql.fetch(
+        """SELECT user_id, array_agg(id) FROM invoices
+           WHERE version >= $1 OR terms::text LIKE '%"is_monthly"%'
+              OR id IN (SELECT invoice_id FROM credit_notes WHERE version >= $1)
+              OR id IN (SELECT invoice_id FROM invoice_funding WHERE returns::text <> '[]')
+           GROUP BY 1 ORDER BY 1""",
+        to_unix(moment) * 1000,
+    )
+    return {row[0]: row[1] for row in rows}
+
+
 async def thawed(sql: Sql, limit: int) -> list[str]:
     rows = await sql.fetch(
         """SELECT id FROM invoices
@@ -171,6 +197,7 @@ async def _complete(sql: Sql, rows: list[asyncpg.Record]) -> list[MirroredInvoic
             row["vanished"],
             entered_at,
             row["under_old_rules"],
+            row["was_credited_earlier"],
         )
         for row in rows
     ]

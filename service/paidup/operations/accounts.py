@@ -6,12 +6,12 @@ from datetime import datetime
 
 from paidup.billing import accounts, cursor
 from paidup.customers import repository as customers
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError
 from paidup.invoices import mirror, sync
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.chargebee.records import Customer
 from paidup.wallet import closures, spending

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from paidup.findings import browsing
 from paidup.findings.kinds import FindingKind
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError, printable
 from paidup.infra.limits import MAX_NUMBER, is_checkout_id
 from paidup.infra.locks import Locks
 from paidup.jobs import store as jobs
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.recovery import HEAD_START, Recovery, Report
 from paidup.payments import store as payments
 from paidup.payments.intents import Action, IntentState

@@ -5,17 +5,19 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.errors import PaidupError, ReadOnly, printable
 from paidup.infra.settings import DatabaseSettings
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.bulk import BATCH_ROWS, Connection, batches, long_transaction
 from paidup.wallet import opening
 from paidup.wallet.spending import balance_sql
 
 MAX_BALANCE = 2**63 - 1
 MAX_NAMED_ROWS = 50
+# In the audit log.
+IMPORT, EXPORT = "import_balances", "export_balances"
 # A user, some credits, and when those expire.
 Balance = tuple[str, int, datetime | None]
 
@@ -58,12 +60,9 @@ async def import_balances(
     if apply and settings.read_only:
         raise ReadOnly
     async with long_transaction(settings, snapshot=False) as transaction:
-        await transaction.execute(opening.STAGE)
-        # In batches, because the service ends a statement that waits for its client for some seconds.
-        for first in range(0, len(rows), BATCH_ROWS):
-            await transaction.copy_records_to_table("incoming", records=rows[first : first + BATCH_ROWS])
+        await stage_rows(transaction, rows)
         # The wallets' statistics know nothing of the rows to come, and a nested loop over them would not end.
-        await transaction.execute("ANALYZE incoming; SET LOCAL enable_nestloop = off")
+        await transaction.execute("SET LOCAL enable_nestloop = off")
         if apply:
             await transaction.execute("LOCK opening_balances IN SHARE ROW EXCLUSIVE MODE")  # One at a time.
         await _refuse_other_values(transaction)
@@ -81,8 +80,17 @@ async def import_balances(
             await opening.post(transaction, now)
             before = {"balance": summary.balance_before}
             after = asdict(summary) | {"balance": summary.balance_before + summary.credits - summary.debt}
-            await audit.record(transaction, by, "import_balances", source, None, before, after, now)
+            await audit.record(transaction, by, IMPORT, source, None, before, after, now)
         return summary
+
+
+async def stage_rows(transaction: Connection, rows: Sequence[Row]) -> None:
+    """Fills the temporary table `incoming`."""
+    await transaction.execute(opening.STAGE)
+    # In batches, because the service ends a statement that waits for its client for some seconds.
+    for first in range(0, len(rows), BATCH_ROWS):
+        await transaction.copy_records_to_table("incoming", records=rows[first : first + BATCH_ROWS])
+    await transaction.execute("ANALYZE incoming")
 
 
 async def _refuse_other_values(transaction: Connection) -> None:
@@ -99,7 +107,9 @@ async def _refuse_other_values(transaction: Connection) -> None:
             for credits, expiry in zip(row["credits"], row["expiries"], strict=True)
         )
         earlier = f"'{row['user_id']}' was imported on {row['imported_at']:%Y-%m-%d} with {parts}"
-        problems.append((row["line"], f"{earlier}, and an opening balance cannot be changed"))
+        problems.append(
+            (row["line"], f"{earlier}; to change that, undo the import with `paidup undo-import`")
+        )
     if rows:
         raise BadRows(problems, rows[0]["count"])
 

@@ -12,6 +12,8 @@ from paidup.billing.service import Billing
 from paidup.customers import repository as customers
 from paidup.findings import store as findings
 from paidup.findings.store import Finding
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError, ReadOnly, describe
@@ -19,8 +21,6 @@ from paidup.invoices import corrections
 from paidup.invoices import repository as invoice_repository
 from paidup.jobs import store as jobs
 from paidup.jobs.store import Kind, Queue
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.patience import patiently

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from paidup.findings import store as findings
 from paidup.findings.kinds import FindingKind
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock, from_unix
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError
 from paidup.jobs import store as jobs
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.recovery import HEAD_START, Recovery, Report
 from paidup.payments import store as payments
 from paidup.payments.kinds import ADVANCE_PAYMENT

@@ -11,13 +11,13 @@ import structlog
 from paidup.billing import cursor
 from paidup.findings import store as findings
 from paidup.findings.kinds import FindingKind
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, DatabaseUnavailable
 from paidup.infra.errors import Later, PaidupError, describe
 from paidup.infra.settings import Settings
 from paidup.jobs.store import Kind, Queue
 from paidup.operations import runs
-from paidup.operations.audit import Operator
 from paidup.operations.checks import Checks
 from paidup.operations.recovery import SERVICE, Recovery, Report
 from paidup.payments import store as payments
@@ -37,7 +37,6 @@ log = structlog.get_logger()
 
 RECONCILE = Kind("reconcile", Queue.BACKGROUND)
 RECONCILE_EVERY_SECONDS = 86_400
-# So that the first one does not run in the middle of a cut-over.
 RECONCILE_FIRST_IN_SECONDS = 3600
 _BUDGET_PATIENCE_SECONDS = 900
 # A repair can change more than its reply shows, which the next round then copies.
@@ -93,7 +92,10 @@ class Reconciler:
                     await self._close_what_has_gone_elsewhere(suspects, result)
                 await self._check_the_user_exists(result)
             if await cursor.start_from(self._database) is None:
-                result.not_checked.append("Credits. There is no cut-over yet, so they are the old system's.")
+                result.not_checked.append(
+                    "Credits, which are the old system's until the cut-over. "
+                    "`paidup cutover credits` lists what paidup would have granted each user."
+                )
         except PaidupError as error:
             result.errors.append(describe(error))
 
@@ -103,11 +105,6 @@ class Reconciler:
         if not request.deep:
             result.not_checked.append(
                 "Refunds at Primer that paidup has not heard of. Primer's list hides them; --deep looks."
-            )
-        elif request.since:
-            result.not_checked.append(
-                "Refunds that paidup has not heard of, on payments made before the window. "
-                "An earlier --since looks."
             )
         result.not_checked.append("Disputes whose webhook never came. Primer has no API for them.")
         return result
@@ -128,7 +125,9 @@ class Reconciler:
         now = self._clock.now()
         since = now - timedelta(days=self._settings.reconcile_days)
         request = Request(since, now, grace_seconds=self._settings.poll_settle_seconds, reprices=False)
-        result = await self.run_and_keep(request, SERVICE, apply=not self._settings.read_only)
+        # While the business moves in, an operator is reading these gaps and deciding on them.
+        may_repair = not self._settings.read_only and not await cursor.is_moving_in(self._database)
+        result = await self.run_and_keep(request, SERVICE, apply=may_repair)
         for gap in result.gaps:
             if gap.state is not GapState.DISMISSED:
                 log.warning("gap", kind=gap.kind, state=gap.state, subject=gap.subject, user_id=gap.user_id)

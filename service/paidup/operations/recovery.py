@@ -9,12 +9,12 @@ from paidup.billing.service import Billing
 from paidup.checkout import store as checkouts
 from paidup.findings import store as findings
 from paidup.findings.store import Finding
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, DatabaseUnavailable
 from paidup.infra.errors import PaidupError, describe
 from paidup.jobs import store as jobs
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.payments import store as payments
 from paidup.payments.collecting import Collector
 from paidup.payments.kinds import ADVANCE_PAYMENT

@@ -8,13 +8,13 @@ from typing import Any
 import asyncpg
 import msgspec
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.codec import to_json
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError
 from paidup.jobs import store as jobs
 from paidup.jobs.store import Kind, Queue
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.reconcile.gaps import Checked, Reconciliation, Request, Totals
 
 RECONCILE_ON_REQUEST = Kind("reconcile_on_request", Queue.BACKGROUND)

@@ -7,10 +7,10 @@ from typing import Literal
 
 from paidup.findings import browsing
 from paidup.findings.browsing import FindingState, StoredFinding
+from paidup.infra import audit
+from paidup.infra.audit import AuditEntry, Operator
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError
-from paidup.operations import audit
-from paidup.operations.audit import AuditEntry, Operator
 
 Closing = Literal[FindingState.RESOLVED, FindingState.DISMISSED]
 ACTIONS = {FindingState.RESOLVED: "resolve_finding", FindingState.DISMISSED: "dismiss_finding"}

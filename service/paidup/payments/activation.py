@@ -24,6 +24,9 @@ from paidup.providers.errors import CallFailed
 
 log = structlog.get_logger()
 
+# Less a day, as its date is worked out before it is created.
+_A_YEAR_AHEAD = 364 * DAY
+
 
 def is_parked(subscription: Subscription, parked_after_days: int) -> bool:
     """The convention for an unpaid checkout. One that is meant to start next month is not parked."""
@@ -32,6 +35,12 @@ def is_parked(subscription: Subscription, parked_after_days: int) -> bool:
     if subscription.start_date is None or subscription.created_at is None:
         return False
     return subscription.start_date - subscription.created_at >= parked_after_days * DAY
+
+
+async def may_be_meant_for_later(sql: Sql, parked: Subscription, invoice_id: str) -> bool:
+    """Whoever pays outside Primer for a start within the year may mean that date."""
+    is_due_within_a_year = (parked.start_date or 0) - (parked.created_at or 0) < _A_YEAR_AHEAD
+    return is_due_within_a_year and not await invoice_repository.tenders_of(sql, [invoice_id])
 
 
 class Activator:
@@ -58,7 +67,12 @@ class Activator:
         known = await mirror.get(sql, Subscription, subscription_id)
         if known is not None and not is_parked(known, self.parked_after_days):
             return None
-        return await invoice_repository.invoice_funding_subscription(sql, subscription_id)
+        invoice_id = await invoice_repository.invoice_funding_subscription(sql, subscription_id)
+        return (
+            None
+            if known and invoice_id and await may_be_meant_for_later(sql, known, invoice_id)
+            else invoice_id
+        )
 
     async def activate(self, subscription_id: str) -> None:
         rounds = Rounds()
@@ -72,6 +86,8 @@ class Activator:
             history = await self._intents.history(invoice_id) if invoice_id else None
             subscription = await self._chargebee.retrieve(Subscription, subscription_id)
             if history is None or subscription is None or not is_parked(subscription, self.parked_after_days):
+                return await self._catch_up(subscription_id, subscription, unsettled)
+            if await may_be_meant_for_later(self._database, subscription, history.invoice_id):
                 return await self._catch_up(subscription_id, subscription, unsettled)
             if refusal := rounds.refusal_that_stands():
                 return await self._report_refusal(subscription, history.invoice_id, refusal)

@@ -9,14 +9,23 @@ from paidup.findings import store as findings
 from paidup.findings.kinds import FindingKind
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql
+from paidup.infra.limits import is_checkout_id
+from paidup.jobs import store as jobs
 from paidup.payments import store
 from paidup.payments.hooks import Reversals
+from paidup.payments.kinds import CLOSE_CHECKOUT
 from paidup.payments.payment import Payment
 from paidup.providers.primer.client import Primer
-from paidup.providers.primer.records import SETTLED, SETTLING, ListedPayment, PrimerPayment
+from paidup.providers.primer.records import AUTHORIZED, SETTLED, SETTLING, ListedPayment, PrimerPayment
 
 PAID_STATUSES = {"settled": (SETTLED,), "settling": (SETTLING, SETTLED)}
 _ABOUT_ONE_STATUS = (FindingKind.STUCK_PAYMENT, FindingKind.CANCEL_REFUSED)
+
+
+def _has_just_paid_a_checkout(seen: Payment, held: Payment | None) -> bool:
+    statuses = (AUTHORIZED, SETTLING, SETTLED)
+    is_news = held is None or held.primer_status not in statuses
+    return is_checkout_id(seen.order_id) and seen.primer_status in statuses and is_news
 
 
 class Fetcher:
@@ -55,6 +64,8 @@ class Fetcher:
                 await store.save_facts(transaction, payment, now)
             if held and held.primer_status != payment.primer_status:
                 await findings.clear(transaction, [payment.id], _ABOUT_ONE_STATUS, now)
+            if _has_just_paid_a_checkout(seen, held):  # Its session would take further cards.
+                await jobs.enqueue(transaction, CLOSE_CHECKOUT, [seen.order_id], now, user_id=seen.user_id)
             return payment
 
     def from_list(self, row: ListedPayment) -> Payment:

@@ -29,6 +29,7 @@ PAYMENT_FINDINGS = frozenset(
         FindingKind.UNKNOWN_PAYMENT_REVERSED,
         FindingKind.SECOND_SUBSCRIPTION,
         FindingKind.CHECKOUT_NOT_FULFILLED,
+        FindingKind.UNDECIDED_PAYMENT,
     }
 )
 

@@ -10,7 +10,7 @@ from paidup.infra.database import Database
 from paidup.infra.errors import Later
 from paidup.infra.limits import is_checkout_id, is_id
 from paidup.invoices import mirror
-from paidup.payments import situations, store
+from paidup.payments import old_payments, situations, store
 from paidup.payments.fetching import Fetcher
 from paidup.payments.hooks import Checkouts
 from paidup.payments.intents import Action, History
@@ -70,7 +70,10 @@ class Verifier:
             if any(not other.why_nothing_is_left for other in others):
                 return Ending(State.DECLINED, reason)
         if isinstance(verdict, ToRecord) and look_elsewhere:
-            return await self._find_elsewhere(payment, invoice) or verdict
+            if elsewhere := await self._find_elsewhere(payment, invoice):
+                return elsewhere
+            if await old_payments.needs_a_decision(self._database, payment):
+                return situations.review(payment, FindingKind.UNDECIDED_PAYMENT, invoice)
         return verdict
 
     async def records_of(self, payment_id: str) -> list[Transaction]:
@@ -142,16 +145,35 @@ class Verifier:
         others = await store.of_order(self._database, invoice.id)
         taken = {other.transaction_id for other in others if other.id != payment.id}
         found: OnInvoice | None = None
+        unnamed: dict[str, int] = {}
+        named = {other.id for other in others if other.transaction_id and other.id != payment.id}
         for link in sorted(invoice.successful_payments, key=lambda it: it.txn_id != payment.transaction_id):
             if link.txn_id in taken or (found and found.amount >= payment.amount):
                 continue
             transaction = await self._chargebee.retrieve(Transaction, link.txn_id)
             if transaction is None:
                 raise Later(f"transaction {link.txn_id} was removed from invoice {invoice.id} just now", 5)
+            if not transaction.references:
+                unnamed[link.txn_id] = link.applied_amount
+            named.update(transaction.references)
             if payment.id not in transaction.references:
                 continue
             if found:  # It was entered in parts.
                 found = replace(found, amount=min(payment.amount, found.amount + link.applied_amount))
             else:
                 found = OnInvoice(link.txn_id, link.applied_amount, transaction.amount_unused)
-        return found
+        return found or await self._find_unnamed(payment, invoice, unnamed, named)
+
+    async def _find_unnamed(
+        self, payment: Payment, invoice: Invoice, records: dict[str, int], named: set[str]
+    ) -> OnInvoice | None:
+        cut_over = await cursor.start_from(self._database) if records else None
+        if not old_payments.match_unnamed(records, [payment], cut_over):
+            return None
+        rivals = [
+            it for it in await self._fetcher.look_at_order(invoice.id, but=payment.id) if it.id not in named
+        ]
+        matched = old_payments.match_unnamed(records, [payment, *rivals], cut_over)
+        return next(
+            (OnInvoice(each, records[each]) for each, it in matched.items() if it.id == payment.id), None
+        )

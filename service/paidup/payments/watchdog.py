@@ -7,9 +7,11 @@ from paidup.billing.service import Billing
 from paidup.entitlements.model import CreditStatus
 from paidup.findings import store as findings
 from paidup.findings.kinds import FindingKind
-from paidup.infra.clock import Clock
+from paidup.findings.store import Finding
+from paidup.infra.clock import Clock, from_unix
 from paidup.infra.database import Database
 from paidup.infra.errors import describe
+from paidup.invoices import mirror
 from paidup.invoices import repository as invoice_repository
 from paidup.jobs import store as jobs
 from paidup.payments import intents, store
@@ -49,6 +51,7 @@ class Watchdog:
             database, FindingKind.ACTIVATION_REFUSED, now - RETRY_REFUSED_START_AFTER
         )
         stuck = set(await self.stuck_in_mirror())
+        await self._report_doubtful_starts(set(await self._paid_and_parked()) - stuck)
         starts = await intents.starts_open_or_since(database, now - _WATCH_STARTS_FOR)
         in_doubt = {
             start.subject for start in starts if start.state is IntentState.OPEN and start.held_until < now
@@ -69,6 +72,21 @@ class Watchdog:
         await self._billing.release_repriced()
 
     async def stuck_in_mirror(self) -> list[str]:
+        return [
+            it for it in await self._paid_and_parked() if await self._activator.stuck_on(self._database, it)
+        ]
+
+    async def _report_doubtful_starts(self, ids: set[str]) -> None:
+        database, now, kind = self._database, self._clock.now(), FindingKind.START_IN_DOUBT
+        known = {it.subject for it, _ in await findings.standing_of_kind(database, kind, None)}
+        await findings.clear(database, known - ids, [kind], now)
+        for subscription in await mirror.get_each(database, Subscription, ids - known):
+            invoice_id = await invoice_repository.invoice_funding_subscription(database, subscription.id)
+            evidence = {"start_date": from_unix(subscription.start_date or 0)}
+            finding = Finding(kind, subscription.id, subscription.customer_id, invoice_id, evidence=evidence)
+            await findings.report(database, finding, now)
+
+    async def _paid_and_parked(self) -> list[str]:
         rows = await self._database.fetch(
             """SELECT id FROM subscriptions
                WHERE status = 'future' AND start_date - created_at >= make_interval(hours => 24 * $1)

@@ -22,11 +22,17 @@ class Priority(Enum):
 
     # Above the reads that lead up to it, so that a backlog cannot spend everything on reading.
     WRITE = 1.0
+    # A buyer cannot wait, and credits can. But see `CHECKOUTS_AT_MOST`.
+    CHECKOUT = 0.99
     PAYMENT = 0.9
-    EVENTS = 0.75
-    # Below the poller, which end users must not be able to starve.
-    CHECKOUT = 0.7
+    EVENTS = 0.8
     BACKGROUND = 0.5
+
+
+# Of the budget, so that end users cannot starve the payments and the poller.
+CHECKOUTS_AT_MOST = 0.5
+# Other work leaves checkouts as many requests as they have made in the last minute, up to this share.
+KEPT_FOR_CHECKOUTS = 0.2
 
 
 _spending: ContextVar[tuple[Priority, float]] = ContextVar("spending", default=(Priority.BACKGROUND, 0))
@@ -85,21 +91,35 @@ local paused = redis.call('PTTL', KEYS[2])
 if paused > 0 then return paused end
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local allowed, window = tonumber(ARGV[1]), tonumber(ARGV[2])
-redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - window)
-local excess = redis.call('ZCARD', KEYS[1]) - allowed
-if excess >= 0 then
-    return redis.call('ZRANGE', KEYS[1], excess, excess, 'WITHSCORES')[2] + window - now
+local allowed, window, budget = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[4])
+local is_checkout, checkouts_at_most, kept = ARGV[5] == '1', tonumber(ARGV[6]), tonumber(ARGV[7])
+local function wait_for(log, most)
+    local excess = redis.call('ZCARD', log) - most
+    if excess < 0 then return 0 end
+    return redis.call('ZRANGE', log, excess, excess, 'WITHSCORES')[2] + window - now
 end
-redis.call('ZADD', KEYS[1], now, ARGV[3])
-redis.call('PEXPIRE', KEYS[1], window)
+local function add_to(log)
+    redis.call('ZADD', log, now, ARGV[3])
+    redis.call('PEXPIRE', log, window)
+end
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - window)
+redis.call('ZREMRANGEBYSCORE', KEYS[3], '-inf', now - window)
+local wait
+if is_checkout then
+    wait = math.max(wait_for(KEYS[1], allowed), wait_for(KEYS[3], checkouts_at_most))
+else
+    wait = wait_for(KEYS[1], math.min(allowed, budget - math.min(kept, redis.call('ZCARD', KEYS[3]))))
+end
+if wait > 0 then return wait end
+add_to(KEYS[1])
+if is_checkout then add_to(KEYS[3]) end
 return 0
 """
 # Requests that were in flight together are each told to pause, and the longest pause must stand.
 _PAUSE = """
 if redis.call('PTTL', KEYS[2]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[2], '', 'PX', ARGV[1]) end
 """
-_KEYS = ("paidup:{chargebee}:requests", "paidup:{chargebee}:pause")
+_KEYS = ("paidup:{chargebee}:requests", "paidup:{chargebee}:pause", "paidup:{chargebee}:checkouts")
 
 
 @dataclass(frozen=True)
@@ -120,10 +140,19 @@ class SharedBudget:
         self._pause = redis.register_script(_PAUSE)
 
     async def try_enter(self, priority: Priority) -> float:
-        allowed = int(self._per_minute * priority.value)
+        budget = self._per_minute
+        arguments = (
+            int(budget * priority.value),
+            self._window_ms,
+            uuid.uuid4().hex,
+            budget,
+            int(priority is Priority.CHECKOUT),
+            int(budget * CHECKOUTS_AT_MOST),
+            int(budget * KEPT_FOR_CHECKOUTS),
+        )
         try:
             with redis_errors_wait():
-                wait_ms = await self._take_a_turn(_KEYS, [allowed, self._window_ms, uuid.uuid4().hex])
+                wait_ms = await self._take_a_turn(_KEYS, arguments)
         except RedisUnavailable as error:
             raise BudgetUnknown(str(error)) from error
         return int(wait_ms) / 1000

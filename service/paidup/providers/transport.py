@@ -34,6 +34,8 @@ log = structlog.get_logger()
 READ_ATTEMPTS = 3
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_PAUSE_SECONDS = 900
+# Chargebee allows a site 50 reads at once, for all replicas and other programs.
+_MAX_CALLS_AT_ONCE = 24
 
 Parameters = Mapping[str, str | int]
 # Finds the error code, and the parameter at fault, in an error's body. Empty if it is not the provider's.
@@ -87,9 +89,10 @@ class Transport:
         self._session = aiohttp.ClientSession(
             headers={"Accept": "application/json", "User-Agent": "paidup", **headers},
             cookie_jar=aiohttp.DummyCookieJar(),
-            # Chargebee allows a site 50 reads at once, for all replicas and other programs.
-            connector=aiohttp.TCPConnector(limit=24),
+            connector=aiohttp.TCPConnector(limit=0),
         )
+        # Not the connector's own limit: a wait there would pass for a provider that does not answer.
+        self._connections = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
 
     async def close(self) -> None:
         await self._session.close()
@@ -146,6 +149,27 @@ class Transport:
         """Send once, and return any answer. Only `NotSent` proves that the provider did nothing."""
         if self._read_only and method != "GET":
             raise ReadOnly
+        if timeout_seconds:  # A charge can take minutes. Its queue's workers bound how many there are.
+            return await self._send(method, target, form, headers, json, timeout_seconds)
+        try:
+            async with asyncio.timeout(self.timeout_seconds):
+                await self._connections.acquire()
+        except TimeoutError:
+            raise NotSent(f"every connection to {self.provider} is in use") from None
+        try:
+            return await self._send(method, target, form, headers, json, self.timeout_seconds)
+        finally:
+            self._connections.release()
+
+    async def _send(
+        self,
+        method: str,
+        target: str,
+        form: Parameters | None,
+        headers: Mapping[str, str] | None,
+        json: object,
+        timeout_seconds: float,
+    ) -> Reply:
         with self.circuit.admit() as report:
             await wait_for_turn(self._gate, self.provider)
             try:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paidup.billing import cursor
 from paidup.findings.kinds import FindingKind
 from paidup.findings.store import Finding
 from paidup.infra.clock import to_unix
@@ -60,7 +61,12 @@ class Confirmer:
         claims = await self._claims_of(invoice, payments) if invoice else {}
         notes = [note for note in scope.others if isinstance(note, CreditNote)]
         money = tally(
-            invoice, payments, claims, notes, plan.recorded_refunds.get(invoice.id if invoice else "")
+            invoice,
+            payments,
+            claims,
+            notes,
+            plan.recorded_refunds.get(invoice.id if invoice else ""),
+            await cursor.start_from(self._database),
         )
         # By Chargebee's clock, as the times that it is compared with are the providers'.
         now = to_unix(self._chargebee.transport.last_answered_at)

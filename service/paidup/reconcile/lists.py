@@ -32,6 +32,9 @@ class Lists:
         request = self._request
         return self._payments(None, request.user_id, request.since, request.until)
 
+    def payments_before(self, moment: datetime) -> AsyncIterator[list[ListedPayment]]:
+        return self._payments(None, self._request.user_id, None, moment)
+
     async def payments_of_order(self, order_id: str) -> list[ListedPayment]:
         pages = self._payments(order_id, None, None, None)
         return [row async for page in pages for row in page if row.order_id == order_id]

@@ -13,6 +13,7 @@ from paidup.payments.fetching import Fetcher
 from paidup.payments.payment import Payment, State
 from paidup.providers.chargebee.records import Customer
 from paidup.providers.errors import Unreadable
+from paidup.providers.primer.records import ListedPayment
 from paidup.reconcile.gaps import Request
 from paidup.reconcile.lists import Lists
 from paidup.reconcile.placing import Placer
@@ -43,6 +44,15 @@ class Looking:
                 return None
 
         return [found for found in await at_most(_PRIMER_READS_AT_ONCE, look, payment_ids) if found]
+
+    async def with_unknown_refunds(self, rows: list[ListedPayment]) -> list[ListedPayment]:
+        paid = {row.id: row for row in rows if self._fetcher.from_list(row).paid_at}
+        found = []
+        for seen in await self.by_ids(paid):
+            held = await store.get(self._database, seen.id) if seen.refunds else None
+            if seen.on_top_of(held).refunds != (held.refunds if held else ()):
+                found.append(paid[seen.id])
+        return found
 
     async def orders_with_unposted_returns(self, request: Request) -> set[str]:
         """paidup has heard of a refund or a dispute, and has not acted: it is read-only, or behind.

@@ -5,13 +5,13 @@ pass by a page at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from msgspec import structs
 
-from paidup.billing import checking
+from paidup.billing import checking, cursor
 from paidup.findings import store as findings
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Database
@@ -133,8 +133,18 @@ class Screening:
             *(note.reference_invoice_id for note in self._notes.values() if note.reference_invoice_id),
         }
 
-    async def _read_payments(self) -> None:
+    async def _payments_to_screen(self) -> AsyncIterator[list[ListedPayment]]:
         async for page in self._lists.payments():
+            yield page
+        if self._request.deep and self._request.since:
+            read = 0
+            async for page in self._lists.payments_before(self._request.since):
+                read += len(page)
+                self._progress.advance("Older payments", read, None)
+                yield await self._looking.with_unknown_refunds(page)
+
+    async def _read_payments(self) -> None:
+        async for page in self._payments_to_screen():
             # An operator may have attached a payment to another invoice than the one that Primer names.
             ours = await store.orders_of(self._database, [row.id for row in page])
             orderless = []
@@ -209,6 +219,7 @@ class Screening:
         await self._complete(invoices, payments)
         doubted = await self._doubted_here(invoices, payments)
         matched = await invoice_repository.recorded_refunds(self._database, by_id)
+        cut_over = await cursor.start_from(self._database)
 
         for order_id in order_ids:
             invoice, its_payments = by_id.get(order_id), payments[order_id]
@@ -219,7 +230,7 @@ class Screening:
             is_whole = len(notes) == len(note_ids) and all(
                 each in claims or payment_behind(each, None, its_payments) for each in links
             )
-            money = tally(invoice, its_payments, claims, notes, matched.get(order_id))
+            money = tally(invoice, its_payments, claims, notes, matched.get(order_id), cut_over)
             if invoice is not None:
                 self.customers.add(invoice.customer_id)
                 self._result.checked.invoices += 1

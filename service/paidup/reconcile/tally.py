@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 import msgspec
 
 from paidup.entitlements.grants import RecordedRefunds
 from paidup.entitlements.model import ReversalKind
+from paidup.payments.old_payments import match_unnamed
 from paidup.payments.payment import Payment, State
 from paidup.providers import currencies
 from paidup.providers.chargebee.records import CreditNote, Invoice, Transaction
@@ -70,12 +72,20 @@ def tally(
     claims: Mapping[str, Claim],
     notes: Sequence[CreditNote],
     matched: RecordedRefunds | None,
+    cut_over: datetime | None,
 ) -> Tally:
     result = Tally(currency=invoice.currency_code if invoice else "")
     recorded: Counter[str] = Counter()
-    for link in invoice.successful_payments if invoice else ():
-        claim = claims.get(link.txn_id)
-        payment = payment_behind(link.txn_id, claim, payments)
+    links = invoice.successful_payments if invoice else []
+    behind = {link.txn_id: payment_behind(link.txn_id, claims.get(link.txn_id), payments) for link in links}
+    unnamed = {
+        link.txn_id: link.applied_amount
+        for link in links
+        if behind[link.txn_id] is None and link.txn_id in claims and not claims[link.txn_id].references
+    }
+    behind |= match_unnamed(unnamed, (it for it in payments if it not in behind.values()), cut_over)
+    for link in links:
+        claim, payment = claims.get(link.txn_id), behind[link.txn_id]
         if payment and payment.currency == result.currency and currencies.is_supported(payment.currency):
             recorded[payment.id] += link.applied_amount
         elif payment is None and claim and claim.names_primer:

@@ -36,6 +36,7 @@ class ReturnRecorder:
         claims: Intents,
         clock: Clock,
         reason_code: str | None,
+        payout_reason_code: str | None,
     ) -> None:
         self._database = database
         self._chargebee = chargebee
@@ -43,6 +44,7 @@ class ReturnRecorder:
         self._intents = claims
         self._clock = clock
         self._reason_code = reason_code
+        self._payout_reason_code = payout_reason_code
 
     async def record_all(self, invoice_id: str) -> str | None:
         """Returns Chargebee's refusal, if one stands."""
@@ -64,7 +66,7 @@ class ReturnRecorder:
             if refusal := rounds.refusal_that_stands():
                 return refusal
             try:
-                await self._record(position, history, *write, dated=not rounds.refusals)
+                await self._record(position, history, *write, refusals=rounds.refusals)
                 rounds = Rounds()
             except (Refused, InDoubt) as setback:
                 rounds.note(setback)
@@ -121,7 +123,7 @@ class ReturnRecorder:
         on: Invoice | CreditNote,
         amount: int,
         *,
-        dated: bool,
+        refusals: Sequence[str],
     ) -> None:
         # A refund has no id at Primer, so the reference counts the payment's records.
         number = 1 + sum(record.payment_id == owed.payment_id for record in position.records)
@@ -129,10 +131,11 @@ class ReturnRecorder:
         subject = f"{reference}@{on.id if isinstance(on, CreditNote) else ''}"
         # Chargebee takes dates from the document's own until now.
         now = to_unix(self._chargebee.transport.last_answered_at)
-        date = min(now, max(on.date, owed.at)) if dated else now
-        parameters = forms.refund(
-            on, reference, amount, date, owed.kind is ReversalKind.CHARGEBACK, self._reason_code
-        )
+        date = now if refusals else min(now, max(on.date, owed.at))
+        reason = self._reason_code if isinstance(on, Invoice) else self._payout_reason_code
+        if reason is None and any("reason_code" in refusal for refusal in refusals):
+            reason = forms.FALLBACK_REASON
+        parameters = forms.refund(on, reference, amount, date, owed.kind is ReversalKind.CHARGEBACK, reason)
         earlier = history.unanswered(Action.RECORD_RETURN, subject)
         async with self._database.transaction() as transaction:
             # Repeated as it was, even if more is owed by now: its reference must name one amount.

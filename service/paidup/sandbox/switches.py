@@ -21,7 +21,7 @@ DEFAULT_WEBHOOK_SECRET = "sandbox-webhook-secret"
 
 class Switches(msgspec.Struct, forbid_unknown_fields=True):
     # Chargebee: subscriptions
-    advance_invoice_on_future: Literal["allow", "conflict", "feature_off"] = "allow"
+    advance_invoice_on_future: Literal["allow", "conflict", "feature_off"] = "conflict"
     advance_invoice_lines: Literal["one_line", "per_term"] = "one_line"
     invoice_future_on_create: bool = False
     early_start: Literal["keep", "redate", "replace", "second_invoice"] = "keep"
@@ -34,6 +34,8 @@ class Switches(msgspec.Struct, forbid_unknown_fields=True):
     default_cancel_receivables: Literal["no_action", "write_off"] = "no_action"
     last_cycle_schedules_cancellation: bool = False
     resuming_moves_activated_at: bool = False
+    require_cancel_reason: bool = False
+    calendar_billing_day: Annotated[int, Meta(ge=1, le=28)] | None = None
     background_delay_seconds: Seconds = 0
 
     # Chargebee: invoices and money
@@ -101,6 +103,7 @@ class Switches(msgspec.Struct, forbid_unknown_fields=True):
     primer_list_order: Literal["newest_first", "oldest_first"] = "newest_first"
     primer_list_date: Literal["created", "updated"] = "created"
     primer_last_cursor: Literal["absent", "null"] = "absent"
+    session_updates: Literal["apply", "ignore"] = "apply"
     first_payment_token: Literal["vaulted", "single_use"] = "vaulted"
     card_saved_again: Literal["new_token", "same_token"] = "new_token"
     minimum_charge: Annotated[int, Meta(ge=0)] = 0

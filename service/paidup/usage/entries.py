@@ -1,6 +1,6 @@
 """A user's ledger, a page at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from paidup.infra.database import Sql
@@ -15,7 +15,9 @@ _SELECT = """
            CASE WHEN source_kind = 'invoice' THEN source_id END,
            payment_id,
            entry.created_at,
-           CASE WHEN kind = 'reversal' THEN idempotency_key END
+           CASE WHEN kind = 'reversal' THEN idempotency_key END,
+           CASE WHEN kind <> 'reversal' THEN idempotency_key END,
+           user_description
     FROM ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
     WHERE entry.user_id = $1 {} ORDER BY entry.created_at DESC, entry.id DESC LIMIT $2"""
 
@@ -36,6 +38,14 @@ class LedgerEntry:
     payment_id: str | None
     created_at: datetime
     reversed_entry_id: str | None
+    idempotency_key: str | None
+    user_description: str | None
+
+    def for_its_user(self) -> "LedgerEntry":
+        """A goodwill grant's reason and key are staff's own words."""
+        if self.kind != "grant" or self.idempotency_key is None:
+            return self
+        return replace(self, reason=self.user_description or "Credits granted", idempotency_key=None)
 
 
 async def read_entries(

@@ -30,6 +30,14 @@ _OVERDUE = f"""
       AND (SELECT standing FROM invoices WHERE id = invoice_id) = 'unpaid'
     ORDER BY reason IN ('first_invoice', 'purchase'), due_at, invoice_id LIMIT {MAX_OVERDUE}"""
 
+MAX_HELD = 10
+_HELD = f"""
+    SELECT (id, coalesce(amount, 0), coalesce(currency, ''), reason, paid_at) FROM payments
+    WHERE user_id = wanted.user_id AND state = 'needs_review' AND paid_at IS NOT NULL
+      AND (reason = 'unpriced_item'
+           OR EXISTS (SELECT FROM findings WHERE subject = payments.id AND state = 'open'))
+    ORDER BY paid_at DESC, id LIMIT {MAX_HELD}"""
+
 # $1 is in a subquery, which hides its length: Postgres would otherwise plan each small batch afresh.
 # The LIMIT on wallets keeps it to a look-up for each user, even in a plan made while the table was small.
 _USAGE = f"""
@@ -40,7 +48,7 @@ _USAGE = f"""
            (SELECT synced_at FROM poller),
            subscription.id, subscription.status, subscription.item_price_id, subscription.current_term_end,
            expiry.expires_at, coalesce(expiry.credits, 0),
-           ARRAY({_OVERDUE})
+           ARRAY({_OVERDUE}), ARRAY({_HELD})
     FROM unnest((SELECT $1::text[])) WITH ORDINALITY AS wanted (user_id, place)
     LEFT JOIN LATERAL (SELECT * FROM wallets WHERE user_id = wanted.user_id LIMIT 1) AS wallets ON true
     LEFT JOIN LATERAL ({next_expiry_sql("$2")}) AS expiry ON true
@@ -67,6 +75,17 @@ class Overdue:
 
 
 @dataclass(frozen=True, slots=True)
+class HeldPayment:
+    """Money that was taken, and waits for a person."""
+
+    payment_id: str
+    amount: int
+    currency: str
+    reason: str
+    paid_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     balance: int
     used_this_period: int
@@ -79,6 +98,11 @@ class Usage:
     next_expiry_at: datetime | None
     next_expiry_credits: int
     overdue_rows: Sequence[tuple[Any, ...]]
+    held_rows: Sequence[tuple[Any, ...]]
+
+    @property
+    def held_payments(self) -> list[HeldPayment]:
+        return [HeldPayment(*row) for row in self.held_rows]
 
     @property
     def overdue(self) -> list[Overdue]:

@@ -106,7 +106,7 @@ class _PaymentStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Payment
     Reasons: underpayment, duplicate_payment, payment_on_void_invoice, payment_on_pending_invoice,
     currency_mismatch, unsupported_currency, customer_mismatch, unknown_order, unsettled_payment,
     unpriced_item, invoice_reopened, recording_refused, recorded_elsewhere, open_dispute,
-    second_subscription, checkout_not_fulfilled.
+    second_subscription, checkout_not_fulfilled, undecided_payment.
     """
 
 class PaymentStatus(_PaymentStatus, metaclass=_PaymentStatusEnumTypeWrapper):
@@ -136,7 +136,7 @@ PAYMENT_STATUS_NEEDS_REVIEW: PaymentStatus.ValueType  # 5
 Reasons: underpayment, duplicate_payment, payment_on_void_invoice, payment_on_pending_invoice,
 currency_mismatch, unsupported_currency, customer_mismatch, unknown_order, unsettled_payment,
 unpriced_item, invoice_reopened, recording_refused, recorded_elsewhere, open_dispute,
-second_subscription, checkout_not_fulfilled.
+second_subscription, checkout_not_fulfilled, undecided_payment.
 """
 Global___PaymentStatus: _TypeAlias = PaymentStatus  # noqa: Y015
 
@@ -399,6 +399,8 @@ class GrantCreditsRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    OPERATOR_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """The user who gets them."""
     credits: _builtins.int
@@ -406,7 +408,11 @@ class GrantCreditsRequest(_message.Message):
     idempotency_key: _builtins.str
     """Required; an id of your choosing. Grants and spends have separate keys."""
     reason: _builtins.str
-    """Required. Kept in the ledger, where the user can read it. At most 1,000 characters."""
+    """Required. Kept in the ledger and the audit log; the user cannot read it. At most 1,000 characters."""
+    description: _builtins.str
+    """What the user reads in place of the reason; "Credits granted" if empty. At most 1,000 characters."""
+    operator: _builtins.str
+    """Who decided it, for the audit log; "service token" if empty."""
     @_builtins.property
     def expires_at(self) -> _timestamp_pb2.Timestamp:
         """In the future. Unset, they never expire."""
@@ -419,10 +425,12 @@ class GrantCreditsRequest(_message.Message):
         idempotency_key: _builtins.str = ...,
         reason: _builtins.str = ...,
         expires_at: _timestamp_pb2.Timestamp | None = ...,
+        description: _builtins.str = ...,
+        operator: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "expires_at", b"expires_at", "idempotency_key", b"idempotency_key", "reason", b"reason", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "description", b"description", "expires_at", b"expires_at", "idempotency_key", b"idempotency_key", "operator", b"operator", "reason", b"reason", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -560,7 +568,7 @@ Global___ListProductsResponse: _TypeAlias = ListProductsResponse  # noqa: Y015
 
 @_typing.final
 class Product(_message.Message):
-    """A plan or a top-up: an active Chargebee item price that gives credits."""
+    """A plan or a top-up: an active Chargebee item price that gives credits and is marked for sale."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -799,6 +807,7 @@ class LedgerEntry(_message.Message):
     PAYMENT_ID_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     REVERSED_ENTRY_ID_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Treat it as opaque."""
     kind: Global___LedgerEntryKind.ValueType
@@ -808,13 +817,17 @@ class LedgerEntry(_message.Message):
     balance_after: _builtins.int
     """The balance just after it."""
     reason: _builtins.str
-    """Why, in words: the caller's own for a spend, a reversal or goodwill. Show it as text; do not parse it."""
+    """Why, in words: the caller's own for a spend, a reversal or goodwill. Show it as text; do not parse it.
+    For goodwill an end user gets the grant's description instead.
+    """
     invoice_id: _builtins.str
     """The Chargebee invoice behind it, if any."""
     payment_id: _builtins.str
     """The Primer payment behind it, if any."""
     reversed_entry_id: _builtins.str
     """For a reversal, the spend's entry."""
+    idempotency_key: _builtins.str
+    """The caller's key for a spend or a goodwill grant. An end user is not shown a grant's."""
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp:
         """When it was posted."""
@@ -831,10 +844,11 @@ class LedgerEntry(_message.Message):
         payment_id: _builtins.str = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
         reversed_entry_id: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance_after", b"balance_after", "created_at", b"created_at", "credits", b"credits", "id", b"id", "invoice_id", b"invoice_id", "kind", b"kind", "payment_id", b"payment_id", "reason", b"reason", "reversed_entry_id", b"reversed_entry_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance_after", b"balance_after", "created_at", b"created_at", "credits", b"credits", "id", b"id", "idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "kind", b"kind", "payment_id", b"payment_id", "reason", b"reason", "reversed_entry_id", b"reversed_entry_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -854,6 +868,7 @@ class Usage(_message.Message):
     NEXT_EXPIRY_AT_FIELD_NUMBER: _builtins.int
     NEXT_EXPIRY_CREDITS_FIELD_NUMBER: _builtins.int
     OVERDUE_FIELD_NUMBER: _builtins.int
+    HELD_PAYMENTS_FIELD_NUMBER: _builtins.int
     balance: _builtins.int
     """Credits that can be spent. Negative after a spend with allow_debt, or when credits that had been
     spent were taken back.
@@ -884,6 +899,10 @@ class Usage(_message.Message):
         a checkout last.
         """
 
+    @_builtins.property
+    def held_payments(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldPayment]:
+        """The user's payments that wait for a person, at most ten: the newest first."""
+
     def __init__(
         self,
         *,
@@ -895,14 +914,55 @@ class Usage(_message.Message):
         next_expiry_at: _timestamp_pb2.Timestamp | None = ...,
         next_expiry_credits: _builtins.int = ...,
         overdue: _abc.Iterable[Global___OverdueInvoice] | None = ...,
+        held_payments: _abc.Iterable[Global___HeldPayment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["next_expiry_at", b"next_expiry_at", "subscription", b"subscription", "synced_at", b"synced_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "next_expiry_at", b"next_expiry_at", "next_expiry_credits", b"next_expiry_credits", "overdue", b"overdue", "pending_payments", b"pending_payments", "subscription", b"subscription", "synced_at", b"synced_at", "used_this_period", b"used_this_period"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "held_payments", b"held_payments", "next_expiry_at", b"next_expiry_at", "next_expiry_credits", b"next_expiry_credits", "overdue", b"overdue", "pending_payments", b"pending_payments", "subscription", b"subscription", "synced_at", b"synced_at", "used_this_period", b"used_this_period"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class HeldPayment(_message.Message):
+    """Money that was taken, and that someone has to look at. The user should not pay again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYMENT_ID_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    CURRENCY_CODE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    PAID_AT_FIELD_NUMBER: _builtins.int
+    payment_id: _builtins.str
+    """Primer's id."""
+    amount: _builtins.int
+    """In minor units."""
+    currency_code: _builtins.str
+    """ISO 4217."""
+    reason: _builtins.str
+    """One of the reasons of PAYMENT_STATUS_NEEDS_REVIEW."""
+    @_builtins.property
+    def paid_at(self) -> _timestamp_pb2.Timestamp:
+        """When it was paid."""
+
+    def __init__(
+        self,
+        *,
+        payment_id: _builtins.str = ...,
+        amount: _builtins.int = ...,
+        currency_code: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        paid_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["paid_at", b"paid_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "currency_code", b"currency_code", "paid_at", b"paid_at", "payment_id", b"payment_id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeldPayment: _TypeAlias = HeldPayment  # noqa: Y015
 
 @_typing.final
 class OverdueInvoice(_message.Message):

@@ -34,6 +34,8 @@ class BillingServiceStub:
     An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
     message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
     an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
+    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
+    in seconds where a wait is known.
     """
 
     def __init__(self, channel):
@@ -103,6 +105,8 @@ class BillingServiceServicer:
     An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
     message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
     an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
+    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
+    in seconds where a wait is known.
     """
 
     def GetCurrentUsage(self, request, context):
@@ -130,7 +134,8 @@ class BillingServiceServicer:
     def SpendCredits(self, request, context):
         """Takes credits from a user, all or nothing. Touches the database only.
 
-        FAILED_PRECONDITION: too few credits; the key stays unused.
+        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, when the spend
+        with this key has been given back, so that nothing is paid for the work.
         ALREADY_EXISTS: this user's key was used with other credits or another description.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -174,11 +179,13 @@ class BillingServiceServicer:
     def CreateCheckout(self, request, context):
         """Prices a product, or an unpaid invoice, and opens a Primer session in which the user pays for it.
         No subscription or invoice is made until the money has settled. A plan's card is saved for its
-        renewals. A repeat gets the first answer. Open to end users.
+        renewals. It closes the user's earlier sessions for a plan, or for that invoice. A repeat gets the
+        first answer. Open to end users.
 
         NOT_FOUND: there is no such item price, or this user has no such invoice.
         FAILED_PRECONDITION: the price is archived or not offered; the user has a subscription already;
-        there is nothing to pay; or a payment for the invoice is under way. The message says which.
+        there is nothing to pay; or a payment for the invoice is under way; or the site taxes, and the
+        customer has no country. The reason says which.
         ALREADY_EXISTS: this user's key was used for a checkout with other values.
         RESOURCE_EXHAUSTED: this user has made too many checkouts, or had too many declines.
         """
@@ -277,6 +284,8 @@ class BillingService:
     An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
     message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
     an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
+    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
+    in seconds where a wait is known.
     """
 
     @staticmethod

@@ -13,6 +13,11 @@ class KeyReused(PaidupError):
         super().__init__("idempotency_key was already used with other values")
 
 
+class SpendReversed(PaidupError):
+    def __init__(self) -> None:
+        super().__init__("the spend with this idempotency_key has been reversed; spend under a new key")
+
+
 class Overflow(PaidupError):
     def __init__(self) -> None:
         super().__init__("credits would overflow the wallet")

@@ -4,11 +4,15 @@ from datetime import datetime
 
 import asyncpg
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.database import Database, Sql
 from paidup.wallet import store, transfers
 from paidup.wallet.errors import AlreadyExpired, KeyReused, NoSuchSpend, WalletClosed
 from paidup.wallet.model import Receipt
 from paidup.wallet.store import Memo
+
+UNNAMED_OPERATOR = "service token"
 
 
 async def grant(
@@ -19,21 +23,22 @@ async def grant(
     reason: str,
     expires_at: datetime | None,
     now: datetime,
+    *,
+    operator: str = UNNAMED_OPERATOR,
+    user_description: str | None = None,
 ) -> Receipt:
     async with database.transaction() as transaction:
         await store.lock(transaction, user_id)
         earlier = await transaction.fetchrow(
-            """SELECT entry.id, balance_after, credits, description, expires_at
+            """SELECT entry.id, balance_after,
+                      (credits, description, expires_at, user_description)
+                          IS NOT DISTINCT FROM ($3::bigint, $4::text, $5::timestamptz, $6::text) AS is_same
                FROM ledger_entries AS entry JOIN lots ON lots.id = lot_id
                WHERE entry.user_id = $1 AND kind = 'grant' AND idempotency_key = $2""",
-            *(user_id, key),
+            *(user_id, key, credits, reason, expires_at, user_description),
         )
         if earlier is not None:
-            if (earlier["credits"], earlier["description"], earlier["expires_at"]) != (
-                credits,
-                reason,
-                expires_at,
-            ):
+            if not earlier["is_same"]:
                 raise KeyReused
             return Receipt(earlier["balance_after"], earlier["id"])
         if expires_at is not None and expires_at <= now:
@@ -45,8 +50,12 @@ async def grant(
             [lot_id],
             now,
             lambda wallet: wallet.settle(wallet.lots[lot_id], credits),
-            lambda _: Memo(reason, idempotency_key=key),
+            lambda _: Memo(reason, idempotency_key=key, user_description=user_description),
         )
+        before = {"balance": receipt.balance - credits}
+        after = {"balance": receipt.balance, "credits": credits, "expires_at": expires_at}
+        by = Operator(operator, reason)
+        await audit.record(transaction, by, "grant_credits", key, user_id, before, after, now)
         return receipt
 
 

@@ -13,6 +13,8 @@ from paidup.wallet.model import Receipt
 
 # So that a wallet which stays locked takes few of the pool's connections.
 _ONE_WALLET_PATIENCE_SECONDS = 2
+# A spend that draws on more would hold up the other wallets of its batch.
+_MAX_LOTS_IN_A_SHARED_BATCH = 50
 
 # MATERIALIZED, so that the function is called only for the rows that pass the condition.
 _SPEND = """
@@ -20,16 +22,19 @@ _SPEND = """
         SELECT * FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::text[]),
                              (SELECT $4::text[]), (SELECT $5::boolean[]))
             WITH ORDINALITY AS wanted (user_id, credits, key, description, allow_debt, place)
-        WHERE {})
+        WHERE {condition})
     SELECT place, outcome, new_balance, entry_id
-    FROM wanted, wallet_spend(user_id, credits, key, description, allow_debt, $6)"""
+    FROM wanted, wallet_spend(user_id, credits, key, description, allow_debt, $6, {max_lots})"""
 # It waits for no lock, so one wallet cannot hold up the others, and it cannot be part of a deadlock.
+# Nor does it post expiries, of which any number may be due.
 _SPEND_FROM_FREE_WALLETS = _SPEND.format(
-    """user_id = ANY(ARRAY(
-           SELECT user_id FROM wallets WHERE user_id = ANY((SELECT $1::text[])::text[])
-           FOR NO KEY UPDATE SKIP LOCKED))"""
+    condition="""user_id = ANY(ARRAY(
+           SELECT user_id FROM wallets
+           WHERE user_id = ANY((SELECT $1::text[])::text[]) AND coalesce(next_expiry_at > $6, true)
+           FOR NO KEY UPDATE SKIP LOCKED))""",
+    max_lots=_MAX_LOTS_IN_A_SHARED_BATCH,
 )
-_SPEND_FROM_ONE_WALLET = _SPEND.format("true")
+_SPEND_FROM_ONE_WALLET = _SPEND.format(condition="true", max_lots="NULL")
 
 
 class Spend(NamedTuple):
@@ -50,7 +55,7 @@ class GroupedSpends:
     async def spend(self, wanted: Spend) -> Receipt:
         user_id, credits, key, description, allow_debt = wanted
         try:
-            # A wallet that is locked, or does not exist yet, gets a batch of its own, which may wait.
+            # What a shared batch leaves gets a batch of its wallet's own, which may wait.
             row = await self._free_wallets.submit(wanted) or await self._one_wallet.submit(wanted, user_id)
         except asyncpg.PostgresError:
             # The whole batch was rolled back, perhaps for another spend's fault.
@@ -62,5 +67,5 @@ class GroupedSpends:
 
     async def _run(self, statement: str, batch: list[Spend]) -> list[asyncpg.Record | None]:
         rows = await self._database.fetch(statement, *zip(*batch, strict=True), self._clock.now())
-        by_place = {row["place"]: row for row in rows}
+        by_place = {row["place"]: row for row in rows if row["outcome"] != "too_large"}
         return [by_place.get(place) for place in range(1, len(batch) + 1)]

@@ -97,6 +97,25 @@ class Wallet:
         self._add(spare, credits - sum(drawn.values()))
         self._post(EntryKind.REVERSAL, None, credits)
 
+    def repay_lenders(self, undone: Lot, successors: list[Lot]) -> None:
+        """Move to a successor what was spent of a lot that was undone, if it would have been spent first.
+
+        Otherwise undoing an import and loading it again would turn lasting credits into ones that expire.
+        """
+        for taking in undone.takings:
+            if taking.lot_id is None or taking.lot_id == undone.id:
+                continue
+            lender, owed = self.lots[taking.lot_id], taking.credits
+            for lot in sorted(successors, key=_spending_order):
+                if _spending_order(lot)[0] < _spending_order(lender)[0]:
+                    moved = min(owed, lot.remaining)
+                    self._move(lot, -moved)
+                    self._move(lender, moved)
+                    owed -= moved
+        undone.takings = []
+        if any(self._moves.values()):
+            self._post(EntryKind.RESTORE, undone.id, 0)
+
     def close(self) -> None:
         """Forfeit what is left and forgive any debt. Every source starts again from nothing."""
         for lot in self.lots.values():

@@ -1,11 +1,20 @@
-"""Posts opening balances to many wallets at once: `Wallet.settle` for a new lot, as set-based SQL.
+"""Posts opening balances to many wallets at once, and undoes them.
 
-The caller has filled the temporary table `incoming`, which `STAGE` makes.
+Posting is `Wallet.settle` for a new lot, as set-based SQL. Its caller has filled the temporary table
+`incoming`, which `STAGE` makes.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
 from paidup.infra.database import Sql
+from paidup.infra.errors import Later
+from paidup.wallet import store
+from paidup.wallet.model import Wallet
+from paidup.wallet.spending import balance_sql
+from paidup.wallet.store import Memo
 
 SOURCE_KIND = "opening"
 STAGE = """CREATE TEMPORARY TABLE incoming (
@@ -71,6 +80,16 @@ _POST = f"""
     WHERE wallets.user_id = added.user_id"""
 
 
+# The wallets in which an undone import has drawn on other lots, with the lots that take its place.
+_IMPORTED_ANEW = f"""
+    SELECT undone.user_id, array_agg(DISTINCT undone.id), array_agg(DISTINCT new.id)
+    FROM lots AS undone JOIN lots AS new USING (user_id, source_kind, source_id)
+    WHERE source_kind = '{SOURCE_KIND}' AND undone.source_part LIKE 'undone %'
+      AND jsonb_path_exists(undone.takings, '$[*] ? (@.lot_id != $own)', jsonb_build_object('own', undone.id))
+      AND new.created_at = $1 AND new.expires_at IS NOT NULL
+    GROUP BY 1"""
+
+
 async def lock(transaction: Sql) -> None:
     # One statement, so that new and existing wallets are locked in one order: that of Python's `sorted`,
     # which billing uses. A conflict locks its row even when the condition spares it the update.
@@ -94,3 +113,66 @@ async def post(transaction: Sql, now: datetime) -> None:
         now,
     )
     await transaction.execute(_POST, now)
+    for user_id, undone_ids, new_ids in await transaction.fetch(_IMPORTED_ANEW, now):
+        act = partial(_repay_lenders, undone_ids, new_ids)
+        await store.change(
+            transaction,
+            user_id,
+            undone_ids + new_ids,
+            now,
+            act,
+            lambda _: Memo("Opening balance imported anew"),
+        )
+
+
+def _repay_lenders(undone_ids: list[int], new_ids: list[int], wallet: Wallet) -> None:
+    for lot_id in undone_ids:
+        wallet.repay_lenders(wallet.lots[lot_id], [wallet.lots[it] for it in new_ids])
+
+
+# The lots of an import that stands. After a merge they are in another wallet than that of their source.
+_LOTS = f"""lots WHERE source_kind = '{SOURCE_KIND}' AND source_part NOT LIKE 'undone %'
+    AND source_id IN (SELECT user_id FROM opening_balances WHERE imported_at = $1 {{}})"""
+# What undoing the import of $1 takes at $2, and how many wallets it leaves below zero.
+UNDOING = f"""
+    SELECT sum(credits), count(*) FILTER (WHERE credits > 0 AND credits > {balance_sql("$2")})
+    FROM (SELECT user_id,
+                 sum(given - expired - CASE WHEN expires_at <= $2 THEN remaining ELSE 0 END) AS credits
+          FROM {_LOTS.format("")} GROUP BY 1) AS taken JOIN wallets USING (user_id)"""
+
+
+async def users_of(sql: Sql, imported_at: datetime) -> list[str]:
+    rows = await sql.fetch(
+        "SELECT user_id FROM opening_balances WHERE imported_at = $1 ORDER BY 1", imported_at
+    )
+    return [row[0] for row in rows]
+
+
+async def undo(transaction: Sql, user_ids: Sequence[str], imported_at: datetime, now: datetime) -> None:
+    """Takes back these users' opening balances, which can then be imported anew."""
+    query = f"SELECT id, user_id FROM {_LOTS.format('AND user_id = ANY($2)')}"
+    holders = {row["user_id"] for row in await transaction.fetch(query, imported_at, user_ids)}
+    for holder in sorted(holders):
+        await store.lock(transaction, holder)
+    lots_of: dict[str, list[int]] = defaultdict(list)
+    for lot_id, holder in await transaction.fetch(query, imported_at, user_ids):
+        lots_of[holder].append(lot_id)
+    if not lots_of.keys() <= holders:
+        raise Later("a wallet has just moved to another customer; run it again")
+    for holder, lot_ids in lots_of.items():
+        act = partial(_take_back, lot_ids)
+        await store.change(
+            transaction, holder, lot_ids, now, act, lambda _: Memo("Opening balance undone"), takes=True
+        )
+    await transaction.execute(
+        "UPDATE lots SET source_part = 'undone ' || id WHERE id = ANY($1)",
+        [lot_id for lot_ids in lots_of.values() for lot_id in lot_ids],
+    )
+    await transaction.execute(
+        "DELETE FROM opening_balances WHERE imported_at = $1 AND user_id = ANY($2)", imported_at, user_ids
+    )
+
+
+def _take_back(lot_ids: list[int], wallet: Wallet) -> None:
+    for lot_id in lot_ids:
+        wallet.settle(wallet.lots[lot_id], 0)

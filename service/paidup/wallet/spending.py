@@ -5,7 +5,7 @@ from datetime import datetime
 import asyncpg
 
 from paidup.infra.database import Sql
-from paidup.wallet.errors import KeyReused, Overflow, TooFewCredits
+from paidup.wallet.errors import KeyReused, Overflow, SpendReversed, TooFewCredits
 from paidup.wallet.model import Receipt
 
 
@@ -40,6 +40,8 @@ def receipt_of(row: asyncpg.Record, credits: int) -> Receipt:
         raise TooFewCredits(row["new_balance"], credits)
     if row["outcome"] == "key_reused":
         raise KeyReused
+    if row["outcome"] == "reversed":
+        raise SpendReversed
     return Receipt(row["new_balance"], row["entry_id"])
 
 

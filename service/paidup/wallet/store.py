@@ -7,6 +7,7 @@ from datetime import datetime
 import asyncpg
 import msgspec
 
+from paidup.infra.clock import as_utc
 from paidup.infra.codec import to_json
 from paidup.infra.database import Sql
 from paidup.wallet.errors import Overflow
@@ -14,6 +15,7 @@ from paidup.wallet.model import Entry, EntryKind, Lot, Receipt, Taking, Wallet
 
 # The kind of thing that earned a lot, its id, and which part of it.
 LotName = tuple[str, str, str]
+_LOTS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Memo:
     description: str
     payment_id: str | None = None
     idempotency_key: str | None = None
+    # For the wallet's own user, where `description` is not.
+    user_description: str | None = None
 
 
 async def lock(transaction: Sql, user_id: str) -> None:
@@ -81,7 +85,7 @@ async def change(
     # Only taking draws on other lots, so a grant costs the same however many there are.
     rows = await transaction.fetch(
         """SELECT * FROM lots WHERE id = ANY($2)
-           UNION SELECT * FROM lots WHERE $3 AND user_id = $1 AND has_credits""",
+           UNION ALL SELECT * FROM lots WHERE $3 AND user_id = $1 AND has_credits AND id <> ALL($2)""",
         *(user_id, list(lot_ids), takes),
     )
     lenders = {taking.lot_id for row in rows for taking in _lot_of(row).takings} - {row["id"] for row in rows}
@@ -91,12 +95,7 @@ async def change(
     act(wallet)
 
     changed = [wallet.lots[row["id"]] for row in rows if wallet.lots[row["id"]] != _lot_of(row)]
-    for lot in changed:
-        await transaction.execute(
-            """UPDATE lots SET given = $2, remaining = $3, expired = $4, takings = $5, expires_at = $6
-               WHERE id = $1""",
-            *(lot.id, lot.given, lot.remaining, lot.expired, to_json(lot.takings), lot.expires_at),
-        )
+    await _save(transaction, changed)
     receipts = [await _post(transaction, user_id, entry, memo_of(entry), now) for entry in wallet.entries]
     if expiries := [lot.expires_at for lot in changed if lot.expires_at and lot.remaining]:
         await transaction.execute(
@@ -108,9 +107,24 @@ async def change(
     return receipts
 
 
+async def _save(transaction: Sql, lots: list[Lot]) -> None:
+    rows = [(it.id, it.given, it.remaining, it.expired, to_json(it.takings), it.expires_at) for it in lots]
+    for first in range(0, len(rows), _LOTS_AT_ONCE):
+        await transaction.execute(
+            """UPDATE lots SET given = new.given, remaining = new.remaining, expired = new.expired,
+                               takings = new.takings, expires_at = new.expires_at
+               FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::jsonb[],
+                           $6::timestamptz[]) AS new (id, given, remaining, expired, takings, expires_at)
+               WHERE lots.id = new.id AND lots.id = ANY($1)""",
+            *zip(*rows[first : first + _LOTS_AT_ONCE], strict=True),
+        )
+
+
 def _lot_of(row: asyncpg.Record) -> Lot:
     takings = msgspec.json.decode(row["takings"], type=list[Taking])
-    return Lot(row["id"], row["expires_at"], row["given"], row["remaining"], row["expired"], takings)
+    # asyncpg stores the last microsecond of 9999 as infinity, and reads that back without a zone.
+    expires_at = row["expires_at"] and as_utc(row["expires_at"])
+    return Lot(row["id"], expires_at, row["given"], row["remaining"], row["expired"], takings)
 
 
 async def _post(transaction: Sql, user_id: str, entry: Entry, memo: Memo, now: datetime) -> Receipt:
@@ -123,12 +137,13 @@ async def _post(transaction: Sql, user_id: str, entry: Entry, memo: Memo, now: d
                    WHERE user_id = $1 RETURNING *)
                INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, created_at,
                                            lot_id, moved_lot_ids, moved_credits, description, payment_id,
-                                           idempotency_key)
-               SELECT user_id, $2, $3, balance, spent, last_entry_at, $6, $7, $8, $9, $10, $11 FROM wallet
+                                           idempotency_key, user_description)
+               SELECT user_id, $2, $3, balance, spent, last_entry_at, $6, $7, $8, $9, $10, $11, $12
+               FROM wallet
                RETURNING balance_after, id""",
             *(user_id, entry.kind, entry.credits, unspent, now),
             *(entry.lot_id, list(entry.moves), list(entry.moves.values())),
-            *(memo.description, memo.payment_id, memo.idempotency_key),
+            *(memo.description, memo.payment_id, memo.idempotency_key, memo.user_description),
         )
     except asyncpg.NumericValueOutOfRangeError:
         raise Overflow from None

@@ -4,6 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
+import asyncpg
+import msgspec
+
 from paidup.infra.database import Sql
 from paidup.wallet import store
 from paidup.wallet.model import Wallet
@@ -19,6 +22,10 @@ class Transfer:
     credits: int
     closed_through: int
     created_at: datetime
+
+
+def _transfer_of(row: asyncpg.Record) -> Transfer:
+    return msgspec.convert(dict(row), Transfer)
 
 
 async def transfer(
@@ -63,7 +70,7 @@ async def transfer(
         balance,
         now,
     )
-    return Transfer(**row)
+    return _transfer_of(row)
 
 
 async def onward(sql: Sql, user_id: str, after: int) -> list[Transfer]:
@@ -74,7 +81,7 @@ async def onward(sql: Sql, user_id: str, after: int) -> list[Transfer]:
         user_id,
         after,
     ):
-        path.append(Transfer(**row))
+        path.append(_transfer_of(row))
         user_id, after = row["to_user_id"], row["position"]
     return path
 
@@ -83,14 +90,15 @@ async def inward(sql: Sql, user_id: str) -> list[Transfer]:
     """The transfers into the wallet, and earlier ones into those wallets. The latest comes first."""
     rows = await sql.fetch(
         """WITH RECURSIVE found AS (
-               SELECT * FROM wallet_transfers WHERE to_user_id = $1
+               SELECT position, from_user_id FROM wallet_transfers WHERE to_user_id = $1
                UNION
-               SELECT earlier.* FROM wallet_transfers AS earlier JOIN found
+               SELECT earlier.position, earlier.from_user_id FROM wallet_transfers AS earlier JOIN found
                    ON earlier.to_user_id = found.from_user_id AND earlier.position < found.position)
-           SELECT * FROM found ORDER BY position DESC""",
+           SELECT * FROM wallet_transfers WHERE position IN (SELECT position FROM found)
+           ORDER BY position DESC""",
         user_id,
     )
-    return [Transfer(**row) for row in rows]
+    return [_transfer_of(row) for row in rows]
 
 
 async def latest(sql: Sql, user_id: str) -> Transfer | None:
@@ -100,7 +108,7 @@ async def latest(sql: Sql, user_id: str) -> Transfer | None:
            ORDER BY position DESC LIMIT 1""",
         user_id,
     )
-    return None if row is None else Transfer(**row)
+    return None if row is None else _transfer_of(row)
 
 
 async def last_emptied(sql: Sql, user_ids: Collection[str]) -> dict[str, datetime]:

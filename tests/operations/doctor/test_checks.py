@@ -27,7 +27,11 @@ def servers_too(database_url, redis_url):
 
 async def test_a_sound_installation_is_well_and_is_left_alone(doctor, servers_too, database, control):
     results = await doctor(**servers_too)
-    assert {name for name, result in results.items() if result.verdict != "ok"} == {"cut-over", "poller"}
+    assert {name for name, result in results.items() if result.verdict != "ok"} == {
+        "cut-over",
+        "poller",
+        "renewals",
+    }
     assert (exit_status(doctor.last), results["cut-over"].saw) == (0, "None is stored yet")
     assert "Chargebee, Postgres, Primer" in results["clock"].saw
     assert await database.fetchval("SELECT count(*) FROM poller") == 0
@@ -236,7 +240,7 @@ async def test_a_catalog_that_gives_nothing_is_a_fault(doctor, control):
 
 
 async def test_every_offered_price_must_be_on_sale(doctor, control):
-    assert (await doctor())["products"].saw.startswith("Plans on sale: 2, top-ups: 1. That is all")
+    assert (await doctor())["products"].saw == "Plans on sale: 2, top-ups: 1"
     await control.update_price("max-USD", status="archived")
     await control.create_price("extra-USD", item_type="addon")
     await control.create_price("free-USD", price=0)
@@ -265,7 +269,7 @@ async def test_an_offered_price_that_is_not_listed_yet_is_found(doctor, control)
 
 async def test_it_says_whether_renewals_are_charged(doctor, control):
     for variables, verdict, words in (
-        ({}, "ok", "Off"),
+        ({}, "note", "Off"),
         ({"RENEWALS": "true"}, "ok", "2, 5, 7, 7 days, and then the subscription is left running"),
         (
             {"RENEWALS": "true", "DUNNING_WAITS_DAYS": "0.5", "DUNNING_CANCELS": "true"},
@@ -317,3 +321,15 @@ async def test_the_command(providers_only, servers_too):
     assert "FAULT    primer: Primer answered 401" in broken[1]
     assert "Fix: Set PAIDUP_PRIMER_API_KEY" in broken[1]
     assert (refused[0], refused[1], "PAIDUP_READ_ONLY" in refused[2]) == (2, "", True)
+
+
+async def test_the_issuer_is_compared_with_its_discovery_document(doctor, issuer, database_url, redis_url):
+    async def check(**variables):
+        servers = {"DATABASE_URL": database_url, "REDIS_URL": redis_url, "JWT_AUDIENCE": "paidup"}
+        return (await doctor(**servers, **variables))["token issuer"]
+
+    assert (await check(JWT_ISSUER=issuer.url)).verdict == "ok"
+    for wrong in (issuer.url.rstrip("/"), f"{issuer.url}tenant"):
+        result = await check(JWT_ISSUER=wrong, JWT_JWKS_URL=issuer.jwks_url)
+        assert (result.verdict, issuer.url in result.saw) == ("fault", True)
+    assert (await check(JWT_ISSUER=f"{issuer.url}tenant")).verdict == "fault"

@@ -13,6 +13,11 @@ from tests.support.waiting import eventually
 TEST_SITE, PRIMER_SANDBOX = "https://acme-test.chargebee.com/api/v2", "https://api.sandbox.primer.io"
 
 
+@pytest.fixture(autouse=True)
+async def a_site_that_allows_parking(control):
+    await control.configure(advance_invoice_on_future="allow")
+
+
 @pytest.fixture
 async def payments(control):
     """Two at Primer, one of which changed a while after it was made."""
@@ -118,7 +123,7 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
     assert_saw(results, {name: ("ok", words) for name, words in expected.items()})
     assert [await ids(control, kind) for kind in kinds] == before
     assert {request["method"] for request in await control.requests("primer")} == {"GET"}
-    assert len(await control.requests("chargebee")) <= 75  # Half of a test site's minute.
+    assert len(await control.requests("chargebee")) <= 90  # A test site allows 150 in a minute.
 
 
 # Switches that do not meet share a run.
@@ -129,8 +134,7 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
             {"advance_invoice_on_future": "conflict", "paying_paid_invoice": "bad_request"},
             {},
             {
-                "advance invoice": ("fault", "409"),
-                "early start": ("skipped", "Needs an advance invoice"),
+                "advance invoice": ("note", "409"),
                 "paying a paid invoice": ("ok", "400"),
             },
         ),
@@ -138,7 +142,7 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
             {"advance_invoice_on_future": "feature_off", "paying_paid_invoice": "excess"},
             {},
             {
-                "advance invoice": ("fault", "configuration_incompatible"),
+                "advance invoice": ("note", "configuration_incompatible"),
                 "paying a paid invoice": ("note", "Accepted"),
             },
         ),
@@ -166,7 +170,7 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
             {},
             {
                 "early start": ("fault", "a second invoice"),
-                "recording a refund": ("fault", "create_reason_code"),
+                "recording a refund": ("ok", "Accepted"),
                 "undoing a payment": ("note", "cannot be removed"),
             },
         ),
@@ -233,6 +237,7 @@ async def test_answers_that_paidup_cannot_cope_with(doctor, control, payments):
         times=2,
         body=json.dumps({"error": {"errorId": "Odd"}}),
     )
+    await control.add_fault("chargebee", "error", path="record_refund", status=400, times=2)
     # Lists that give the same row whatever they are asked.
     event = {"event": {"id": "e", "event_type": "x", "occurred_at": 5}}
     await control.add_fault(
@@ -242,6 +247,7 @@ async def test_answers_that_paidup_cannot_cope_with(doctor, control, payments):
     await control.add_fault("primer", "garbage", body=json.dumps({"data": [row, row]}), times=None)
     expected = {
         "early start": "Refused",
+        "recording a refund": "Refused",
         "time filters": "does not follow",
         "unknown payment": "422 Odd",
         "payment filters": "Not all",

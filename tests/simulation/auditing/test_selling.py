@@ -48,6 +48,7 @@ async def charge(world, invoice_id, amount=1000):
 
 
 async def test_honest_checkouts_and_renewals_are_clean(world, check_out, complaints):
+    await world.control.configure(session_updates="ignore")
     await check_out(item_price_id="topup-USD")
     top_up = await check_out(item_price_id="topup-USD", quantity=2)
     plans = [await check_out(item_price_id=price) for price in ("pro-USD", "max-USD")]

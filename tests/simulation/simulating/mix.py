@@ -36,6 +36,8 @@ async def run(site, payments):
     await shopping.stock_catalog(site.control)
     count = max(20, payments // PAYMENTS_PER_CUSTOMER)
     site.customers = [Customer(site, f"user-{number}") for number in range(count)]
+    for customer in site.customers if site.switches["tax_percent"] else ():  # With a country, or no sale.
+        await site.control.create_customer(customer.user_id)
     deeds = min(MAX_DEEDS_IN_A_ROUND, count * 3 // 4)
     # Counted in rounds, which a seed fixes. How many payments have settled by then depends on timing.
     between_leaps = math.ceil(payments / (deeds * PAYMENTS_PER_DEED) / (LEAPS + 1))

@@ -27,6 +27,7 @@ LASTING = {
     "background_delay_seconds": [0, 0, 60],
     "invoice_number_prefix": ["", "", "INV/2027/"],
     "credit_note_number_prefix": ["cn-", "cn-", "CN/2027/"],
+    "calendar_billing_day": [None],
     "minimum_charge": [0, 50],
     "bank_settlement_seconds": [600, 3 * 86_400],
 }

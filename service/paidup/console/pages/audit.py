@@ -1,7 +1,7 @@
 from aiohttp import web
 
 from paidup.console.visit import PAGE_SIZE, Visit
-from paidup.operations import audit
+from paidup.infra import audit
 
 
 async def show(visit: Visit) -> web.Response:

@@ -8,6 +8,7 @@ from paidup.infra.locks import connect_redis, redis_errors_wait
 from paidup.operations.doctor import catalog, keys
 from paidup.operations.doctor.clocks import Clocks
 from paidup.operations.doctor.configuration import check_settings, read
+from paidup.operations.doctor.issuer import check_issuer
 from paidup.operations.doctor.postgres import check_postgres
 from paidup.operations.doctor.probe import guard
 from paidup.operations.doctor.probe.running import probe
@@ -29,13 +30,21 @@ async def examine(clock: Clock, *, with_probe: bool = False, seconds: float = PA
         configuration = examination.configuration
         if with_probe:
             guard.refuse_by_settings(configuration)
-        postgres, chargebee, primer = await asyncio.gather(
+        postgres, chargebee, primer, issuer = await asyncio.gather(
             check_postgres(configuration, examination.clocks, seconds),
             examination.redis_and_chargebee(),
             examination.primer_and_renewals(),
+            check_issuer(seconds),
         )
         checks = redacted(
-            [check_settings(configuration), *postgres, *chargebee, *primer, examination.clocks.check()]
+            [
+                check_settings(configuration),
+                *postgres,
+                *chargebee,
+                *primer,
+                *issuer,
+                examination.clocks.check(),
+            ]
         )
         if not with_probe:
             return Diagnosis(checks)

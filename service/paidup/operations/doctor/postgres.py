@@ -1,9 +1,13 @@
 """Checks the database, its schema, and the cut-over and cursor that it stores."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
+import asyncpg
+
+from paidup.cutover.stages import NEXT_STEP, Stage
 from paidup.infra import migrations
-from paidup.infra.database import Database, Sql
+from paidup.infra.database import Database, Sql, connect_options, is_behind_a_pooler
 from paidup.operations.doctor.clocks import Clocks
 from paidup.operations.doctor.configuration import Configuration
 from paidup.operations.doctor.results import Result, Verdict, attempt, skipped
@@ -20,6 +24,8 @@ async def check_postgres(configuration: Configuration, clocks: Clocks, seconds: 
         return skipped(why, "database", "schema", "cut-over", "poller")
     async with Database(configuration.settings) as database:
         reached = await attempt("database", _server(database, clocks), seconds, _REACH)
+        if reached.verdict is Verdict.OK:
+            reached = await attempt("database", _pooler(configuration, reached), seconds, _REACH)
         if reached.verdict is Verdict.FAULT:
             return [reached, *skipped("Needs the database", "schema", "cut-over", "poller")]
         schema = await attempt("schema", _schema(database), seconds, _GRANT)
@@ -41,6 +47,20 @@ async def _server(sql: Sql, clocks: Clocks) -> Result:
         fix = "Point PAIDUP_DATABASE_URL at the primary, with a role that may write."
         return Result("database", Verdict.FAULT, "PostgreSQL answers, but takes no writes", fix)
     return Result("database", Verdict.OK, f"PostgreSQL {version.split()[0]} answers")
+
+
+async def _pooler(configuration: Configuration, reached: Result) -> Result:
+    connection = await asyncpg.connect(**connect_options(configuration.settings))
+    try:
+        is_pooled = await is_behind_a_pooler(connection)
+    finally:
+        connection.terminate()
+    if is_pooled and configuration.settings.database_pooler is False:
+        saw = "A pooler answers, but PAIDUP_DATABASE_POOLER is false"
+        return Result(
+            "database", Verdict.FAULT, saw, "Unset it, unless the pooler keeps a session for each client."
+        )
+    return replace(reached, saw=reached.saw + ", behind a pooler" * is_pooled)
 
 
 async def _schema(sql: Sql) -> Result:
@@ -68,8 +88,15 @@ async def _of_poller(sql: Sql, expression: str) -> datetime | None:
 async def _cut_over(sql: Sql, configuration: Configuration, now: datetime) -> Result:
     stored, wanted = await _of_poller(sql, "start_from"), configuration.settings.start_from
     if stored is None:
+        if wanted and wanted > now + timedelta(minutes=1):
+            fix = "Set it to the time at which the old system stopped, with its offset."
+            return Result(
+                "cut-over", Verdict.FAULT, f"PAIDUP_START_FROM, {_iso(wanted)}, is in the future", fix
+            )
         what = f"PAIDUP_START_FROM, {_iso(wanted)}" if wanted else "its own time, or PAIDUP_START_FROM if set"
-        advice = f"The first start that may write stores {what}."
+        advice = (
+            f"The first start that may write stores {what}. On a site with history, see `paidup cutover`."
+        )
         if wanted and now - wanted > EVENTS_KEPT:
             advice += " Chargebee's events do not go back that far, so then run `paidup backfill --apply`."
         return Result("cut-over", Verdict.NOTE, "None is stored yet", advice)
@@ -77,6 +104,11 @@ async def _cut_over(sql: Sql, configuration: Configuration, now: datetime) -> Re
         saw = f"{_iso(stored)} is stored, but PAIDUP_START_FROM is {_iso(wanted)}"
         fix = f"The stored one counts. Unset PAIDUP_START_FROM, or set it to {_iso(stored)}."
         return Result("cut-over", Verdict.FAULT, saw, fix)
+    if await sql.fetchval("SELECT to_jsonb(poller) -> 'is_moving_in' = 'true' FROM poller"):
+        saw = (
+            f"{_iso(stored)} is stored, and the daily reconciliation repairs nothing until the cut-over ends"
+        )
+        return Result("cut-over", Verdict.NOTE, saw, NEXT_STEP[Stage.MOVING_IN])
     return Result("cut-over", Verdict.OK, f"{_iso(stored)} is stored")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from paidup.checkout.catalog import product_of
+from paidup.checkout.catalog import HOW_TO_MARK, product_of
 from paidup.checkout.errors import NotPossible
 from paidup.operations.doctor.results import Result, Verdict
 from paidup.providers.chargebee.records import Item, ItemPrice
@@ -28,9 +28,11 @@ def check_products(
     if offered and refusals:
         fix = "Correct these in Chargebee, or take them out of PAIDUP_OFFERED_PRICES."
         return Result(NAME, Verdict.FAULT, saw, fix, tuple(refusals))
+    unmarked = tuple(it for it in refusals if it.endswith(HOW_TO_MARK))
     if not on_sale:
-        advice = "To use CreateCheckout, make an active plan or charge that has a price and gives credits."
+        advice = (
+            "To use CreateCheckout, make an active plan or charge that has a price and gives credits, and "
+            'add "for_sale": true to the price\'s metadata.'
+        )
         return Result(NAME, Verdict.NOTE, "Nothing is on sale", advice, tuple(refusals))
-    if not offered:
-        saw += ". That is all that can be sold, as PAIDUP_OFFERED_PRICES is not set"
-    return Result(NAME, Verdict.OK, saw)
+    return Result(NAME, Verdict.OK, saw, details=unmarked)

@@ -20,7 +20,8 @@ async def check_renewals(configuration: Configuration, primer: Primer | None, se
     if why := configuration.lacks("renewals", "read_only", "dunning_waits_days", "dunning_cancels"):
         return Result(NAME, Verdict.SKIPPED, why)
     if not settings.renewals:
-        return Result(NAME, Verdict.OK, "Off: paidup charges no renewals")
+        advice = "Unless something else charges them, subscribers stop paying. Set PAIDUP_RENEWALS=true."
+        return Result(NAME, Verdict.NOTE, "Off: paidup charges no renewals", advice)
     if settings.read_only:
         return Result(NAME, Verdict.NOTE, "On, but nobody is charged while PAIDUP_READ_ONLY is set")
     if primer is None:

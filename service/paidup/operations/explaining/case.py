@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from paidup.entitlements.model import CreditStatus
 from paidup.findings.browsing import StoredFinding
-from paidup.operations.audit import AuditEntry
+from paidup.infra.audit import AuditEntry
 from paidup.operations.collecting import ListedCharge, ListedCheckout
 from paidup.operations.renewals.prospects import Prospect
 from paidup.providers.chargebee.records import CreditNote

@@ -11,11 +11,12 @@ from paidup.customers import repository as customers
 from paidup.entitlements.model import CreditStatus, Terms
 from paidup.findings import browsing
 from paidup.findings.browsing import StoredFinding
+from paidup.infra import audit
+from paidup.infra.audit import AuditEntry
 from paidup.infra.database import Sql
 from paidup.invoices.sync import SOURCE_KIND
-from paidup.operations import audit, collecting, triage
+from paidup.operations import collecting, triage
 from paidup.operations.attaching import DETACH
-from paidup.operations.audit import AuditEntry
 from paidup.operations.collecting import ListedCheckout
 from paidup.operations.explaining.case import Fate, Kind, Posting, Reading, Records, Webhook, Work, Worth
 from paidup.payments.kinds import ACTIVATE_SUBSCRIPTION, ADVANCE_PAYMENT, COLLECT_INVOICE

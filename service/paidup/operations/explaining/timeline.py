@@ -6,10 +6,10 @@ from datetime import datetime, timedelta
 
 from paidup.entitlements.model import ReversalKind
 from paidup.findings.browsing import FindingState
+from paidup.infra.audit import AuditEntry
 from paidup.infra.clock import from_unix
 from paidup.invoices.model import became_paid_at
 from paidup.operations.attaching import ATTACH
-from paidup.operations.audit import AuditEntry
 from paidup.operations.collecting import ListedCharge, ListedCheckout
 from paidup.operations.explaining.case import Case, Posting, Records, Work
 from paidup.payments.activation import is_parked

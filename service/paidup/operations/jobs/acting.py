@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from enum import StrEnum
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError
 from paidup.jobs import letters, queues
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.jobs import listing, stakes
 from paidup.operations.jobs.listing import Filter, JobState, ListedJob
 from paidup.operations.jobs.meanings import MEANINGS, Requeue

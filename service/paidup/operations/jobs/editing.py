@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError
 from paidup.infra.limits import id_problem
 from paidup.invoices import mirror
 from paidup.jobs import letters
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.jobs import listing, stakes
 from paidup.operations.jobs.acting import EDIT, as_it_was
 from paidup.operations.jobs.listing import JobState, ListedJob

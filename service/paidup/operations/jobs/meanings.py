@@ -36,6 +36,7 @@ MEANINGS = {
         Meaning(
             kinds.ADVANCE_PAYMENT, "Records a payment, grants its credits and starts its plan", "payment"
         ),
+        Meaning(kinds.CLOSE_CHECKOUT, "Closes the Primer session of a checkout that is paid or replaced"),
         Meaning(kinds.COLLECT_INVOICE, "Finds an invoice's payments, and credits it if paid", "invoice"),
         Meaning(kinds.ACTIVATE_SUBSCRIPTION, "Starts a subscription that is paid but parked", "subscription"),
         Meaning(SETTLE_RETURNS, "Records an invoice's refunds and chargebacks in Chargebee", "invoice"),

@@ -4,13 +4,13 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError
 from paidup.jobs import queues
 from paidup.jobs.queues import MAX_TIMEOUT_SECONDS, MAX_WORKERS, QueueSettings
 from paidup.jobs.store import Queue
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 
 WHILE_PAUSED = {
     Queue.PAYMENTS: "Webhooks are stored, but earn no credits unless the frontend submits the payment.",

@@ -10,6 +10,8 @@ from paidup.operations.renewals.unpaid import DUE_AT
 from paidup.renewals import store
 from paidup.renewals.charges import RESEND_AFTER
 
+# Time for whatever else charges renewals to do so.
+UNCOLLECTED_AFTER = timedelta(days=1)
 # Since when each has waited for the service: to be charged, to be looked at once approved, or to be seen.
 _WAITING_SINCE = f"""
     SELECT min(since) FROM (
@@ -32,6 +34,8 @@ class Collecting:
     unknown_charges: int
     checkouts_in_an_hour: int
     checkout_declines_in_an_hour: int
+    # A day overdue, and not charged because renewals are off.
+    uncollected_renewals: int
 
 
 async def read(sql: Sql, now: datetime, *, read_only: bool) -> Collecting:
@@ -47,15 +51,23 @@ async def read(sql: Sql, now: datetime, *, read_only: bool) -> Collecting:
     on_since = None if read_only else await store.on_since(sql)
     since = on_since and await sql.fetchval(_WAITING_SINCE, on_since)
     # Every charge is unknown while its first request is on its way.
-    [(unknown, checkouts, declines)] = await sql.fetch(
+    [(unknown, checkouts, declines, uncollected)] = await sql.fetch(
         """SELECT (SELECT count(*) FROM charges WHERE state = 'unknown' AND created_at < $1),
                   (SELECT count(*) FROM checkouts WHERE created_at > $2),
                   (SELECT count(*) FROM payments
                    WHERE received_at > $2 AND state = 'declined' AND paid_at IS NULL
-                     AND starts_with(order_id, $3))""",
-        *(now - RESEND_AFTER, now - timedelta(hours=1), CHECKOUT_PREFIX),
+                     AND starts_with(order_id, $3)),
+                  (SELECT count(*) FROM renewals WHERE status = 'off' AND due_at < $4)""",
+        *(now - RESEND_AFTER, now - timedelta(hours=1), CHECKOUT_PREFIX, now - UNCOLLECTED_AFTER),
     )
     waited = max(0, (now - since).total_seconds()) if since else 0
     return Collecting(
-        on_since is not None, dict(statuses), dict(overdue), waited, unknown, checkouts, declines
+        on_since is not None,
+        dict(statuses),
+        dict(overdue),
+        waited,
+        unknown,
+        checkouts,
+        declines,
+        0 if read_only else uncollected,
     )

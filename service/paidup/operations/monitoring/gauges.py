@@ -68,6 +68,7 @@ def _of_collecting(it: Collecting) -> dict[Gauge, list[Observation]]:
             for currency, amount in it.overdue.items()
             if currencies.is_supported(currency)
         ],
+        Gauge.UNCOLLECTED: [Observation(it.uncollected_renewals)],
         Gauge.OLDEST_UNCHARGED: [Observation(it.oldest_uncharged_seconds)],
         Gauge.UNKNOWN_CHARGES: [Observation(it.unknown_charges)],
         Gauge.CHECKOUT_DECLINES: [Observation(it.checkout_declines_in_an_hour)],

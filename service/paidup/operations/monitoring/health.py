@@ -126,6 +126,13 @@ def of_provider(name: str, conditions: Sequence[Condition]) -> Check:
     return worst(checks)
 
 
+def of_checkouts(activity: Counter[str]) -> Check:
+    if refused := activity["checkout.over_budget"]:
+        words = f"{refused} refused in {WEBHOOK_MINUTES} minutes, as Chargebee's request budget was spent"
+        return Check("checkouts", Status.DEGRADED, words)
+    return Check("checkouts", Status.HEALTHY, "the request budget has room for them")
+
+
 def of_webhooks(activity: Counter[str], was_last_rejected: bool) -> Check:
     """Never unhealthy, or a stranger could make it so."""
     stored, wrong_secret, wrong_time = (activity[f"webhook.{it}"] for it in ("stored", "signature", "clock"))

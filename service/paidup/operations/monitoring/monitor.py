@@ -63,7 +63,9 @@ class Overview:
     @property
     def is_well(self) -> bool:
         is_clear = self.backlog is not None and not (
-            self.backlog.is_anyone_waiting or self.backlog.dead_letters
+            self.backlog.is_anyone_waiting
+            or self.backlog.dead_letters
+            or self.backlog.collecting.uncollected_renewals
         )
         return is_clear and self.vitals.status is Status.HEALTHY
 
@@ -82,6 +84,9 @@ class Overview:
             parts.append(f"{count} no credits until a person acts.")
         if stuck := self.backlog.stuck_payments:
             parts.append(f"{'1 payment is' if stuck == 1 else f'{stuck:,} payments are'} stuck at Primer.")
+        if unpaid := self.backlog.collecting.uncollected_renewals:
+            count = "1 renewal is" if unpaid == 1 else f"{unpaid:,} renewals are"
+            parts.append(f"{count} overdue, and paidup charges none while PAIDUP_RENEWALS is off.")
         if parts:
             return " ".join(parts)
         if self.is_well:
@@ -156,9 +161,9 @@ class Monitor:
 
         if stored is None or stored.round_trip_seconds is None:
             postgres = Check("postgres", Status.UNHEALTHY, "not answering")
-            workers, lag, poller, periodic, webhooks = (
+            workers, lag, poller, periodic, webhooks, checkouts = (
                 Check(name, Status.UNHEALTHY, "unknown without Postgres")
-                for name in ("workers", "queue_lag", "poller", "periodic_jobs", "webhooks")
+                for name in ("workers", "queue_lag", "poller", "periodic_jobs", "webhooks", "checkouts")
             )
         else:
             status = Status.DEGRADED if stored.round_trip_seconds > SLOW_POSTGRES_SECONDS else Status.HEALTHY
@@ -167,8 +172,9 @@ class Monitor:
             poller = health.of_poller(stored.poller_lag_seconds, self._poll_interval_seconds)
             webhooks = health.of_webhooks(stored.activity, stored.was_last_webhook_rejected)
             periodic = health.of_periodic_jobs(stored.failing_periodic_jobs)
+            checkouts = health.of_checkouts(stored.activity)
         # Causes before their effects, as the runbooks start from the first that is not healthy.
-        return [postgres, redis, workers, *providers, lag, poller, periodic, webhooks]
+        return [postgres, redis, workers, *providers, lag, poller, periodic, webhooks, checkouts]
 
 
 async def _or_none(reading: Awaitable[T]) -> T | None:

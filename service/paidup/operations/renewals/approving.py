@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError, printable
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.renewals.prospects import APPROVABLE, Prospect
 from paidup.operations.renewals.saved_methods import SavedMethods
 from paidup.operations.renewals.survey import MAX_LISTED, Survey, Wanted

@@ -5,11 +5,11 @@ from datetime import datetime
 
 from paidup.findings import store as findings
 from paidup.findings.kinds import FindingKind
+from paidup.infra import audit
+from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError, printable
-from paidup.operations import audit
-from paidup.operations.audit import Operator
 from paidup.operations.renewals.prospects import Standing, standing_of
 from paidup.operations.renewals.survey import Survey
 from paidup.payments import attempts

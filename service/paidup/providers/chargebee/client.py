@@ -69,6 +69,7 @@ class Chargebee:
         self, settings: Settings, budget: Gate, clock: Clock, telemetry: Telemetry | None = None
     ) -> None:
         credentials = base64.b64encode(f"{settings.chargebee_api_key.get_secret_value()}:".encode()).decode()
+        self._cancel_reason = settings.chargebee_cancel_reason
         self.transport = Transport(
             "Chargebee",
             settings.chargebee_base_url,
@@ -211,16 +212,21 @@ class Chargebee:
             path_of("transactions", transaction_id, "delete_offline_transaction"), parameters, key
         )
 
-    async def create_customer_if_absent(self, user_id: str) -> None:
+    async def create_customer_if_absent(self, user_id: str) -> bool:
+        """True if it was absent."""
         try:
             await self.transport.post("/customers", {"id": user_id, "auto_collection": "off"})
         except Rejected as rejection:
             if rejection.code != "duplicate_entry":
                 raise
+            return False
+        return True
 
-    async def estimate_subscription(self, user_id: str, price_id: str, quantity: int) -> Estimate | None:
+    async def estimate_subscription(
+        self, user_id: str, price_id: str, quantity: int, *, aligns_later: bool = False
+    ) -> Estimate | None:
         path = path_of("customers", user_id, "create_subscription_for_items_estimate")
-        form = forms.subscription_estimate(price_id, quantity)
+        form = forms.subscription_estimate(price_id, quantity, aligns_later=aligns_later)
         return reading.read_estimate(await self.transport.post(path, form))
 
     async def estimate_charge(
@@ -236,8 +242,25 @@ class Chargebee:
         return await self._write("/invoices/create_for_charge_items_and_charges", parameters, key)
 
     async def cancel_subscription(self, subscription_id: str, *, at_once: bool) -> Snapshots:
-        form = forms.CANCEL_AT_ONCE if at_once else forms.CANCEL_WITH_THE_TERM
-        return await self._change(path_of("subscriptions", subscription_id, "cancel_for_items"), form)
+        """Only a refusal shows that the site demands a reason, or that the subscription has a contract."""
+        path = path_of("subscriptions", subscription_id, "cancel_for_items")
+        form = dict(forms.CANCEL_AT_ONCE if at_once else forms.CANCEL_WITH_THE_TERM)
+        if self._cancel_reason:
+            form["cancel_reason_code"] = self._cancel_reason
+        # A contract is never broken off: that can raise a fee.
+        if_demanded = {"cancel_reason_code": forms.FALLBACK_REASON}
+        if not at_once:
+            if_demanded["contract_term_cancel_option"] = "end_of_contract_term"
+        while True:
+            try:
+                return await self._change(path, form)
+            except Rejected as rejection:
+                name = rejection.parameter
+                if name in form or name not in if_demanded:
+                    raise
+                form[name] = if_demanded[name]
+                if name == "contract_term_cancel_option":
+                    del form["cancel_option"]
 
     async def remove_scheduled_cancellation(self, subscription_id: str, cycles: int | None) -> Snapshots:
         """`cycles` follow the present term. Without it, the plan's own count applies."""

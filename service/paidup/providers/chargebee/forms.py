@@ -16,8 +16,15 @@ CANCEL_AT_ONCE = {
 }
 
 
-def subscription(checkout_id: str, price_id: str, quantity: int) -> Parameters:
+# For a site that demands a reason code, where none is set. Chargebee's own lists have it.
+FALLBACK_REASON = "Other"
+# Under calendar billing the first term is then whole, and costs what was quoted.
+_WHOLE_FIRST_TERM = {"billing_alignment_mode": "delayed"}
+
+
+def subscription(checkout_id: str, price_id: str, quantity: int, *, aligns_later: bool = False) -> Parameters:
     return {
+        **(_WHOLE_FIRST_TERM if aligns_later else {}),
         "id": checkout_id,
         "auto_collection": "off",
         "invoice_immediately": "true",
@@ -36,8 +43,9 @@ def charge(checkout_id: str, user_id: str, price_id: str, quantity: int, currenc
     }
 
 
-def subscription_estimate(price_id: str, quantity: int) -> Parameters:
+def subscription_estimate(price_id: str, quantity: int, *, aligns_later: bool = False) -> Parameters:
     return {
+        **(_WHOLE_FIRST_TERM if aligns_later else {}),
         "invoice_immediately": "true",
         "subscription[trial_end]": 0,
         **_item("subscription_items", price_id, quantity),
@@ -83,8 +91,9 @@ def refund(
         "transaction[date]": date,
         "comment": "Returned at Primer; recorded by paidup.",
     }
-    if isinstance(on, Invoice) and is_chargeback:
+    if reason_code:
+        name = "credit_note[create_reason_code]" if isinstance(on, Invoice) else "refund_reason_code"
+        parameters[name] = reason_code
+    elif isinstance(on, Invoice) and is_chargeback:  # Deprecated, and perhaps refused beside the other.
         parameters["credit_note[reason_code]"] = "chargeback"
-    if isinstance(on, Invoice) and reason_code:
-        parameters["credit_note[create_reason_code]"] = reason_code
     return parameters

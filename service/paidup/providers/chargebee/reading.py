@@ -28,7 +28,7 @@ from paidup.providers.chargebee.records import (
 from paidup.providers.errors import Unreadable
 from paidup.providers.wire import MAX_AMOUNT, Word, decode
 
-METADATA_KEYS = ("credits", "credits_expire", "credits_interval")
+METADATA_KEYS = ("credits", "credits_expire", "credits_interval", "for_sale")
 T = TypeVar("T", bound=Record)
 _Parts = dict[str, Raw]
 _NULL = Raw(b"null")

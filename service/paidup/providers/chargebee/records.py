@@ -325,6 +325,17 @@ class Transaction(Resource, frozen=True, kw_only=True):
         return [text.strip() for text in (self.reference_number, self.id_at_gateway) if text and text.strip()]
 
 
+_NO_TAX_DUE = ("", "tax_not_configured", "customer_exempt", "product_exempt", "zero_value_item")
+
+
+class EstimateLine(Record, frozen=True, kw_only=True):
+    entity_id: Id | None = None
+    date_from: UnixTime = 0
+    date_to: UnixTime = 0
+    is_taxed: bool = False
+    tax_exempt_reason: Word = ""
+
+
 class Estimate(Record, frozen=True, kw_only=True):
     """Of an invoice that has not been raised."""
 
@@ -332,6 +343,16 @@ class Estimate(Record, frozen=True, kw_only=True):
 
     currency_code: Word
     amount_due: Payable
+    line_items: tuple[EstimateLine, ...] = ()
+
+    @property
+    def may_lack_tax(self) -> bool:
+        """The site taxes, and a line is untaxed for a reason that a missing address could be behind."""
+        return any(not it.is_taxed and it.tax_exempt_reason not in _NO_TAX_DUE for it in self.line_items)
+
+
+class Address(Record, frozen=True, kw_only=True):
+    country: Word = ""
 
 
 class Customer(Resource, frozen=True, kw_only=True):
@@ -340,6 +361,31 @@ class Customer(Resource, frozen=True, kw_only=True):
     ORDER = "created_at"
 
     auto_collection: Word = ""
+
+
+class Buyer(Customer, frozen=True, kw_only=True):
+    """A customer, with what bears on a price. Never stored."""
+
+    billing_address: Address | None = None
+    taxability: Word = "taxable"
+    promotional_credits: int = 0
+    refundable_credits: int = 0
+    excess_payments: int = 0
+    unbilled_charges: int = 0
+
+    @property
+    def has_country(self) -> bool:
+        return bool(self.billing_address and self.billing_address.country)
+
+    @property
+    def is_like_new(self) -> bool:
+        balances = (
+            self.promotional_credits,
+            self.refundable_credits,
+            self.excess_payments,
+            self.unbilled_charges,
+        )
+        return not (any(balances) or self.has_country) and self.taxability == "taxable"
 
 
 R = TypeVar("R", bound=Resource)

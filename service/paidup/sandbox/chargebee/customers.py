@@ -8,19 +8,23 @@ from paidup.sandbox.wire import Json, without_none
 def create_customer(site: Site, params: Params) -> Json:
     customer_id = params.text("id", 50) or site.random_id("cus")
     site.require_unused("customer", customer_id)
-    fields = {
-        "id": customer_id,
-        "auto_collection": "on",
-        "net_term_days": 0,
-        "allow_direct_debit": False,
-        "taxability": "taxable",
-        "card_status": "no_card",
-        "created_at": site.now,
-        "promotional_credits": 0,
-        "refundable_credits": 0,
-        "excess_payments": 0,
-        "unbilled_charges": 0,
-    } | _editable_fields(params)
+    fields = (
+        {
+            "id": customer_id,
+            "auto_collection": "on",
+            "net_term_days": 0,
+            "allow_direct_debit": False,
+            "taxability": "taxable",
+            "card_status": "no_card",
+            "created_at": site.now,
+            "promotional_credits": 0,
+            "refundable_credits": 0,
+            "excess_payments": 0,
+            "unbilled_charges": 0,
+        }
+        | _editable_fields(params)
+        | without_none({"billing_address": _address(params)})
+    )
     site.announce("customer_created", customer=customer_id)
     return {"customer": site.create("customer", fields)}
 
@@ -29,6 +33,19 @@ def update_customer(site: Site, params: Params, customer_id: str) -> Json:
     customer = site.update("customer", customer_id, **_editable_fields(params))
     site.announce("customer_changed", customer=customer_id)
     return {"customer": customer}
+
+
+def update_billing_info(site: Site, params: Params, customer_id: str) -> Json:
+    """What is left out is erased."""
+    customer = site.update("customer", customer_id, billing_address=_address(params))
+    site.announce("customer_changed", customer=customer_id)
+    return {"customer": customer}
+
+
+def _address(params: Params) -> Json | None:
+    names = ("line1", "city", "zip", "state_code", "country")
+    given = without_none({name: params.text(f"billing_address[{name}]", 150) for name in names})
+    return given | {"object": "billing_address", "validation_status": "not_validated"} if given else None
 
 
 def delete_customer(site: Site, params: Params, customer_id: str) -> Json:

@@ -20,6 +20,8 @@ def estimate_subscription(site: Site, params: Params, customer_id: str | None = 
     count = params.integer("terms_to_charge", 1, MAX_TERMS_TO_CHARGE) or 1
     boundaries = terms.boundaries_from(start, subscription, start, count)
     lines = terms.term_lines(site, subscription, boundaries)
+    if status == "active" and (end := terms.aligned_end(site, params, subscription, start)):
+        boundaries, lines = [start, end], terms.lines_until_aligned(site, subscription, start, end)
     currency, starts_now = subscription["currency_code"], start <= site.now
     preview = {
         "object": "subscription_estimate",

@@ -49,7 +49,7 @@ def read_filters(params: Params, known: Mapping[str, Operators], include_boundar
             continue
         name, comparison = match.groups()
         if comparison in RANGE_OPERATORS:
-            lowest, highest = _range(params, param, comparison, include_boundary)
+            lowest, highest = _range(params, param, comparison, include_boundary, is_time=known[name] is TIME)
             old_lowest, old_highest = filters.ranges.get(name, (lowest, highest))
             filters.ranges[name] = (max(lowest, old_lowest), min(highest, old_highest))
         elif comparison in ("is", "in"):
@@ -62,11 +62,15 @@ def read_filters(params: Params, known: Mapping[str, Operators], include_boundar
     return filters
 
 
-def _range(params: Params, param: str, comparison: str, include_boundary: bool) -> tuple[int, int]:
+def _range(
+    params: Params, param: str, comparison: str, include_boundary: bool, *, is_time: bool
+) -> tuple[int, int]:
     if comparison == "between":
         ends = params.array(param)
         if len(ends) != 2 or not all(map(WHOLE_NUMBER.fullmatch, ends)):
             raise wrong_value(param, "must be an array of two whole numbers")
+        if is_time and any(len(end) != 10 for end in ends):
+            raise wrong_value(param, "must be an array of two times of ten digits")
         return int(ends[0]), int(ends[1])
     value = params.integer(param)
     if value is None:

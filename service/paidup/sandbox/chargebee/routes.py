@@ -29,6 +29,7 @@ WRITES: dict[str, Callable[..., Json]] = {
     "customers": customers.create_customer,
     "customers/merge": ownership.merge_customers,
     "customers/{id}": customers.update_customer,
+    "customers/{id}/update_billing_info": customers.update_billing_info,
     "customers/{id}/delete": customers.delete_customer,
     "customers/{id}/subscription_for_items": subscriptions.create_subscription,
     "customers/{id}/create_subscription_for_items_estimate": estimates.estimate_subscription,

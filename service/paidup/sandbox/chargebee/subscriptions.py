@@ -47,7 +47,10 @@ def create_subscription(site: Site, params: Params, customer_id: str) -> Json:
     site.create("subscription", fields)
 
     subjects: Subjects = {}
-    if start <= site.now:
+    if start <= site.now and not trial_end and (end := terms.aligned_end(site, params, fields, start)):
+        lifecycle.open_first_term(site, subscription_id, start)
+        subjects = {"invoice": terms.bill_until_aligned(site, subscription_id, end)}
+    elif start <= site.now:
         subjects = lifecycle.begin(site, subscription_id, start, trial_end, terms_to_charge or 1)
     elif asks_for_invoice and not trial_end and site.switches.invoice_future_on_create:
         subjects = {"invoice": bill_in_advance(site, subscription_id, terms_to_charge or 1)}
@@ -89,6 +92,8 @@ def cancel_subscription(site: Site, params: Params, subscription_id: str) -> Jso
     receivables = params.choice("account_receivables_handling", RECEIVABLES_OPTIONS)
     if subscription["status"] in ("cancelled", "transferred"):
         raise invalid_state(f"The subscription is already {subscription['status']}.")
+    if params.text("cancel_reason_code", 100) is None and site.switches.require_cancel_reason:
+        raise wrong_value("cancel_reason_code", "cannot be blank")
     cancel_at = _cancellation_time(site, params, subscription)
     if cancel_at > site.now:
         lifecycle.schedule_cancellation(site, subscription_id, cancel_at)
@@ -127,6 +132,11 @@ def remove_scheduled_cancellation(site: Site, params: Params, subscription_id: s
 
 
 def _cancellation_time(site: Site, params: Params, subscription: Json) -> int:
+    if contract := subscription.get("contract_term"):
+        name = "contract_term_cancel_option"
+        if (ending := params.choice(name, ("terminate_immediately", "end_of_contract_term"))) is None:
+            raise wrong_value(name, "cannot be blank")
+        return site.now if ending == "terminate_immediately" else int(contract["contract_end"])
     option = params.choice("cancel_option", CANCEL_OPTIONS)
     option = option or ("end_of_term" if params.flag("end_of_term") else "immediately")
     if option == "immediately" or subscription["status"] == "future":

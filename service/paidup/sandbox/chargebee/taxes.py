@@ -9,12 +9,14 @@ WHOLE = 1_000_000  # A hundred percent. Rates have up to four decimals.
 
 
 def with_tax(site: Site, customer_id: str | None, lines: list[Json]) -> list[Json]:
-    account = site.accounts.get(customer_id or "")
+    """Without a country, a customer is not taxed, and no error says so."""
+    account, customer = site.accounts.get(customer_id or ""), site.find("customer", customer_id) or {}
     rate = (
         site.switches.tax_percent if account is None or account.tax_percent is None else account.tax_percent
     )
-    if not rate:
-        return lines
+    if not (rate and customer.get("billing_address", {}).get("country")):
+        reason = "region_non_taxable" if rate or site.switches.tax_percent else "tax_not_configured"
+        return [line | {"tax_exempt_reason": reason} for line in lines]
     return [
         line | {"is_taxed": True, "tax_rate": rate, "tax_amount": _tax_on(line["amount"], rate)}
         for line in lines

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from itertools import pairwise
 
 from paidup.sandbox.chargebee.credit_notes import credit_back
 from paidup.sandbox.chargebee.invoices import raise_invoice
 from paidup.sandbox.chargebee.lines import new_line, prorate
+from paidup.sandbox.chargebee.params import Params
 from paidup.sandbox.chargebee.periods import add_periods
 from paidup.sandbox.chargebee.site import BilledLine, Site
 from paidup.sandbox.clock import DAY_SECONDS
@@ -39,6 +41,35 @@ def bill_terms(site: Site, subscription_id: str, start: int, terms: int = 1) -> 
     lines = term_lines(site, subscription, boundaries)
     set_next_billing(site, subscription, boundaries[-1])
     return _bill(site, subscription, lines, in_advance=start > site.now or terms > 1)
+
+
+def aligned_end(site: Site, params: Params, subscription: Json, start: int) -> int | None:
+    """Where calendar billing cuts a monthly plan's first term short."""
+    day = site.switches.calendar_billing_day
+    is_delayed = params.choice("billing_alignment_mode", ("immediate", "delayed")) == "delayed"
+    if (
+        not day
+        or is_delayed
+        or (subscription["billing_period"], subscription["billing_period_unit"]) != (1, "month")
+    ):
+        return None
+    end = int(datetime.fromtimestamp(start, UTC).replace(day=day, hour=0, minute=0, second=0).timestamp())
+    return end if end > start else add_periods(end, 1, "month")
+
+
+def lines_until_aligned(site: Site, subscription: Json, start: int, end: int) -> list[Json]:
+    whole = end - add_periods(end, -1, "month")
+    return [
+        _item_line(site, item, prorate(item["amount"], end - start, whole), start, end)
+        for item in subscription["subscription_items"]
+    ]
+
+
+def bill_until_aligned(site: Site, subscription_id: str, end: int) -> str:
+    site.schedules[subscription_id].anchor = end
+    subscription = site.update("subscription", subscription_id, current_term_end=end, next_billing_at=end)
+    lines = lines_until_aligned(site, subscription, subscription["current_term_start"], end)
+    return _bill(site, subscription, lines, in_advance=False)
 
 
 def set_next_billing(site: Site, subscription: Json, at: int) -> None:

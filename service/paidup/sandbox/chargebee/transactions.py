@@ -71,6 +71,8 @@ def record_note_refund(site: Site, params: Params, note_id: str) -> Json:
         raise invalid_state(f"The credit note is {note['status']}.")
     invoice = site.find("invoice", note.get("reference_invoice_id"))
     fields = _refund_fields(site, params, invoice or note, note["amount_available"])
+    if params.text("refund_reason_code", 100) is None and site.switches.require_refund_reason:
+        raise wrong_value("refund_reason_code", "cannot be blank")
     if chosen_id := params.text("transaction[id]", 40):
         site.require_unused("transaction", chosen_id, "transaction[id]")
         fields["id"] = chosen_id

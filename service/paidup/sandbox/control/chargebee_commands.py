@@ -22,6 +22,7 @@ from paidup.sandbox.world import World
 PARKED_DAYS = 365
 MAX_PURCHASES_PER_CALL = 10_000
 PURCHASES_BETWEEN_YIELDS = 100
+_TAXED_ADDRESS = {"billing_address[country]": "DE"}
 
 Cycles = Annotated[int, Meta(ge=1, le=catalog.MAX_BILLING_CYCLES)]
 
@@ -46,11 +47,14 @@ class CreatePrice(Command):
     pricing_model: Literal["per_unit", "flat_fee"] = "per_unit"
     trial_days: Annotated[int, Meta(ge=0, le=catalog.MAX_TRIAL_PERIOD)] | None = None
     billing_cycles: Cycles | None = None
+    for_sale: bool = True
 
     async def run(self, world: World) -> Json:
         metadata = self.metadata
         if metadata is None and self.credits is not None:
             metadata = {"credits": self.credits}
+        if self.for_sale and (metadata or self.item_metadata):
+            metadata = {**(metadata or {}), "for_sale": True}
         with as_staff(world) as site:
             site.require_unused("item_price", self.price_id)
             fields = {
@@ -107,6 +111,7 @@ class SetCustomerTax(Command):
     async def run(self, world: World) -> None:
         with as_staff(world) as site:
             _ensure_customer(site, self.customer_id)
+            customers.update_billing_info(site, Params.of(_TAXED_ADDRESS), self.customer_id)
             site.accounts[self.customer_id].tax_percent = self.percent
 
 
@@ -263,9 +268,10 @@ def _ensure_customer(site: Site, customer_id: str) -> None:
 
 
 def _create_customer(site: Site, customer_id: str) -> object:
-    return customers.create_customer(site, Params.of({"id": customer_id, "auto_collection": "off"}))[
-        "customer"
-    ]
+    fields = {"id": customer_id, "auto_collection": "off"}
+    if site.switches.tax_percent:
+        fields |= _TAXED_ADDRESS
+    return customers.create_customer(site, Params.of(fields))["customer"]
 
 
 def _sell_charge(site: Site, customer_id: str, price_id: str, quantity: int) -> Json:

@@ -45,9 +45,11 @@ class SandboxControl:
         pricing_model: str = "per_unit",
         trial_days: int | None = None,
         billing_cycles: int | None = None,
+        for_sale: bool = True,
     ) -> Json:
         return await self._object(
             "create_price",
+            for_sale=for_sale,
             price_id=price_id,
             price=price,
             credits=credits,

@@ -47,7 +47,7 @@ class PrimerApi:
         self._switches = switches
         self._payments = payments
         self._vault = vault
-        self.sessions = Sessions(clock)
+        self.sessions = Sessions(clock, switches)
         self.outcomes = PlannedOutcomes()
         self._notifications = notifications
         self._api_key = api_key

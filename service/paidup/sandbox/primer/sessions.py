@@ -8,13 +8,15 @@ from paidup.sandbox.clock import DAY_SECONDS, Clock
 from paidup.sandbox.primer.errors import PrimerError, invalid_request
 from paidup.sandbox.primer.requests import ClientSession, SessionUpdate, read_body
 from paidup.sandbox.primer.times import timestamp
+from paidup.sandbox.switches import Switches
 from paidup.sandbox.wire import Json
 
 LIFETIME_MICROSECONDS = DAY_SECONDS * 1_000_000
 
 
 class Sessions:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, switches: Switches) -> None:
+        self._switches = switches
         self._clock = clock
         self._sessions: dict[str, tuple[int, ClientSession]] = {}  # By token, with the time of expiry.
 
@@ -29,7 +31,8 @@ class Sessions:
     def update(self, body: bytes) -> Json:
         """Only the fields that are given change, and a null clears one."""
         token = read_body(body, SessionUpdate).client_token
-        changes: Json = msgspec.json.decode(body)
+        is_applied = self._switches.session_updates == "apply"
+        changes: Json = msgspec.json.decode(body) if is_applied else {"clientToken": token}
         expires_at, session = self._live(token)
         fields: Json = msgspec.to_builtins(session) | changes
         del fields["clientToken"]

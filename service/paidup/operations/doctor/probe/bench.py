@@ -93,6 +93,14 @@ class Bench:
             "item_prices", self.price_id, {**nothing, **monthly, **self._currency, "item_id": name}
         )
 
+    async def top_up_price(self) -> str:
+        name = f"{self.name}-top-up"
+        nothing = {"name": name, "metadata": '{"credits":0}'}
+        await self._make("items", name, {**nothing, "type": "charge", "item_family_id": self.name})
+        once: Parameters = {"pricing_model": "flat_fee", "price": PRICE, "item_id": name}
+        await self._make("item_prices", f"{name}-once", {**nothing, **once, **self._currency})
+        return f"{name}-once"
+
     @property
     def price_id(self) -> str:
         return f"{self.name}-monthly"

@@ -12,6 +12,7 @@ from paidup.providers.transport import path_of
 
 ADVANCE, START = "advance invoice", "early start"
 _INSTEAD = "create subscriptions that start at once instead of parking them, and cancel the unpaid ones."
+_UNDOCUMENTED = "Chargebee does not promise this, and a live site may refuse it. Do not build on it."
 
 
 async def parked_checkout(bench: Bench) -> AsyncIterator[Result]:
@@ -21,15 +22,10 @@ async def parked_checkout(bench: Bench) -> AsyncIterator[Result]:
     try:
         reply = await bench.post(path, {"terms_to_charge": 1, "invoice_immediately": "true"})
     except Rejected as refusal:
-        fix = f"Parking cannot work on this site: {_INSTEAD}"
-        if refusal.code == "configuration_incompatible":
-            fix = (
-                "Parking needs Advance Invoicing on and Multi-Frequency Billing off in Chargebee's settings."
-            )
-        yield Result(ADVANCE, Verdict.FAULT, f"Refused for a future subscription: {refusal}", fix)
-        yield Result(START, Verdict.SKIPPED, "Needs an advance invoice")
+        advice = f"As Chargebee documents. With a checkout of your own, {_INSTEAD}"
+        yield Result(ADVANCE, Verdict.NOTE, f"Refused for a future subscription: {refusal}", advice)
         return
-    yield Result(ADVANCE, Verdict.OK, "A future subscription can be invoiced", "Parking depends on this.")
+    yield Result(ADVANCE, Verdict.OK, "A future subscription can be invoiced", _UNDOCUMENTED)
     advance = read_wrapped(reply, Invoice)
     await bench.post(*bench.payment(advance))
     yield await _start(bench, subscription, advance)

@@ -52,9 +52,12 @@ async def references_and_dates(bench: Bench) -> AsyncIterator[Result]:
 async def refunding(bench: Bench, settings: Settings) -> AsyncIterator[Result]:
     name, invoice = "recording a refund", await bench.invoice("refund")
     paid = read_wrapped(await bench.post(*bench.payment(invoice)), Invoice)
-    date, reason = max(to_unix(bench.now), paid.date), settings.chargebee_refund_reason
-    form = forms.refund(paid, f"{paid.customer_id}-b", paid.total or 0, date, False, reason)
-    if refusal := await bench.refusal_of(path_of("invoices", paid.id, "record_refund"), form):
+    date, configured = max(to_unix(bench.now), paid.date), settings.chargebee_refund_reason
+    for reason in [configured] if configured else [None, forms.FALLBACK_REASON]:
+        form = forms.refund(paid, f"{paid.customer_id}-b", paid.total or 0, date, False, reason)
+        if not (refusal := await bench.refusal_of(path_of("invoices", paid.id, "record_refund"), form)):
+            break
+    if refusal:
         fix = (
             "Each refund would take the credits back but leave a finding. If the site demands a reason, set "
             "PAIDUP_CHARGEBEE_REFUND_REASON to one of its credit note reason codes, spelt exactly."

@@ -37,6 +37,7 @@ async def probe(chargebee: Chargebee, primer: Primer, settings: Settings) -> lis
                     "key in flight": idempotency.key_in_flight(bench),
                     "time filters": events.time_filters(bench),
                     "plan checkout": selling.plan_checkout(bench, chargebee),
+                    selling.TOP_UP: selling.top_up_estimate(bench, chargebee),
                 }
             )
         finally:

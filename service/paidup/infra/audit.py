@@ -59,7 +59,9 @@ async def latest(
         f"SELECT * FROM audit_log WHERE true{conditions} ORDER BY id DESC LIMIT $1", limit, *wanted.values()
     )
     return [
-        AuditEntry(**{**row, **{name: msgspec.json.decode(row[name]) for name in ("before", "after")}})
+        msgspec.convert(
+            {**row, **{it: msgspec.json.decode(row[it]) for it in ("before", "after")}}, AuditEntry
+        )
         for row in rows
     ]
 

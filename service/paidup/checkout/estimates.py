@@ -1,0 +1,102 @@
+"""Asks Chargebee what a product costs a user, in as few requests as that takes."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from paidup.checkout import store
+from paidup.checkout.catalog import Product
+from paidup.checkout.errors import NotPossible, Reason
+from paidup.entitlements.periods import UNITS, periods_covered
+from paidup.infra.clock import Clock
+from paidup.infra.database import Database
+from paidup.invoices import mirror
+from paidup.providers.chargebee.client import Chargebee
+from paidup.providers.chargebee.records import Buyer, Estimate
+from paidup.providers.errors import Rejected
+
+# Every customer with no address and no balance pays the same, so they share an estimate for this long.
+SHARED_FOR = timedelta(minutes=1)
+
+
+@dataclass(frozen=True)
+class Price:
+    # None if no invoice would be raised at once.
+    estimate: Estimate | None
+    # The site has calendar billing, which is to begin after a whole first term.
+    aligns_later: bool = False
+
+
+class Estimates:
+    def __init__(self, database: Database, chargebee: Chargebee, clock: Clock) -> None:
+        self._database = database
+        self._chargebee = chargebee
+        self._clock = clock
+        self._shared: dict[tuple[Product, int], tuple[datetime, Price]] = {}
+        # Some sites make the customer at sign-up. The last first-time buyer shows which request to try.
+        self._customers_are_made_earlier = False
+
+    async def price(self, user_id: str, product: Product, quantity: int) -> Price:
+        """Makes the customer, if there is none."""
+        buyer = None
+        if await mirror.knows_user(self._database, user_id) or await store.has_any(self._database, user_id):
+            price = await self._ask_or_create(user_id, product, quantity)
+        elif (buyer := await self._first_time_buyer(user_id)) and buyer.is_like_new:
+            price = await self._shared_price(user_id, product, quantity)
+        else:
+            price = await self._ask(user_id, product, quantity)
+        if price.estimate and price.estimate.may_lack_tax:
+            buyer = buyer or await self._chargebee.retrieve(Buyer, user_id)
+            if buyer is None or not buyer.has_country:
+                raise NotPossible(
+                    Reason.BILLING_COUNTRY_NEEDED,
+                    "tax cannot be worked out: this customer needs a billing country in Chargebee",
+                )
+        return price
+
+    async def _first_time_buyer(self, user_id: str) -> Buyer | None:
+        buyer = await self._chargebee.retrieve(Buyer, user_id) if self._customers_are_made_earlier else None
+        if buyer and not buyer.deleted:
+            return buyer
+        is_new = await self._chargebee.create_customer_if_absent(user_id)
+        self._customers_are_made_earlier = not is_new
+        return Buyer(id=user_id) if is_new else None
+
+    async def _shared_price(self, user_id: str, product: Product, quantity: int) -> Price:
+        now = self._clock.now()
+        self._shared = {key: kept for key, kept in self._shared.items() if now < kept[0]}
+        if kept := self._shared.get((product, quantity)):
+            return kept[1]
+        price = await self._ask(user_id, product, quantity)
+        if price.estimate and not any(line.is_taxed for line in price.estimate.line_items):
+            self._shared[product, quantity] = (now + SHARED_FOR, price)
+        return price
+
+    async def _ask_or_create(self, user_id: str, product: Product, quantity: int) -> Price:
+        """The customer may have been deleted. How a top-up's estimate says so is not documented."""
+        try:
+            return await self._ask(user_id, product, quantity)
+        except Rejected as rejection:
+            if "item_price_id" in rejection.parameter:
+                raise
+            if not await self._chargebee.create_customer_if_absent(user_id):
+                raise
+        return await self._ask(user_id, product, quantity)
+
+    async def _ask(self, user_id: str, product: Product, quantity: int) -> Price:
+        chargebee, price_id = self._chargebee, product.item_price_id
+        if not product.is_plan:
+            return Price(await chargebee.estimate_charge(user_id, price_id, quantity, product.currency_code))
+        estimate = await chargebee.estimate_subscription(user_id, price_id, quantity)
+        if estimate and _is_prorated(estimate, product):
+            whole = await chargebee.estimate_subscription(user_id, price_id, quantity, aligns_later=True)
+            return Price(whole, aligns_later=True)
+        return Price(estimate)
+
+
+def _is_prorated(estimate: Estimate, product: Product) -> bool:
+    """Under calendar billing a first term is cut short, and its price falls while the user pays."""
+    return product.period_unit in UNITS and any(
+        0 < periods_covered(line.date_from, line.date_to, product.period, product.period_unit) < 1
+        for line in estimate.line_items
+        if line.entity_id == product.item_price_id
+    )

@@ -1,0 +1,1 @@
+"""Moving a live business in: its stages, and what has to be true before each."""
