@@ -13,7 +13,9 @@ KEPT_QUICK = (
     "e2e/test_replicas.py::test_webhook_poller_and_calls_race_*",
     "e2e/test_replicas.py::test_sigterm_*",
     "e2e/test_demo.py::test_the_demo_notices_*",
-    "console/test_browser.py::test_a_customer_is_found_*",
+    "test_worked_examples.py::*",
+    "operations/doctor/test_probe.py::test_a_live_address_*",
+    "operations/doctor/test_probe.py::test_the_usual_*",
     "e2e/test_benchmarks.py::test_a_sender_*",
     "e2e/test_benchmarks.py::test_the_sides_*",
     "e2e/test_benchmarks.py::test_percentiles_*",
@@ -26,7 +28,17 @@ LONG = (
     "simulation/crashing/*",
     "simulation/test_any_order.py::*",
     "simulation/test_reconciling.py::*",
+    "simulation/auditing/*",
     "reconcile/test_planted_gaps.py::*",
+    # Stories that combine several changes, or last for months
+    "lifecycle/test_combined_stories.py::*",
+    "lifecycle/test_coming_back.py::*",
+    "lifecycle/test_renewing_after_a_merge.py::*",
+    "lifecycle/test_staff_changes.py::*",
+    "operations/test_restoring.py::*",
+    "operations/doctor/test_probe.py::*",
+    "reconcile/test_way_back.py::*",
+    "checkout/test_safe_defaults.py::test_forty_buyers_*",
     # Drills, benchmarks, examples and the browser, with real processes
     "e2e/*",
     "console/test_browser.py::*",
@@ -45,31 +57,29 @@ LONG = (
 )
 # They install the image's contents, or packages from npm.
 LONG_FIXTURES = {"image", "railway_folder"}
-_FEW_CASES = 4
+_QUICK_CASES = 2
 
 
 def long_tests(items):
-    return [*filter(_is_long, items), *_further_faults(items)]
+    return [*filter(_is_long, items), *_further_cases(items)]
 
 
-def _further_faults(items):
-    """Of a test that a replica takes through every kind of `fault`, only the lost reply stays quick."""
+def _further_cases(items):
+    """Of a test that takes a replica through many cases, two stay quick. Lost replies come first."""
     cases = defaultdict(list)
     for item in items:
-        if "make_world" in item.fixturenames and _fault_of(item):
+        if "make_world" in item.fixturenames and not _is_kept_quick(item):
             cases[item.function].append(item)
     for each in cases.values():
-        others = [item for item in each if "lost_reply" not in _fault_of(item)]
-        if len(each) > _FEW_CASES and others != each:
-            yield from others
+        yield from sorted(each, key=lambda item: "lost_reply" not in item.name)[_QUICK_CASES:]
 
 
-def _fault_of(item):
-    return str(item.callspec.params.get("fault", "")) if hasattr(item, "callspec") else ""
+def _is_kept_quick(item):
+    return any(fnmatchcase(item.nodeid.removeprefix("tests/"), pattern) for pattern in KEPT_QUICK)
 
 
 def _is_long(item):
-    name = item.nodeid.removeprefix("tests/")
-    if any(fnmatchcase(name, pattern) for pattern in KEPT_QUICK):
+    if _is_kept_quick(item):
         return False
+    name = item.nodeid.removeprefix("tests/")
     return any(fnmatchcase(name, pattern) for pattern in LONG) or bool(LONG_FIXTURES & {*item.fixturenames})
