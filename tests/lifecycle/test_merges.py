@@ -8,6 +8,7 @@ import pytest
 from paidup.cli import explanations
 from paidup.customers import repository
 from paidup.operations import triage
+from paidup.providers.chargebee.records import Invoice
 from paidup.v1 import billing_pb2 as api
 from paidup.wallet import giving
 from tests.support.client import refusal, status_of
@@ -468,6 +469,20 @@ async def test_a_purchase_that_lands_under_the_old_id_as_the_merge_is_followed_m
     await world.settle()
     assert (await balances(world), await world.findings()) == ((0, 200), [])
     await delete(world)
+    await world.settle()
+    assert (await balances(world), await world.findings()) == ((0, 200), [])
+
+
+async def test_so_does_one_whose_invoice_was_mirrored_unpaid_before_the_merge_was_followed(world):
+    await world.buy(OLD)
+    await world.settle()
+    await merge(world)
+    invoice_id = await world.invoice(OLD)
+    await world.app.billing.apply(fresh=[await world.app.chargebee.retrieve(Invoice, invoice_id)])
+    payment_id = await world.pay(invoice_id, user_id=OLD, webhook=False)
+    await world.advance(2)
+    await merge_by_hand(world)
+    await world.run_saga(payment_id)
     await world.settle()
     assert (await balances(world), await world.findings()) == ((0, 200), [])
 

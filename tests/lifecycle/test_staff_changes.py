@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 
+from paidup.infra.errors import Later
+from paidup.providers.chargebee.records import Invoice, Subscription
 from tests.support.customers import assert_sound
 from tests.support.world import DAY
 
@@ -148,3 +150,32 @@ async def test_an_unpaid_upgrade_that_is_heard_of_after_its_deletion_never_takes
     for event in [it for name in early for it in events if it["event_type"] == name] + events:
         await world.hear(event)
     assert await world.entries() == [("grant", 100)]
+
+
+async def test_a_subscription_that_is_deleted_between_two_reads_keeps_its_credits(world):
+    subscription, invoice_id = await subscribed(world)
+    invoice = await world.app.chargebee.retrieve(Invoice, invoice_id)
+    live = await world.app.chargebee.retrieve(Subscription, subscription["id"])
+    gathering = await world.app.billing.gather(fresh=[live])
+    await world.staff(f"/subscriptions/{subscription['id']}/delete")
+    await gathering.add_anew(invoice)
+    await world.app.billing.commit(gathering)
+    await world.settle()
+    assert (await world.entries(), await world.findings()) == ([("grant", 100)], ["subscription_deleted"])
+
+
+async def test_so_does_one_whose_last_change_is_stored_while_its_deletion_is_read(world):
+    subscription, invoice_id = await subscribed(world)
+    invoice = await world.app.chargebee.retrieve(Invoice, invoice_id)
+    await world.advance(5)
+    await world.staff(
+        f"/subscriptions/{subscription['id']}/cancel_for_items", {"cancel_option": "end_of_term"}
+    )
+    changed = await world.app.chargebee.retrieve(Subscription, subscription["id"])
+    await world.staff(f"/subscriptions/{subscription['id']}/delete")
+    gathering = await world.app.billing.gather(fresh=[invoice.as_deleted()])
+    await world.app.billing.apply(hints=[changed])
+    with pytest.raises(Later):
+        await world.app.billing.commit(gathering)
+    await world.settle()
+    assert (await world.entries(), await world.findings()) == ([("grant", 100)], ["subscription_deleted"])

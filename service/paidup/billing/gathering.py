@@ -48,6 +48,9 @@ class Gathering:
         self._distrust_catalog = distrust_catalog
         self._found: dict[Key, Resource] = {}
         self._fresh: set[Key] = set()
+        # Those that need no second read: found gone, or read since the last thing was.
+        self._read: set[Key] = set()
+        self._gone: set[Key] = set()
         # The customers who turned out to be deleted, and by when.
         self.deleted_customers: dict[str, datetime] = {}
         # The customers that were deleted, or that something has left.
@@ -70,8 +73,7 @@ class Gathering:
             elif isinstance(resource, Document) and resource.line_items_next_offset:
                 await self._retrieve(type(resource), resource.id, resource)
             else:
-                self._fresh.add((resource.COLLECTION, resource.id))
-                self._keep(resource)
+                self._keep_fresh(resource)
         for resource in hints:
             await self._consider(resource)
         await self._follow_all()
@@ -143,8 +145,7 @@ class Gathering:
         for resource in found.gone:
             known = self._found.get((resource.COLLECTION, resource.id))
             if known is None or known.version <= resource.version:
-                self._fresh.add((resource.COLLECTION, resource.id))
-                self._keep(resource)
+                self._keep_fresh(resource)
         await self._follow_all()
 
     async def _follow_all(self) -> None:
@@ -234,10 +235,11 @@ class Gathering:
         user_id = invoice.customer_id
         if await customers.went_with_its_customer(self._sql, invoice):
             return True
-        if (key := (Customer.COLLECTION, user_id)) not in self._fresh:
-            self._fresh.add(key)
+        if (key := (Customer.COLLECTION, user_id)) not in self._read:
+            self._read.add(key)
             customer = await self._chargebee.retrieve(Customer, user_id)
             if customer is None or customer.deleted:
+                self._gone.add(key)
                 self.deleted_customers[user_id] = self._chargebee.transport.last_answered_at
         return user_id in self.deleted_customers
 
@@ -285,16 +287,25 @@ class Gathering:
         return known
 
     async def _retrieve(self, kind: type[R], resource_id: str, last_seen: R | None) -> None:
-        """Once for each resource, which also bounds the gathering."""
+        """Read a resource once, and again after each deletion found, which may have taken it too."""
         key = (kind.COLLECTION, resource_id)
-        if key in self._fresh:
+        if key in self._read:
             return
+        self._read.add(key)
         self._fresh.add(key)
         resource = await self._chargebee.retrieve(kind, resource_id)
+        if resource is None or resource.deleted:
+            self._gone.add(key)
+            self._read = set(self._gone)
         if resource is not None:
             self._keep(resource)
         elif last_seen is not None:
             self._keep(last_seen.as_deleted())
+
+    def _keep_fresh(self, resource: Resource) -> None:
+        self._read.add((resource.COLLECTION, resource.id))
+        self._fresh.add((resource.COLLECTION, resource.id))
+        self._keep(resource)
 
     def _keep(self, resource: Resource) -> None:
         self._found[resource.COLLECTION, resource.id] = resource

@@ -104,8 +104,7 @@ async def _catch_up_with_merges(
         for invoice in invoices:
             user_id = invoice.customer_id
             is_unheard = invoice.id not in held and invoice.raised_at <= to_unix(merged_at[user_id])
-            stays = invoice.id not in held or held[invoice.id][0] == user_id
-            if is_unheard or (stays and survey.was_bought_before(invoice, merged_at[user_id])):
+            if is_unheard or survey.was_bought_before(invoice, merged_at[user_id]):
                 doubtful.add(user_id)
     for user_id in sorted(doubtful - gathering.surveys.keys()):
         await accounts.follow_later(transaction, user_id, now)

@@ -127,7 +127,12 @@ async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None
         return
     # The statement above locked the row, although it changed nothing.
     held = await get(transaction, type(resource), resource.id)
-    if held is None or held.version > resource.version or held == resource or held.deleted:
+    if held is None or held == resource or held.deleted:
+        return
+    if held.version > resource.version:
+        if is_fresh and resource.deleted:
+            # Found gone, so it has the version last seen. Dropping it would store half of a deletion.
+            raise Later(f"{resource.NAME} {resource.id} changed just before it was deleted", retry_in=0)
         return
     if not (is_fresh or resource.deleted):
         raise Later(f"two snapshots of {resource.NAME} {resource.id} share a version", retry_in=0)

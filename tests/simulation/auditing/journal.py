@@ -22,6 +22,8 @@ class Request:
     # An answer that contradicts an earlier one to the same call.
     contradiction: str | None = None
     entry_id: str | None = None
+    # A repeat was told so. That shows that the spend was made, but not its entry.
+    is_reversed: bool = False
 
     @property
     def is_acknowledged(self):
@@ -164,6 +166,11 @@ class Journal:
         except grpc.aio.AioRpcError as error:
             if error.code() not in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND):
                 return UNKNOWN
+            if dict(error.trailing_metadata()).get("paidup-reason") == "spend_reversed":
+                request.outcome, request.is_reversed = _DONE, True
+                if (user_id, REVERSAL, key) not in self.requests:
+                    request.contradiction = "is said to be reversed, which nobody asked for"
+                return REFUSED
             if request.is_acknowledged:
                 request.contradiction = "was acknowledged, and refused when repeated"
             else:

@@ -28,7 +28,7 @@ _QUERIES = {
             SELECT user_id, id, balance_after, sum(credits) OVER (PARTITION BY user_id ORDER BY id) AS total
             FROM ledger_entries) running WHERE balance_after <> total""",
     "requested_entries": """
-        SELECT user_id, id, kind, credits FROM ledger_entries
+        SELECT user_id, id, kind, credits, idempotency_key FROM ledger_entries
         WHERE kind IN ('spend', 'reversal') OR idempotency_key IS NOT NULL""",
     "findings": "SELECT kind, subject, invoice_id, payment_id, user_id FROM findings WHERE state <> 'gone'",
     "unfinished": """

@@ -38,8 +38,10 @@ def check_balances(books, stored, pools, journal):
 
 def check_requests(stored, journal):
     entries = dict(stored.requested_entries)
+    by_key = {(it["user_id"], it["kind"], it["idempotency_key"]): name for name, it in entries.items()}
     for (user_id, kind, key), request in journal.requests.items():
-        entry = entries.pop(request.entry_id, None)
+        entry_id = request.entry_id or (request.is_reversed and by_key.get((user_id, kind, key)))
+        entry = entries.pop(entry_id, None)
         problem = request.contradiction
         if request.outcome == UNKNOWN:
             problem = "was never answered"
