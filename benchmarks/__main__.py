@@ -17,7 +17,7 @@ from benchmarks import budget, catching_up, crediting, ledger_size, pressure, th
 from benchmarks.figures import Row, WrongResult
 from benchmarks.plan import FULL, SMOKE, Plan
 from benchmarks.rig import Rig
-from paidup.demo.servers import LocalServers
+from paidup.devtools.servers.local import LocalServers
 from paidup.infra import logs
 
 PARTS = {

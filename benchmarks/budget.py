@@ -13,7 +13,7 @@ from benchmarks.plan import Plan
 from benchmarks.rig import UNLIMITED_BUDGET, Rig, Server, wait_until
 from benchmarks.traffic import TOKEN
 from paidup.api.rpcs import SERVICE
-from paidup.demo.replica import HOST
+from paidup.devtools.servers.processes import HOST
 
 IDLE_TARGET = 20
 _CREDITS = 100

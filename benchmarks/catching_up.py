@@ -14,9 +14,9 @@ from benchmarks.figures import Row, alternate, expect, with_spread
 from benchmarks.plan import Plan
 from benchmarks.rig import UNLIMITED_BUDGET, Rig, cpu_seconds
 from paidup.app import App
-from paidup.billing import cursor
-from paidup.demo.replica import only
+from paidup.devtools.demo.replica import only
 from paidup.infra.settings import Settings, load
+from paidup.invoices import cursor
 from paidup.providers.chargebee.client import PAGE_SIZE
 
 TARGET = 0.5

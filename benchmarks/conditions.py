@@ -8,7 +8,7 @@ from benchmarks import traffic
 from benchmarks.figures import WrongResult, expect
 from benchmarks.load import wires_for
 from benchmarks.rig import METRICS_TOKEN, Rig, Server
-from paidup.demo.replica import HOST
+from paidup.devtools.servers.processes import HOST
 
 _UNAUTHENTICATED = "gRPC status 16"
 _MOST_OF_A_CORE = 0.85

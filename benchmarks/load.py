@@ -12,7 +12,7 @@ from benchmarks.figures import expect
 from benchmarks.rig import Server
 from benchmarks.traffic import Traffic
 from benchmarks.wires import OK, GrpcWire
-from paidup.demo.replica import HOST
+from paidup.devtools.servers.processes import HOST
 
 GRPC_CONNECTIONS = 8
 _LAST_ANSWER_SECONDS = 60

@@ -14,9 +14,9 @@ import asyncpg
 import uvloop
 
 from benchmarks.rig import megabytes
-from paidup.demo.replica import environment_for, only
-from paidup.demo.servers import LocalServers
-from paidup.sandbox import Sandbox, SandboxControl
+from paidup.devtools.demo.replica import environment_for, only
+from paidup.devtools.sandbox import Sandbox, SandboxControl
+from paidup.devtools.servers.local import LocalServers
 
 TARGET_SECONDS, TARGET_MEGABYTES = 180, 300
 PURCHASES_AT_ONCE = 10_000

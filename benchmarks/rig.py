@@ -20,12 +20,12 @@ from redis.asyncio import Redis
 from benchmarks.figures import WrongResult
 from benchmarks.traffic import TOKEN
 from paidup.api.webhooks import PATH
-from paidup.demo.processes import children_of, spawn, stop
-from paidup.demo.replica import HOST, Replica, environment_for, only
-from paidup.demo.servers import LocalServers, free_port
+from paidup.devtools.demo.replica import Replica, environment_for, only
+from paidup.devtools.sandbox import Sandbox, SandboxControl
+from paidup.devtools.servers.local import LocalServers
+from paidup.devtools.servers.processes import HOST, children_of, free_port, spawn, stop
 from paidup.infra import migrations
 from paidup.infra.settings import DatabaseSettings
-from paidup.sandbox import Sandbox, SandboxControl
 
 METRICS_TOKEN = f"metrics-{TOKEN}"
 UNLIMITED_BUDGET = {"PAIDUP_CHARGEBEE_REQUESTS_PER_MINUTE": "1000000"}

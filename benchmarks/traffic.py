@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.wires import GrpcWire, HttpWire, grpc_headers
 from paidup.api.webhooks import PATH
-from paidup.sandbox.switches import DEFAULT_WEBHOOK_SECRET
+from paidup.devtools.sandbox.switches import DEFAULT_WEBHOOK_SECRET
 from paidup.v1 import billing_pb2 as api
 
 TOKEN = "the-benchmark-s-service-token-0123456789abcdef"

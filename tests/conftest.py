@@ -11,9 +11,9 @@ import uvloop
 from hypothesis import settings as hypothesis_settings
 from redis import Redis
 
+from paidup.devtools.sandbox import Sandbox, SandboxControl
 from paidup.infra.database import Database
 from paidup.infra.locks import connect_redis
-from paidup.sandbox import Sandbox, SandboxControl
 from tests.support.databases import scratch_database
 from tests.support.issuer import Issuer
 from tests.support.long import long_tests

@@ -14,7 +14,7 @@ import pytest
 import yaml
 from yarl import URL
 
-from paidup.demo.servers import Postgres
+from paidup.devtools.servers.postgres import Postgres
 from paidup.infra.settings import ServeSettings, load
 from paidup.serving import DRAIN_SECONDS
 

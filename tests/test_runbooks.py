@@ -11,7 +11,7 @@ import yaml
 from paidup.cli.main import commands
 from paidup.infra.errors import ErrorFamily
 from paidup.infra.settings import ServeSettings
-from paidup.jobs.store import DeadReason
+from paidup.jobs.repository import DeadReason
 from tests.support.renewing import Subscriber
 from tests.support.signals import METRICS_TOKEN, samples
 

@@ -9,13 +9,13 @@ import structlog
 
 from paidup.api.servers import Servers
 from paidup.app import App
+from paidup.console.request import Console
 from paidup.console.routes import console_routes
-from paidup.console.visit import Operations
+from paidup.dunning import service as dunning
 from paidup.infra.exporters import Exporters
 from paidup.infra.settings import ServeSettings
 from paidup.infra.tasks import cancel, supervise
-from paidup.jobs.store import Queue
-from paidup.operations.monitoring import gauges
+from paidup.monitoring import gauges
 
 log = structlog.get_logger()
 
@@ -36,30 +36,14 @@ async def serving(
     app: App, settings: ServeSettings, exporters: Exporters, *, run_loops: bool = True
 ) -> AsyncIterator[None]:
     """Listen and work until the body ends; then give up the lease, and finish what has been accepted."""
-    operations = Operations(
-        settings,
-        app.database,
-        app.clock,
-        app.monitor,
-        app.explainer,
-        app.recovery,
-        app.attacher,
-        app.disputes,
-        app.renewal_survey,
-        app.approver,
-        app.releaser,
-    )
-    servers = Servers(
-        settings,
-        *(app.database, app.redis, app.submissions, app.shop, app.monitor, exporters),
-        *(console_routes(operations), app.clock, partial(app.workers.wake, Queue.PAYMENTS), DRAIN_SECONDS),
-    )
+    console = console_routes(Console(app, settings, app.monitor))
+    servers = Servers(app, settings, app.submissions, app.monitor, exporters, console, DRAIN_SECONDS)
     loops = servers.loops() | (app.loops() if run_loops else {})
     if exporters.is_pushing:
         loops["gauges"] = partial(gauges.keep_fresh, app.monitor, app.telemetry)
     tasks: list[asyncio.Task[None]] = []
     try:
-        await app.dunning.set_switch()
+        await dunning.set_switch(app)
         await servers.start()
         tasks += [asyncio.create_task(supervise(name, loop)) for name, loop in loops.items()]
         log.info(

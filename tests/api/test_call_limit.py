@@ -2,7 +2,7 @@
 
 import asyncio
 
-from paidup.demo.servers import Redis
+from paidup.devtools.servers.redis import Redis
 from tests.support.calling import code, grpc_code, post, stop_clock
 from tests.support.client import TOKEN
 

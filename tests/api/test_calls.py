@@ -9,7 +9,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from paidup.demo.servers import Postgres, Redis
+from paidup.devtools.servers.postgres import Postgres
+from paidup.devtools.servers.redis import Redis
 from tests.support.client import TOKEN, refusal, status_of
 from tests.support.waiting import eventually
 from tests.support.world import DAY

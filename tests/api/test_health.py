@@ -5,18 +5,18 @@ from datetime import timedelta
 
 import pytest
 
-from paidup.billing.events import APPLY_EVENT
-from paidup.demo.servers import LocalServers
+from paidup.admin import jobs as job_admin
+from paidup.devtools.servers.local import LocalServers
+from paidup.explain import service as explain_service
 from paidup.infra.audit import Operator
 from paidup.infra.telemetry import CallOutcome
-from paidup.jobs import store
-from paidup.jobs.store import Queue
-from paidup.operations.jobs import tuning
-from paidup.operations.monitoring import monitor
-from paidup.operations.monitoring.health import of_provider
-from paidup.payments.kinds import SWEEP
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import APPLY_EVENT, SWEEP, Queue
+from paidup.monitoring import monitor
+from paidup.monitoring.health import of_provider
 from paidup.providers.errors import ProviderError
-from paidup.providers.watch import Condition
+from paidup.providers.metrics import Condition
+from paidup.reconciliation import repair
 from tests.support.dead_letters import bury, dead_payment
 from tests.support.signals import METRICS_TOKEN, ailing, health, metric
 from tests.support.waiting import eventually
@@ -86,7 +86,7 @@ async def test_a_server_that_hangs_without_closing_is_unhealthy_and_recovers(san
 
 
 async def test_a_provider_that_hangs_shows_before_its_call_times_out(make_world, monkeypatch):
-    monkeypatch.setattr("paidup.operations.monitoring.health.SLOW_CALL_SECONDS", 0.1)
+    monkeypatch.setattr("paidup.monitoring.health.SLOW_CALL_SECONDS", 0.1)
     world = await make_world(provider_timeout_seconds=100)
     await world.control.add_fault("primer", "hold")
     call = asyncio.create_task(world.app.primer.payment("any"))
@@ -135,7 +135,9 @@ async def test_workers_are_judged_by_their_heartbeats(world, make_world):
 
 
 async def test_a_paused_queue_and_a_silent_poller_worsen_with_time(world):
-    await tuning.change(world.database, Queue.PAYMENTS, Operator("a", "b"), world.clock.now(), paused=True)
+    await job_admin.change_queue(
+        world.database, Queue.PAYMENTS, Operator("a", "b"), world.clock.now(), paused=True
+    )
     await world.pay(await world.invoice())
     await world.work()
     assert await ailing(world) == {"queue_lag": "degraded"}
@@ -181,19 +183,19 @@ async def test_an_invoice_paid_by_transfer_is_waiting_until_its_event_is_applied
     invoice_id = await world.invoice()
     await world.pay_by_transfer(invoice_id)
     await world.read_events()
-    await bury(world, await store.live_subjects(world.database, APPLY_EVENT), APPLY_EVENT)
+    await bury(world, await jobs.live_subjects(world.database, APPLY_EVENT), APPLY_EVENT)
     await world.advance(20)
     assert (await headline(world)).startswith("1 payment is waiting")
     assert (await world.app.monitor.overview()).backlog.uncredited.oldest_id == invoice_id
 
-    await world.app.recovery.replay(invoice_id, apply=True)
+    await repair.replay(world.app, invoice_id, apply=True)
     await world.poll()
     assert await headline(world) == "Nobody is known to be waiting for credits, but there are dead letters."
 
 
 async def test_a_sweep_that_keeps_failing_is_not_all_well(world):
     await world.control.add_fault("primer", "garbage", body="<html>", times=None)
-    await store.ensure_periodic(world.database, SWEEP, world.clock.now(), world.clock.now())
+    await jobs.ensure_periodic(world.database, SWEEP, world.clock.now(), world.clock.now())
     for expected in ({}, {}, {"periodic_jobs": "degraded"}):
         await world.poll()
         assert await ailing(world) == expected
@@ -215,7 +217,7 @@ async def test_a_key_or_address_that_cannot_record_is_unhealthy(world, fault):
     with suppress(ProviderError):
         await world.read_events()
     assert await ailing(world) == {"chargebee": "unhealthy"}
-    assert not (await world.app.explainer.explain("user-1")).is_well
+    assert not (await explain_service.explain(world.app, "user-1")).is_well
 
 
 async def test_a_quiet_site_stays_degraded_until_a_webhook_is_stored(world):

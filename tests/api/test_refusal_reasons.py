@@ -7,9 +7,8 @@ import grpc
 import pytest
 
 from paidup.api import errors
-from paidup.checkout.errors import Reason
 from paidup.infra import audit
-from paidup.infra.errors import RedisUnavailable
+from paidup.infra.errors import RedisUnavailable, RefusalReason
 from paidup.providers.errors import BudgetUnknown
 from paidup.v1 import billing_pb2 as api
 from tests.support.calling import SERVICE, post
@@ -31,7 +30,7 @@ async def test_a_refusal_has_the_same_reason_on_both_transports(make_world, read
 def test_the_manual_lists_every_reason():
     listed = set(re.findall(r"`([a-z_]+)`", (Path(__file__).parents[2] / "docs" / "api.md").read_text()))
     outages = [*errors._OUTAGES.values(), errors._PROVIDER_OUTAGE]
-    assert {*Reason, *(it[1] for it in errors.REFUSALS.values()), *(it[0] for it in outages)} <= listed
+    assert {*RefusalReason, *(it[1] for it in errors.REFUSALS.values()), *(it[0] for it in outages)} <= listed
 
 
 @pytest.mark.parametrize("error", [RedisUnavailable(TimeoutError()), BudgetUnknown("silent")], ids=repr)

@@ -11,8 +11,8 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from paidup.infra.settings import ServeSettings, SettingsError, load
-from paidup.jobs import store
-from paidup.jobs.store import Kind, Queue
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import JobKind, Queue
 from tests.support.client import TOKEN, refusal
 from tests.support.renewing import Subscriber
 from tests.support.signals import METRICS_TOKEN, metric, samples, scrape
@@ -88,7 +88,7 @@ async def test_the_manual_lists_exactly_the_metrics_and_their_labels(world):
 async def test_no_label_takes_a_value_from_outside(world):
     await world.buy("outside-user")
     await world.webhook({"eventType": "outside-type"})
-    await store.enqueue(world.database, Kind("outside-kind", Queue.EVENTS), ["outside"], world.clock.now())
+    await jobs.enqueue(world.database, JobKind("outside-kind", Queue.EVENTS), ["outside"], world.clock.now())
     await world.work()
     assert await metric(world, "paidup_job_runs_total", kind="unknown") == 1
     assert "outside" not in await scrape(world)

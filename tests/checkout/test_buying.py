@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from paidup.infra.errors import Later
+from paidup.checkout import catalog
+from paidup.infra.errors import RetryLater
 from tests.support.client import refusal, status_of
 from tests.support.faults import FAILED_WRITES, fault_id
 from tests.support.reconciling import gaps, reconcile
@@ -60,7 +61,7 @@ async def test_the_amount_includes_tax(world, price):
 @pytest.mark.parametrize("price", CREATES)
 @pytest.mark.parametrize("is_new", [True, False])
 async def test_a_purchase_costs_at_most_five_chargebee_requests(world, price, is_new):
-    await world.app.shop.catalog.copy()
+    await catalog.copy_catalog(world.app)
     if not is_new:
         await world.control.create_customer("user-1")
     await world.poll()
@@ -159,13 +160,13 @@ async def test_two_plans_paid_at_once_make_one_subscription(make_world, redis_is
         assert not racing.done()
     if redis_is_flushed:
         await first.app.redis.flushall()
-    with pytest.raises(Later):
+    with pytest.raises(RetryLater):
         await second.run_saga(ids[1])
     await first.control.release_holds()
     await asyncio.gather(racing, return_exceptions=True)
     await second.recover()
     for payment_id in reversed(ids):
-        with suppress(Later):
+        with suppress(RetryLater):
             await second.run_saga(payment_id)
     await second.run_saga(ids[1])
     assert (await first.balance(), await made(first)) == (100, (1, 1))

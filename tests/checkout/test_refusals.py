@@ -4,12 +4,13 @@ import asyncio
 
 import pytest
 
+from paidup.checkout import catalog
 from tests.support.client import refusal
 from tests.support.world import DAY
 
 
 async def products(world, **fields):
-    await world.app.shop.catalog.copy()
+    await catalog.copy_catalog(world.app)
     return (await world.call("ListProducts", **fields)).products
 
 

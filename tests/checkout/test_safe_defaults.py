@@ -2,8 +2,9 @@
 
 import pytest
 
-from paidup.billing import backfill
-from paidup.sandbox import SandboxError
+from paidup.checkout import catalog
+from paidup.devtools.sandbox import SandboxError
+from paidup.invoices import backfill
 from tests.support.calling import post
 from tests.support.world import DAY
 
@@ -16,7 +17,7 @@ async def check_out(world, user_id="user-1", price="pro-USD", key="key"):
 
 async def test_only_a_price_that_is_marked_is_sold(world, control):
     await control.create_price("staff-USD", price=1, for_sale=False, item_metadata={"for_sale": True})
-    await world.app.shop.catalog.copy()
+    await catalog.copy_catalog(world.app)
     assert "staff-USD" not in [it.item_price_id for it in (await world.call("ListProducts")).products]
     refused = (await check_out(world, price="staff-USD")).body
     assert (refused["reason"], '"for_sale": true' in refused["message"]) == ("not_for_sale", True)
@@ -145,7 +146,7 @@ async def test_forty_buyers_in_a_minute_all_get_their_checkout(make_world, contr
             if buyers == "signed up"
             else control.create_invoice(user_id, "topup-USD")
         )
-    await (await make_world()).app.backfill.run()
+    await backfill.run((await make_world()).app)
     world = await make_world(chargebee_requests_per_minute=120)
     assert await backfill.is_mirror_whole(world.database)
     await world.app.redis.flushall()

@@ -5,7 +5,7 @@ import structlog
 from typer.testing import CliRunner
 
 from paidup.cli.main import commands
-from paidup.demo.replica import environment_for
+from paidup.devtools.demo.replica import environment_for
 from paidup.infra import logs
 from tests.support.client import TOKEN
 

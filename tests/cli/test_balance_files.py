@@ -2,9 +2,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from paidup.cli.balance_files import read_balances
-from paidup.cli.cells import DateOrder, DecimalMark, expiry, whole_number
-from paidup.cli.tables import BadCell, Source
+from paidup.cli.files.balances import read_balances
+from paidup.cli.files.cells import DateOrder, DecimalMark, expiry, whole_number
+from paidup.cli.files.tables import BadCell, Source
 from paidup.infra.errors import PaidupError
 
 JANUARY_31 = datetime(2027, 1, 31, tzinfo=UTC)
@@ -30,8 +30,15 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
 @pytest.mark.parametrize(
     "cell",
     [
-        *("2027-01-31T01:00:00+01:00", "2027/1/31", "31-Jan-2027 00:00", "January 31, 2027", "1801353600"),
-        *("2027-01-31 00:00:00 UTC", "31 Jan 2027 02:00 GMT+2", "1/31/2027 12:00 AM", "20270131"),
+        "2027-01-31T01:00:00+01:00",
+        "2027/1/31",
+        "31-Jan-2027 00:00",
+        "January 31, 2027",
+        "1801353600",
+        "2027-01-31 00:00:00 UTC",
+        "31 Jan 2027 02:00 GMT+2",
+        "1/31/2027 12:00 AM",
+        "20270131",
     ],
 )
 def test_dates_are_read_in_many_spellings(cell):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
 from tests.support.processes import paidup
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "wallet-recovery-collect"
@@ -19,8 +19,16 @@ async def test_every_missing_or_malformed_setting_is_named():
     status, _, errors = await paidup("serve", variables=given)
     assert status == 2
     for name in (
-        *("DATABASE_URL", "REDIS_URL", "CHARGEBEE_SITE", "CHARGEBEE_API_KEY", "PRIMER_URL", "PRIMER_API_KEY"),
-        *("PRIMER_WEBHOOK_SECRET", "SERVICE_TOKEN", "GRPC_PORT", "START_FROM"),
+        "DATABASE_URL",
+        "REDIS_URL",
+        "CHARGEBEE_SITE",
+        "CHARGEBEE_API_KEY",
+        "PRIMER_URL",
+        "PRIMER_API_KEY",
+        "PRIMER_WEBHOOK_SECRET",
+        "SERVICE_TOKEN",
+        "GRPC_PORT",
+        "START_FROM",
     ):
         assert name in errors
     assert "hunter2" not in errors

@@ -1,6 +1,6 @@
 import pytest
 
-from paidup.billing import cursor
+from paidup.invoices import cursor, cutover
 from tests.support.processes import paidup
 
 BACKWARDS = ("reconcile", "--since", "2026-03-02", "--until", "2026-03-01", "--apply")
@@ -11,7 +11,7 @@ async def test_a_refused_window_does_not_fix_the_cut_over(make_world, variables)
     await paidup("reconcile", variables=variables)
     status, _, errors = await paidup(*BACKWARDS, variables=variables)
     assert (status, "after --until" in errors) == (2, True)
-    fixed = await cursor.start_from(watching.database)
+    fixed = await cutover.start_from(watching.database)
     await watching.advance(60)
     await watching.pay_by_transfer(await watching.invoice())  # The old system grants this.
     await watching.advance(60)
@@ -24,7 +24,7 @@ async def test_on_a_new_database_only_a_command_that_runs_fixes_it(control, data
     status, _, errors = await paidup(*BACKWARDS, variables=variables)
     assert (status, "after --until" in errors, await cursor.read_from(database)) == (2, True, None)
     assert (await paidup("reconcile", "--apply", variables=variables))[0] == 0
-    assert await cursor.start_from(database)
+    assert await cutover.start_from(database)
 
 
 @pytest.mark.parametrize("command", [["reconcile"], ["replay", "--stuck"]], ids=" ".join)
@@ -35,9 +35,9 @@ async def test_after_watching_a_command_must_be_told_the_cut_over(make_world, va
     assert (await paidup("backfill", "--apply", variables=variables))[0] == 0
     status, _, errors = await paidup(*command, "--apply", variables=variables)
     assert (status, "PAIDUP_START_FROM" in errors) == (2, True)
-    assert await cursor.start_from(watching.database) is None
+    assert await cutover.start_from(watching.database) is None
 
     moment = watching.clock.now().replace(microsecond=0)
     told = variables | {"PAIDUP_START_FROM": moment.isoformat()}
     assert (await paidup(*command, "--apply", variables=told))[0] == 0
-    assert await cursor.start_from(watching.database) == moment
+    assert await cutover.start_from(watching.database) == moment

@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
 from paidup.infra.shell import command_line
 from tests.support.processes import paidup
 

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 import openpyxl
 import pytest
 
-from paidup.cli.balance_columns import Named
-from paidup.cli.balance_files import read_balances
-from paidup.cli.tables import Source, read_source
+from paidup.cli.files.balances import read_balances
+from paidup.cli.files.columns import Named
+from paidup.cli.files.tables import Source, read_source
 from paidup.infra.errors import PaidupError
 from tests.support.books import assert_wallets_add_up
 

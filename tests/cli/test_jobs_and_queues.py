@@ -3,7 +3,7 @@ import os
 import pty
 import sys
 
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
 from tests.support.dead_letters import bury, dead_payment
 from tests.support.processes import paidup
 

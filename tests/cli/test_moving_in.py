@@ -7,10 +7,11 @@ from datetime import timedelta
 import pytest
 
 from paidup.app import App
-from paidup.billing import cursor
 from paidup.infra.clock import Clock
 from paidup.infra.errors import PaidupError
 from paidup.infra.settings import Settings, load
+from paidup.invoices import cutover
+from paidup.reconciliation import service as reconciliation
 from tests.support.reconciling import gaps, reconcile
 from tests.support.waiting import eventually
 from tests.support.world import DAY
@@ -117,7 +118,7 @@ async def test_every_wallet_ends_right(make_world, control, run, variables, star
     assert "needs an offset" in await start(START_FROM=f"{at:%Y-%m-%dT%H:%M:%S}")
     assert "in the future" in await start(START_FROM=(at + timedelta(hours=2)).isoformat())
     assert half_done in await start(START_FROM=at.isoformat())
-    assert await cursor.start_from(database) is None
+    assert await cutover.start_from(database) is None
 
     when = ("--at", at.isoformat())
     preview = await answer("cutover", *when)
@@ -140,7 +141,7 @@ async def test_every_wallet_ends_right(make_world, control, run, variables, star
     await world.settle()
     assert "No balances" in await refused("cutover", "finish", "--apply")
     await control.configure(webhook_mode="drop")
-    await world.app.reconciler.run_daily()
+    await reconciliation.run_daily(world.app)
     assert await database.fetchval("SELECT bool_or(applied) FROM reconciliation_runs") is False
     await control.configure(webhook_mode="deliver")
 
@@ -163,7 +164,7 @@ async def test_every_wallet_ends_right(make_world, control, run, variables, star
     # Live.
     await business.buy("unnamed")
     await world.settle()
-    await world.app.reconciler.run_daily()
+    await reconciliation.run_daily(world.app)
     assert await database.fetchval("SELECT bool_or(applied) FROM reconciliation_runs") is True
     assert gaps(await reconcile(world, apply=True, deep=True)) == []
     assert {user_id: await world.balance(user_id) for user_id in business.owed} == business.owed
@@ -212,7 +213,7 @@ async def test_an_old_payment_that_turns_up_later_waits_for_a_decision(
     payment_id = await Business(control).buy("user-1")
     await control.advance_clock(100 * DAY)
     world = await make_world()
-    await cursor.note_old_system(world.database)
+    await cutover._note_old_system(world.database)
     await world.run_saga(payment_id)
     assert (await world.findings(), await world.balance()) == (["undecided_payment"], 0)
     assert (await run("cutover", "decide", payment_id, decision, "--apply"))[0] == 0

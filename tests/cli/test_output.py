@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from paidup.demo.replica import only
+from paidup.devtools.demo.replica import only
 from tests.support.processes import paidup
 from tests.support.waiting import eventually
 
@@ -30,7 +30,13 @@ async def test_a_large_report_survives_a_slow_pipe(control, variables, form, unb
     read, write = os.pipe()
     fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "paidup", "reconcile", "--grace", "0", form),
+        sys.executable,
+        "-m",
+        "paidup",
+        "reconcile",
+        "--grace",
+        "0",
+        form,
         env=only(variables) | {"PYTHONUNBUFFERED": unbuffered},
         stdout=write,
     )

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from paidup.dunning import service as dunning
 from paidup.infra import audit
 from tests.support.reconciling import everything_stored, provider_writes
 from tests.support.renewing import Subscriber, stuck_charge
@@ -21,7 +22,7 @@ async def owing(world, user_id="user-1"):
 
 async def turned_on(make_world):
     world = await make_world(renewals=True)
-    await world.app.dunning.set_switch()
+    await dunning.set_switch(world.app)
     return world
 
 

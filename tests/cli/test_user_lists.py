@@ -6,11 +6,11 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from paidup.cli import tables, user_lists
+from paidup.cli.files import tables, user_lists
+from paidup.cli.files.tables import Source, read_source
+from paidup.cli.files.user_lists import read_users
 from paidup.cli.main import commands
-from paidup.cli.tables import Source, read_source
-from paidup.cli.user_lists import read_users
-from paidup.demo.replica import only
+from paidup.devtools.demo.replica import only
 from paidup.infra.errors import PaidupError
 
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
+from paidup.console.access import MAX_FAILURES
 from paidup.console.routes import ACTIONS, PAGES
-from paidup.console.sessions import MAX_FAILURES
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
 from paidup.infra.database import Database
 from paidup.infra.settings import ServeSettings, SettingsError, load
 from tests.support.console import PASSWORD

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from paidup.operations.monitoring import monitor
+from paidup.monitoring import monitor
 from tests.support.console import PASSWORD, fill
 
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"

@@ -2,6 +2,7 @@ import pytest
 
 from paidup.console.routes import ACTIONS, PAGES
 from paidup.infra import audit
+from paidup.reconciliation import service as reconciliation
 from tests.support.console import ACCOUNTS, fill
 from tests.support.dead_letters import bury
 
@@ -113,7 +114,7 @@ async def test_a_run_is_queued_one_at_a_time_and_its_report_is_kept(world, opera
     assert all(words in report for words in ("not recorded", "repaired", "10.00 USD"))
     assert await world.balance() == 100
 
-    await world.app.reconciler.run_daily()
+    await reconciliation.run_daily(world.app)
     assert len((await operator.get("runs")).html.select("tbody tr")) == 2
 
 

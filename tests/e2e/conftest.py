@@ -3,8 +3,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from paidup.demo.processes import stop
-from paidup.demo.replica import Replica, environment_for
+from paidup.devtools.demo.replica import Replica, environment_for
+from paidup.devtools.servers.processes import stop
 from paidup.infra.database import Database
 from tests.support.client import TOKEN, Client
 from tests.support.world import database_settings

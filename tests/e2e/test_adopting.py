@@ -6,7 +6,7 @@ import itertools
 import json
 from collections import Counter
 
-from paidup.demo.replica import environment_for
+from paidup.devtools.demo.replica import environment_for
 from paidup.infra.clock import from_unix
 from paidup.infra.tasks import running
 from paidup.providers.chargebee.records import Transaction

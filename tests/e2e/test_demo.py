@@ -6,9 +6,9 @@ from functools import partial
 
 from rich.console import Console
 
-from paidup.demo import story
-from paidup.demo.processes import spawn, stop
-from paidup.demo.replica import only
+from paidup.devtools.demo import story
+from paidup.devtools.demo.replica import only
+from paidup.devtools.servers.processes import spawn, stop
 from tests.support.client import TOKEN
 from tests.support.console import Visitor
 from tests.support.processes import paidup

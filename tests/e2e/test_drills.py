@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from paidup.billing import backfill
-from paidup.demo.processes import stop
+from paidup.devtools.servers.processes import stop
+from paidup.invoices import backfill
 from tests.support.books import assert_wallets_add_up
 from tests.support.console import ACCOUNTS, Visitor
 from tests.support.pgbouncer import PgBouncer

@@ -7,8 +7,8 @@ import signal
 import pytest
 import redis
 
-from paidup.demo.folders import temporary_folder
-from paidup.demo.processes import children_of, stop
+from paidup.devtools.servers.folders import temporary_folder
+from paidup.devtools.servers.processes import children_of, stop
 from tests.support.books import assert_wallets_add_up
 from tests.support.client import TOKEN, status_of
 from tests.support.processes import logged

@@ -25,7 +25,7 @@ from paidup.entitlements.model import (
     Transfer,
 )
 from paidup.entitlements.periods import DAY
-from paidup.entitlements.refunds import match_refunds, reference_digests
+from paidup.entitlements.refund_matching import match_refunds, reference_digests
 
 TRANSACTIONS = {
     "wire": TransactionFacts("bank_transfer"),
@@ -76,7 +76,9 @@ CASES = {
     "a paid upgrade": ([10, 270], FIRST, invoice("2", 2700, b=1800)),
     "two unpaid changes": (
         [100, 0, 0],
-        *(FIRST, invoice("2", 2700, spent(900, "3"), due=1800), invoice("3", 2000, due=1100)),
+        FIRST,
+        invoice("2", 2700, spent(900, "3"), due=1800),
+        invoice("3", 2000, due=1100),
     ),
     "an unpaid upgrade, and a refund": (
         [70, 0],
@@ -86,28 +88,38 @@ CASES = {
     ),
     "cash on an unpaid upgrade does not stand in for refunded credit": (
         [0, 0],
-        *(FIRST, invoice("2", 2700, due=800, b=1000), card("a", "1", 1000, 1000)),
+        FIRST,
+        invoice("2", 2700, due=800, b=1000),
+        card("a", "1", 1000, 1000),
     ),
     "a refund is priced where its money is": (
         [0, 500],
-        *(FIRST, invoice("2", 2700, rate=200, b=1800), card("a", "1", 1000, 300)),
+        FIRST,
+        invoice("2", 2700, rate=200, b=1800),
+        card("a", "1", 1000, 300),
     ),
     "also when staff record it on the other invoice": (
         [0, 500],
-        *(FIRST, invoice("2", 2700, refund(300), rate=200, b=1800), card("a", "1", 1000, 300)),
+        FIRST,
+        invoice("2", 2700, refund(300), rate=200, b=1800),
+        card("a", "1", 1000, 300),
     ),
     "both payments go back, and the first is recorded on the second invoice": (
         [0, 0],
-        *(FIRST, invoice("2", 2700, refund(1000), b=1800)),
-        *(card("a", "1", 1000, 1000), card("b", "2", 1800, 1800)),
+        FIRST,
+        invoice("2", 2700, refund(1000), b=1800),
+        card("a", "1", 1000, 1000),
+        card("b", "2", 1800, 1800),
     ),
     "a transfer's refund and a card's": (
         [0],
-        *(invoice("1", 1000, refund(500, "by wire"), wire=500, a=500), card("a", "1", 500, 500)),
+        invoice("1", 1000, refund(500, "by wire"), wire=500, a=500),
+        card("a", "1", 500, 500),
     ),
     "one record for both": (
         [0],
-        *(invoice("1", 1000, refund(1000, "by wire"), wire=500, a=500), card("a", "1", 500, 500)),
+        invoice("1", 1000, refund(1000, "by wire"), wire=500, a=500),
+        card("a", "1", 500, 500),
     ),
     "a refund that only Chargebee shows": (
         [70],
@@ -121,7 +133,8 @@ CASES = {
     ),
     "our record of a chargeback that was overturned": (
         [100],
-        *(invoice("1", 1000, refund(1000, "ours"), a=1000), card("a", "1", 1000, 0, own=("ours",))),
+        invoice("1", 1000, refund(1000, "ours"), a=1000),
+        card("a", "1", 1000, 0, own=("ours",)),
     ),
     "a refund pays out waiting credit": (
         [50],
@@ -147,7 +160,9 @@ CASES = {
     ),
     "a surplus that paid the next invoice goes first": (
         [100, 0],
-        *(invoice("1", 1000, a=1000), invoice("2", 1000, a=1000), card("a", "1", 2000, 1000, surplus=1000)),
+        invoice("1", 1000, a=1000),
+        invoice("2", 1000, a=1000),
+        card("a", "1", 2000, 1000, surplus=1000),
     ),
 }
 

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from paidup.cli import cells
-from paidup.cli.balance_files import HEADER, read_balances, write_balances
-from paidup.cli.cells import DateOrder, DecimalMark
-from paidup.cli.spreadsheet import write_csv
-from paidup.cli.tables import SEPARATORS, BadCell, read_source
-from paidup.cli.user_lists import read_users
+from paidup.cli.files import cells
+from paidup.cli.files.balances import HEADER, read_balances, write_balances
+from paidup.cli.files.cells import DateOrder, DecimalMark
+from paidup.cli.files.csv_export import write_csv
+from paidup.cli.files.tables import SEPARATORS, BadCell, read_source
+from paidup.cli.files.user_lists import read_users
+from paidup.cutover.balances import MAX_BALANCE
+from paidup.infra.clock import read_moment
 from paidup.infra.errors import PaidupError
 from paidup.infra.limits import is_id
-from paidup.infra.moments import read_moment
-from paidup.operations.balances import MAX_BALANCE
 from tests.fuzzing.damage import DATES, TEXTS, examples, with_other_bytes
 
 
@@ -27,47 +27,49 @@ def spliced(*pieces):
 
 NUMBERS = spliced("1", "000", "20", "٣", "²", "9" * 19, "9" * 5000, *",.' -+()eE\u2212\u2019\u00a0")
 MOMENTS = st.sampled_from(DATES) | spliced(
-    *(
-        "2027",
-        "0001",
-        "9999",
-        "01",
-        "31",
-        "12",
-        "1",
-        "99",
-        "9" * 10,
-        "9" * 30,
-        "٣",
-        "²",
-        "1e400",
-        "nan",
-        "inf",
-    ),
-    *(
-        "Jan",
-        "Monday",
-        "T",
-        "Z",
-        "UTC",
-        "GMT",
-        "EST",
-        "pm",
-        "h",
-        "m",
-        "W",
-        "of",
-        "+99:99",
-        "-23:59",
-        "23:59:60",
-    ),
-    *("2027-01-31", "2027-01-31 12:00", "31/01/2027 ", "9999-12-31T23:59", *"-/.:,+ '"),
+    "2027",
+    "0001",
+    "9999",
+    "01",
+    "31",
+    "12",
+    "1",
+    "99",
+    "9" * 10,
+    "9" * 30,
+    "٣",
+    "²",
+    "1e400",
+    "nan",
+    "inf",
+    "Jan",
+    "Monday",
+    "T",
+    "Z",
+    "UTC",
+    "GMT",
+    "EST",
+    "pm",
+    "h",
+    "m",
+    "W",
+    "of",
+    "+99:99",
+    "-23:59",
+    "23:59:60",
+    "2027-01-31",
+    "2027-01-31 12:00",
+    "31/01/2027 ",
+    "9999-12-31T23:59",
+    *"-/.:,+ '",
 )
 CELLS = st.one_of(
     st.sampled_from(
         ["user-1", "user-2", "100", "-5", "2031-01-31", "Total", '"', '="007"', "1.2E+15", *TEXTS]
     ),
-    *(NUMBERS, MOMENTS, st.text(max_size=5)),
+    NUMBERS,
+    MOMENTS,
+    st.text(max_size=5),
 )
 NAMES = [
     "user_id",

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paidup.checkout.catalog import product_of
-from paidup.checkout.errors import NotPossible
+from paidup.dunning.declines import Decline, decline_of
 from paidup.infra.clock import as_utc, from_unix
-from paidup.infra.codec import to_json
-from paidup.providers.chargebee import reading
+from paidup.infra.database import to_json
+from paidup.infra.errors import NotPossible
+from paidup.payments.disputes import DisputeEvent, fold
+from paidup.providers.chargebee import responses
 from paidup.providers.chargebee.records import Snapshots
 from paidup.providers.errors import Unreadable
 from paidup.providers.primer import records, webhooks
 from paidup.providers.wire import name_of
-from paidup.renewals.declines import Decline, decline_of
-from paidup.reversals.disputes import DisputeEvent, fold
 from tests.fuzzing.damage import damaged, every_awkward_change, examples
 from tests.fuzzing.documents import (
     CHARGE_ERROR,
@@ -56,9 +56,9 @@ def check_webhook(body):
 
 def check_event(body):
     assert name_of(body).isprintable()
-    reading.read_error(body)
-    event = reading.read_event(body)
-    snapshots = reading.read_snapshots(event.content, event.event_type)
+    responses.read_error(body)
+    event = responses.read_event(body)
+    snapshots = responses.read_snapshots(event.content, event.event_type)
     assert msgspec.json.decode(to_json(snapshots), type=Snapshots) == snapshots
     assert all((invoice.amount_due or 0) >= 0 for invoice in snapshots.invoices)
     for price in snapshots.item_prices:
@@ -81,7 +81,7 @@ def check_listed_payment(body):
 
 
 def check_estimate(body):
-    if estimate := reading.read_estimate(body):
+    if estimate := responses.read_estimate(body):
         assert_storable(estimate.currency_code, estimate.amount_due)
         assert estimate.amount_due >= 0
 

@@ -5,6 +5,7 @@ import json
 import random
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import grpc
 import pytest
@@ -12,9 +13,11 @@ from hypothesis import HealthCheck, example, given
 from hypothesis import strategies as st
 
 from paidup.infra.errors import PaidupError
-from paidup.providers.chargebee import records as chargebee
-from paidup.providers.primer import records as primer
+from paidup.payments import sweep
+from paidup.providers.chargebee import records
+from paidup.providers.primer import records as primer_records
 from paidup.providers.transport import Transport
+from paidup.subscriptions import watchdog
 from tests.fuzzing.damage import DATES, NUMBERS, TEXTS, VALUES, examples, with_other_fields
 from tests.fuzzing.documents import DISPUTE, WEBHOOK
 from tests.support.world import DAY
@@ -34,7 +37,7 @@ def fields_of(record):
     return {*record.__struct_encode_fields__}.union(*map(fields_of, record.__subclasses__()))
 
 
-FIELDS = sorted(fields_of(chargebee.Record) | fields_of(primer.Record) | {"credits", "credits_expire"})
+FIELDS = sorted(fields_of(records.Record) | fields_of(primer_records.Record) | {"credits", "credits_expire"})
 REMOVED = "removed"
 # A value of the field's own type is likelier to get past the reader.
 EDGES = st.fixed_dictionaries({int: st.sampled_from(NUMBERS), str: st.sampled_from(TEXTS + DATES)})
@@ -83,7 +86,13 @@ async def assert_no_job_crashed(world):
 
 async def take_a_turn(world):
     """The poller and the sweep are called directly, so a crash in them is raised here."""
-    for part in (world.work, world.poll, world.app.sweep.run, world.app.watchdog.run, world.work):
+    for part in (
+        world.work,
+        world.poll,
+        partial(sweep.sweep, world.app),
+        partial(watchdog.run, world.app),
+        world.work,
+    ):
         with suppress(PaidupError):
             await part()
 

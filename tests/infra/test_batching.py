@@ -3,8 +3,8 @@ import asyncio
 import pytest
 import structlog
 
-from paidup.infra import batching
-from paidup.infra.batching import ENOUGH, MAX_BATCH, Batcher
+from paidup.infra import batcher
+from paidup.infra.batcher import ENOUGH, MAX_BATCH, Batcher
 from paidup.infra.tasks import cancel
 from tests.support.waiting import eventually
 
@@ -72,7 +72,7 @@ async def test_a_full_batch_does_not_wait_and_lanes_do_not_wait_for_each_other()
     ids=["until they stop", "until there are enough", "not for long", "not after a lone caller"],
 )
 async def test_items_that_trickle_in_after_a_batch_are_gathered(monkeypatch, first, seconds, arrivals, size):
-    monkeypatch.setattr(batching, "_GATHER_SECONDS", seconds)
+    monkeypatch.setattr(batcher, "_GATHER_SECONDS", seconds)
     held = Held()
     answers = held.submit(*first)
     await held.has_sent(first)

@@ -7,12 +7,14 @@ from dataclasses import replace
 import asyncpg
 import pytest
 
+from paidup.admin import corrections
+from paidup.admin.corrections import Merge
 from paidup.app import App
+from paidup.devtools.sandbox import SandboxControl
 from paidup.infra import audit
 from paidup.infra.migrations import migrate
-from paidup.jobs.store import Queue
-from paidup.operations.corrections import Merge
-from paidup.sandbox import SandboxControl
+from paidup.invoices import sync
+from paidup.jobs.kinds import Queue
 from tests.infra.old_release import saved
 from tests.infra.old_release.stories import RIGHT, WRONG
 from tests.support.books import assert_wallets_add_up
@@ -89,7 +91,7 @@ async def test_the_preview_changes_nothing_and_is_what_is_applied(old_url, sandb
     clock.offset = clock.now().fromtimestamp(SAVED["now"], clock.now().tzinfo) - clock.now()
     async with App(serve_settings(sandbox, old_url, redis_url), clock) as app:
         before = await every_row(app.database)
-        preview = await app.corrections.run()
+        preview = await corrections.run(app)
         assert await every_row(app.database) == before
 
     assert {it.user_id: (it.balance_before, it.balance_after) for it in preview.wallets} == {
@@ -107,7 +109,7 @@ async def test_the_preview_changes_nothing_and_is_what_is_applied(old_url, sandb
     ]
 
     world = await start()
-    applied = await world.app.corrections.run(ON_CALL)
+    applied = await corrections.run(world.app, ON_CALL)
     assert applied == replace(preview, applied=True)
     assert await provider_writes(world) == []
     assert await new_entries(world) == {
@@ -119,7 +121,7 @@ async def test_the_preview_changes_nothing_and_is_what_is_applied(old_url, sandb
 
     before = await every_row(world.database)
     for by in (None, ON_CALL):
-        assert not (await world.app.corrections.run(by)).has_changes
+        assert not (await corrections.run(world.app, by)).has_changes
     assert await every_row(world.database) == before
 
 
@@ -169,7 +171,7 @@ async def test_a_posting_that_comes_first_gives_the_same_balance_and_says_why(st
     await world.database.execute("UPDATE queues SET paused = true WHERE name = $1", Queue.BACKGROUND)
     for user_id in ("two-refunds", "one-refund", "deleted-subscription", "paid-late", "extended"):
         first = await world.database.fetchval("SELECT min(id) FROM invoices WHERE user_id = $1", user_id)
-        await world.app.billing.commit(await world.app.billing.gather(), also=[first])
+        await sync.commit(world.app, await sync.gather(world.app), also=[first])
         [(_, text)] = (await new_entries(world))[user_id]
         assert (await world.balance(user_id), text.split(": ")[-1]) == CORRECTED[user_id]
 

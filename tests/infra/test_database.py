@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack, suppress
 import asyncpg
 import pytest
 
-from paidup.demo.servers import Postgres
+from paidup.devtools.servers.postgres import Postgres
 from paidup.infra.database import Database, DatabaseUnavailable, connect_options
 from paidup.infra.tasks import cancel
 from tests.support.pgbouncer import PgBouncer

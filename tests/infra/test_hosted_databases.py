@@ -7,10 +7,9 @@ import json
 import pytest
 import structlog
 
-from paidup.api import http_server
+from paidup.api import servers
 from paidup.infra import audit, logs
-from paidup.infra.database import Database, DatabaseUnavailable
-from paidup.infra.database_urls import for_asyncpg
+from paidup.infra.database import Database, DatabaseUnavailable, for_asyncpg
 from tests.support.customers import NEW, merge
 from tests.support.pgbouncer import PgBouncer
 from tests.support.reconciling import reconcile
@@ -80,7 +79,7 @@ async def test_a_running_replica_goes_on_when_every_table_gains_a_column(world):
 
 
 async def test_a_connection_that_never_finishes_its_headers_is_closed(make_world, monkeypatch):
-    monkeypatch.setattr(http_server, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(servers, "IDLE_SECONDS", 0.2)
     world = await make_world()
     reader, writer = await asyncio.open_connection("127.0.0.1", world.app.settings.http_port)
     writer.write(b"GET /health/live HTTP/1.1\r\nHost: x\r\n")

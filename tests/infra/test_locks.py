@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 from redis.asyncio.lock import Lock
 
-from paidup.demo.servers import Redis
-from paidup.infra import locks as locks_module
+from paidup.devtools.servers.redis import Redis
+from paidup.infra import locks as infra_locks
 from paidup.infra.errors import RedisUnavailable
 from paidup.infra.locks import LockBusy, Locks, connect_redis
 from paidup.infra.tasks import cancel
@@ -109,7 +109,7 @@ async def test_the_bodys_own_error_is_not_blamed_on_redis(redis):
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["stopped", "frozen"])
 async def test_without_redis_holders_are_told_and_others_wait(monkeypatch, frozen):
-    monkeypatch.setattr(locks_module, "REDIS_TIMEOUT_SECONDS", 0.4)
+    monkeypatch.setattr(infra_locks, "REDIS_TIMEOUT_SECONDS", 0.4)
     with Redis() as server:
         async with connect_redis(server.url) as redis:
             locks = Locks(redis, 0.3)

@@ -3,7 +3,7 @@ import asyncio
 import asyncpg
 import pytest
 
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.migrations import NO_TRANSACTION, Migration, MigrationError, migrate, shipped
 from tests.support.pgbouncer import PgBouncer

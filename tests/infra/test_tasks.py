@@ -3,13 +3,13 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from paidup.infra.errors import Later
+from paidup.infra.errors import RetryLater
 from paidup.infra.tasks import drain, reading_ahead, running, supervise
 from tests.support.waiting import eventually
 
 
 async def test_a_loop_is_restarted_however_it_ends_until_it_is_stopped():
-    endings = [KeyError(), Later("busy"), asyncio.CancelledError(), None]
+    endings = [KeyError(), RetryLater("busy"), asyncio.CancelledError(), None]
     steady = asyncio.Event()
 
     async def loop():

@@ -6,11 +6,14 @@ from pathlib import Path
 import asyncpg
 import pytest
 
+from paidup.admin import renewals as renewal_admin
+from paidup.checkout import catalog
 from paidup.infra.migrations import migrate, shipped
 from paidup.invoices import mirror
-from paidup.operations.renewals.survey import Wanted
-from paidup.payments import store as payments
+from paidup.payments import repository as payments
 from paidup.providers.chargebee.records import CreditNote, Invoice, ItemPrice, Subscription
+from paidup.reports import renewals as renewal_reports
+from paidup.reports.renewals import Wanted
 from tests.support.books import assert_wallets_add_up
 from tests.support.reconciling import ON_CALL, gaps, reconcile
 from tests.support.renewing import Subscriber
@@ -60,7 +63,7 @@ async def test_the_service_starts_on_it_and_reads_all_of_it(old, empty_database_
     assert [await world.balance(user) for user in ("refunded", "disputed", "subscriber")] == [65, 0, 30]
     assert await world.findings() == ["open_dispute", "unknown_order"]
     stored = await payments.of_orders(database, ["1", "2", "3", "no-such-order"])
-    assert sorted((it.order_id, it.state, len(it.returns), it.checkout_id) for it in stored) == [
+    assert sorted((it.order_id, it.state, len(it.reversals), it.checkout_id) for it in stored) == [
         ("1", "completed", 1, None),
         ("2", "completed", 1, None),
         ("3", "completed", 0, None),
@@ -72,7 +75,7 @@ async def test_the_service_starts_on_it_and_reads_all_of_it(old, empty_database_
     assert (await mirror.get(database, ItemPrice, "pro-USD")).price is None
     assert [it.amount_due for it in await mirror.of_user(database, Invoice, "subscriber")] == [0, 1000]
 
-    [renewal] = (await world.app.renewal_survey.unpaid(Wanted(9))).prospects
+    [renewal] = (await renewal_reports.unpaid(world.app, Wanted(9))).prospects
     assert (renewal.invoice_id, renewal.standing.status) == ("4", "off")
     assert renewal.due_at == datetime(2027, 1, 26, 7, 40, 47, tzinfo=UTC)
     for key, balance in (("first", 30), ("second", 10)):
@@ -97,17 +100,17 @@ async def test_snapshots_with_fewer_fields_are_completed_before_anything_is_sold
     if "auto_collection" in change:
         await world.control.patch("subscription", subscription_id, change)
     await world.poll()
-    await world.app.shop.catalog.copy()
+    await catalog.copy_catalog(world.app)
     for table, fields in LATER_FIELDS.items():
         await world.database.execute(
             f"UPDATE {table} SET snapshot = (snapshot::jsonb - $1::text[])::json", fields
         )
 
     world = await make_world(renewals=True)
-    await world.app.shop.catalog.copy()
+    await catalog.copy_catalog(world.app)
     assert len((await world.call("ListProducts")).products) == 3
     await world.collect(after=60)
-    await world.app.approver.approve([subscriber.invoice_id], ON_CALL, apply=True)
+    await renewal_admin.approve(world.app, [subscriber.invoice_id], ON_CALL, apply=True)
     await world.collect(after=DAY)
     assert ((await subscriber.standing())[0], len(await subscriber.charges())) == (
         standing,

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from paidup.jobs import claims
-from paidup.jobs.store import Queue
+from paidup.jobs.kinds import Queue
 
 ROWS_READ = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'jobs'"""
 # Postgres plans a statement afresh five times, and may then keep one plan for all arguments.

@@ -1,20 +1,22 @@
 import asyncio
 
-from paidup.infra.errors import Fatal, Later
+from paidup.infra.errors import Fatal, RetryLater
 from paidup.infra.tasks import running
-from paidup.jobs import claims, queues, store
-from paidup.jobs.setbacks import MAX_ATTEMPTS, MAX_BACKOFF_SECONDS, MAX_OVERRUNS, Setback, Wear
-from paidup.jobs.store import DeadReason, Kind, Queue
+from paidup.jobs import claims, queues
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import JobKind, Queue
+from paidup.jobs.repository import DeadReason
+from paidup.jobs.retry import MAX_ATTEMPTS, MAX_BACKOFF_SECONDS, MAX_OVERRUNS, Attempts, Retry
 from tests.support.queue import KIND, LEASE, PERIODIC
 from tests.support.waiting import eventually
 
-FATAL = Setback(Wear(1), 0, "late", dead_reason=DeadReason.FATAL)
+FATAL = Retry(Attempts(1), 0, "late", dead_reason=DeadReason.FATAL)
 
 
 async def test_a_job_exists_only_if_the_callers_transaction_commits(bench, database):
     for subject, commit in (("lost", False), ("kept", True)):
         async with database.transaction(commit=commit) as transaction:
-            await store.enqueue(transaction, KIND, [subject], bench.clock.now())
+            await jobs.enqueue(transaction, KIND, [subject], bench.clock.now())
             assert await bench.rows() == []
     assert await bench.rows("subject") == [("kept",)]
 
@@ -76,7 +78,7 @@ async def test_a_stale_worker_changes_nothing(bench, database):
     before, now = await bench.rows("*"), bench.clock.now()
     assert not await claims.renew_if_claimed(database, stale, now)
     assert not await claims.finish_if_claimed(database, stale, now)
-    assert not await claims.reschedule_if_claimed(database, stale, Setback(Wear(9), 0, "late"), now)
+    assert not await claims.reschedule_if_claimed(database, stale, Retry(Attempts(9), 0, "late"), now)
     assert not await claims.bury_if_claimed(database, stale, FATAL, now)
     assert await bench.rows("*") == before
 
@@ -94,7 +96,7 @@ async def test_the_rescuer_leaves_a_job_that_finishes_meanwhile(bench, database)
 
 
 async def test_waiting_uses_no_attempt(bench):
-    bench.script["a"] = Later("busy", retry_in=100)
+    bench.script["a"] = RetryLater("busy", retry_in=100)
     await bench.enqueue("a")
     for _ in range(MAX_ATTEMPTS + 1):
         await bench.work()
@@ -112,7 +114,7 @@ async def test_dead_letters_say_why_and_block_nothing(bench):
         bench.advance(LEASE + 1)
         await bench.workers.rescue()
         bench.advance(3 * LEASE * MAX_OVERRUNS)
-    await bench.enqueue("unknown", kind=Kind("from_a_later_release", KIND.queue))
+    await bench.enqueue("unknown", kind=JobKind("from_a_later_release", KIND.queue))
     await bench.enqueue("buggy", "fatal", "fine")
     for _ in range(MAX_ATTEMPTS):
         await bench.work()
@@ -132,7 +134,7 @@ async def test_dead_letters_say_why_and_block_nothing(bench):
 
 async def test_the_same_work_has_one_dead_letter(bench, database):
     for cause in ("first", "second"):
-        await store.dead_letter(database, KIND, "a", cause, bench.clock.now())
+        await jobs.dead_letter(database, KIND, "a", cause, bench.clock.now())
     assert await bench.rows("last_error") == [("first",)]
     bench.script["a"] = Fatal("third")
     await bench.enqueue("a")
@@ -142,9 +144,7 @@ async def test_the_same_work_has_one_dead_letter(bench, database):
 
 async def test_a_periodic_job_has_one_row_and_survives_failure(bench, database):
     bench.workers.register_periodic(PERIODIC, bench.handle, 100)
-    ensure = (
-        store.ensure_periodic(database, PERIODIC, bench.clock.now(), bench.after(100)) for _ in range(3)
-    )
+    ensure = (jobs.ensure_periodic(database, PERIODIC, bench.clock.now(), bench.after(100)) for _ in range(3))
     await asyncio.gather(*ensure)
     for step in [Fatal("no"), *[KeyError()] * MAX_ATTEMPTS, None]:
         bench.advance(100)
@@ -184,7 +184,7 @@ async def test_a_claim_is_renewed_while_its_job_runs(bench, database):
 
 
 async def test_a_full_queue_delays_no_other_and_draining_puts_its_jobs_back(bench):
-    slow, limit = Kind("slow", Queue.BACKGROUND), 8
+    slow, limit = JobKind("slow", Queue.BACKGROUND), 8
     bench.workers.register(slow, lambda _: asyncio.Future())
     bench.script["stuck"] = asyncio.Future
     await bench.enqueue(*map(str, range(limit + 1)), kind=slow)

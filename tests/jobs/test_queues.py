@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from paidup.infra.errors import Later, PaidupError
+from paidup.infra.errors import PaidupError, RetryLater
 from paidup.infra.tasks import running
 from paidup.jobs import queues, workers
-from paidup.jobs.setbacks import MAX_THROTTLED_SECONDS
-from paidup.jobs.store import Kind, Queue
+from paidup.jobs.kinds import JobKind, Queue
+from paidup.jobs.retry import MAX_THROTTLED_SECONDS
 from tests.support.waiting import eventually
 
 
@@ -15,7 +15,7 @@ async def state_of(bench):
 
 
 async def test_a_paused_queue_starts_nothing_and_holds_up_no_other(bench):
-    other = Kind("other", Queue.EVENTS)
+    other = JobKind("other", Queue.EVENTS)
     bench.workers.register(other, bench.handle)
     await bench.tune(paused=True)
     await bench.enqueue("held")
@@ -74,7 +74,7 @@ async def test_a_limit_out_of_range_is_refused(bench, change):
 
 
 async def test_getting_through_wipes_the_time_spent_throttled(bench, database):
-    bench.script["a"] = Later("it has not settled")
+    bench.script["a"] = RetryLater("it has not settled")
     await bench.enqueue("a")
     await database.execute("UPDATE jobs SET throttled_seconds = $1", MAX_THROTTLED_SECONDS)
     await bench.work()

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from paidup.admin import renewals as renewal_admin
+from paidup.dunning.declines import Bar, decline_of
 from paidup.infra.audit import Operator
 from paidup.providers.primer import records
-from paidup.renewals.declines import Bar, decline_of
 from tests.support.renewing import CHARGE, Subscriber
 from tests.support.world import DAY
 
@@ -86,7 +87,9 @@ async def test_an_operator_can_have_a_few_cents_tried_again(world):
     await world.collect()
     assert await subscriber.standing() == ("exhausted", "amount_too_small")
     await world.advance(60)
-    await world.app.approver.approve([subscriber.invoice_id], Operator("on-call", "An outage"), apply=True)
+    await renewal_admin.approve(
+        world.app, [subscriber.invoice_id], Operator("on-call", "An outage"), apply=True
+    )
     await world.collect()
     assert (await subscriber.charges(), await world.balance()) == (["FAILED", "SETTLED"], 200)
 

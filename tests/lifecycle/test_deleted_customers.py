@@ -4,10 +4,11 @@ from datetime import timedelta
 
 import pytest
 
-from paidup.billing import survey
+from paidup.admin import corrections
 from paidup.infra import audit
 from paidup.infra.errors import PaidupError
-from paidup.wallet import giving
+from paidup.invoices import backfill, ownership
+from paidup.wallet import service as wallet
 from tests.support.client import refusal
 from tests.support.customers import (
     NEW,
@@ -42,7 +43,7 @@ async def test_forfeited_credits_are_a_finding_and_come_back(world, in_full):
     await world.subscribe(OLD)
     await world.invoice(OLD)
     expiry = world.clock.now() + timedelta(days=5)
-    await giving.grant(world.database, OLD, 50, "gift", "Sorry", expiry, world.clock.now())
+    await wallet.grant(world.database, OLD, 50, "gift", "Sorry", expiry, world.clock.now())
     await world.spend(20, "a", OLD)
     await world.settle()
     await deleted(world)
@@ -122,9 +123,9 @@ async def test_what_the_old_system_granted_is_not_granted_by_reopening(control, 
     [purchase] = await control.create_purchases("topup-USD", 1, 1)
     await control.advance_clock(3600)
     world = await make_world()
-    await world.app.backfill.run()
+    await backfill.run(world.app)
     user_id = (await world.at_chargebee("invoice", purchase["invoice_id"]))["customer_id"]
-    await giving.grant(world.database, user_id, 40, "gift", "Sorry", None, world.clock.now())
+    await wallet.grant(world.database, user_id, 40, "gift", "Sorry", None, world.clock.now())
     await deleted(world, user_id)
     await reopen(world, user_id)
     assert await world.balance(user_id) == 40
@@ -158,7 +159,7 @@ async def test_merging_a_reused_id_leaves_its_forfeit_behind(world):
 
 async def test_goodwill_alone_shows_no_merge_so_an_operator_moves_it(world):
     await world.app.chargebee.create_customer_if_absent(OLD)
-    await giving.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
+    await wallet.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
     await merge(world)
     await deleted(world)
     assert await world.findings() == ["customer_deleted"]
@@ -179,7 +180,7 @@ async def test_the_upgrade_reports_old_closures(world):
     await deleted(world, NEW)
     await as_schema_5_left_it(world)
     for by, found in ((None, []), (ON_CALL, ["customer_deleted"])):
-        await world.app.corrections.run(by)
+        await corrections.run(world.app, by)
         assert await world.findings() == found
     await assert_sound(world, ["customer_deleted"])
 
@@ -195,10 +196,10 @@ async def test_the_upgrade_carries_out_merges_that_were_ignored(
     await world.settle()
 
     async def see_nothing(_sql, _chargebee, user_id, *, is_deleted):
-        return survey.Survey(user_id, None, is_deleted=is_deleted)
+        return ownership.OwnerCheck(user_id, None, is_deleted=is_deleted)
 
     with monkeypatch.context() as schema_5:
-        schema_5.setattr(survey, "survey", see_nothing)
+        schema_5.setattr(ownership, "survey", see_nothing)
         await merge(world, events=events)
         await (collect(world, NEW) if events == "none" and not is_closed else world.settle())
         if is_closed:
@@ -209,7 +210,7 @@ async def test_the_upgrade_carries_out_merges_that_were_ignored(
     await world.database.execute("UPDATE invoices SET under_old_rules = true")  # As the migration does.
     await world.advance(SETTLED)
     for by in (None, ON_CALL, ON_CALL):
-        await world.app.corrections.run(by)
+        await corrections.run(world.app, by)
     if (events, bought, is_closed) == ("all", "plan", False):  # Its event makes it look like a move.
         assert (await balances(world), await world.findings()) == ((70, 0), ["customer_emptied"])
     else:

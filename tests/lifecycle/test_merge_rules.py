@@ -4,16 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paidup.customers.merges import (
-    Cause,
-    Departure,
-    Emptied,
-    Evidence,
-    Merged,
-    Sighting,
-    Undecided,
-    judge,
-)
+from paidup.customers.merges import Cause, Departure, Emptied, Evidence, Merged, Sighting, Undecided, judge
 from paidup.wallet.model import Lot, Wallet
 
 PLAN_GONE, PLAN_STAYED = Sighting("b", "plan", 1), Sighting("a", "plan", 1)

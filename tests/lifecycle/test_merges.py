@@ -5,12 +5,15 @@ from datetime import timedelta
 
 import pytest
 
-from paidup.cli import explanations
-from paidup.customers import repository
-from paidup.operations import triage
+from paidup.admin import findings as finding_admin
+from paidup.cli import explain
+from paidup.customers import repository as customer_repository
+from paidup.explain import service as explain_service
+from paidup.invoices import jobs as invoice_jobs
+from paidup.invoices import sync
 from paidup.providers.chargebee.records import Invoice
 from paidup.v1 import billing_pb2 as api
-from paidup.wallet import giving
+from paidup.wallet import service as wallet
 from tests.support.client import refusal, status_of
 from tests.support.customers import (
     NEW,
@@ -45,13 +48,13 @@ async def test_a_merge_with_no_event_is_found_by_the_sweep(world, bought):
     await world.buy(NEW)
     await world.advance(DAY)
     await world.settle()
-    await world.app.sweep_owners()
+    await invoice_jobs.sweep_owners(world.app)
     await world.control.configure(chargebee_list_lag_seconds=200)
     await merge(world, OLD, NEW, events="none")
     for seconds in (100, 150, SETTLED):
         await world.advance(seconds)
         await world.settle()
-        await world.app.sweep_owners()
+        await invoice_jobs.sweep_owners(world.app)
     await world.settle()
     assert (await balances(world), await world.findings()) == ((0, 200), [])
 
@@ -60,7 +63,7 @@ async def test_the_whole_wallet_moves_by_paired_entries(world):
     await world.buy(OLD)
     await world.buy(NEW)
     expiry = (world.clock.now() + timedelta(days=5)).replace(microsecond=0)
-    await giving.grant(world.database, OLD, 50, "gift", "Sorry", expiry, world.clock.now())
+    await wallet.grant(world.database, OLD, 50, "gift", "Sorry", expiry, world.clock.now())
     await world.spend(20, "a", OLD)
     await merged(world)
 
@@ -167,7 +170,7 @@ async def test_a_lone_subscription_waits_until_the_event_of_a_move_is_overdue(wo
 
 async def test_a_trial_and_goodwill_follow(world):
     await world.control.create_subscription(OLD, "pro-USD", trial_days=7)
-    await giving.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
+    await wallet.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
     await world.settle()
     await merge(world)
     await world.advance(SETTLED)
@@ -177,7 +180,7 @@ async def test_a_trial_and_goodwill_follow(world):
 
 async def test_an_unpaid_invoice_shows_a_merge_since_it_would_block_a_move(world):
     await world.checkout(OLD, parked=False)
-    await giving.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
+    await wallet.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
     await world.settle()
     await merge(world, events="subscriptions")
     await world.settle()
@@ -219,12 +222,12 @@ async def test_chains_and_merging_back(world):
     await merged(world)
     await merged(world, NEW, THIRD)
     assert await balances(world, OLD, NEW, THIRD) == (0, 0, 170)
-    assert await repository.former_ids(world.database, THIRD) == [NEW, OLD]
-    assert await repository.current_id(world.database, OLD) == THIRD
+    assert await customer_repository.former_ids(world.database, THIRD) == [NEW, OLD]
+    assert await customer_repository.current_id(world.database, OLD) == THIRD
 
     await merged(world, THIRD, OLD)
-    assert await repository.current_id(world.database, NEW) == OLD
-    assert await repository.current_id(world.database, OLD) == OLD
+    assert await customer_repository.current_id(world.database, NEW) == OLD
+    assert await customer_repository.current_id(world.database, OLD) == OLD
     await reverse(world, OLD, entry_id=spend.entry_id)
     await world.control.refund_payment(payment_id)
     await world.settle()
@@ -337,7 +340,7 @@ async def test_a_frontend_can_submit_under_either_id(world, user_id):
 
 
 async def outcomes(world, any_id):
-    [explanation] = (await world.app.explainer.explain(any_id)).explanations
+    [explanation] = (await explain_service.explain(world.app, any_id)).explanations
     return [verdict.outcome for verdict in explanation.verdicts]
 
 
@@ -349,7 +352,7 @@ async def test_explain_follows_a_merge(world):
     await collect(world, OLD)
     found = [await outcomes(world, it) for it in (OLD, payment_id, NEW)]
     assert found == [["merged", "paid_for_another"], ["merged"], ["credited"]]
-    lines = explanations.as_lines(await world.app.explainer.explain(NEW))
+    lines = explain.as_lines(await explain_service.explain(world.app, NEW))
     assert any("+100 credits moved in, balance 100 (Moved from old" in line for line in lines)
 
 
@@ -390,8 +393,8 @@ async def test_a_moved_subscription_takes_its_future_and_not_its_past(world):
     await world.advance(SETTLED)
     await collect(world, NEW)
     assert await balances(world) == (200, 0)
-    assert await repository.former_owners(world.database, subscription_id) == [OLD]
-    assert await repository.former_ids(world.database, NEW) == []
+    assert await customer_repository.former_owners(world.database, subscription_id) == [OLD]
+    assert await customer_repository.former_ids(world.database, NEW) == []
 
     await world.pay(await world.raise_renewal(subscription_id), user_id=NEW)
     await world.settle()
@@ -441,7 +444,7 @@ async def test_a_move_that_an_operator_has_confirmed_stays_one(world):
     await move(world, await world.subscribe(OLD))
     await world.settle()
     finding_id = await world.database.fetchval("SELECT id FROM findings")
-    await triage.close(world.database, [finding_id], "dismissed", ON_CALL, world.clock.now())
+    await finding_admin.close(world.database, [finding_id], "dismissed", ON_CALL, world.clock.now())
     await delete(world)
     await world.settle()
     assert (await balances(world), await world.findings()) == ((0, 0), ["customer_deleted"])
@@ -478,7 +481,7 @@ async def test_so_does_one_whose_invoice_was_mirrored_unpaid_before_the_merge_wa
     await world.settle()
     await merge(world)
     invoice_id = await world.invoice(OLD)
-    await world.app.billing.apply(fresh=[await world.app.chargebee.retrieve(Invoice, invoice_id)])
+    await sync.apply(world.app, fresh=[await world.app.chargebee.retrieve(Invoice, invoice_id)])
     payment_id = await world.pay(invoice_id, user_id=OLD, webhook=False)
     await world.advance(2)
     await merge_by_hand(world)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from paidup.providers.chargebee.paths import path_of
+from paidup.providers.chargebee.forms import path_of
 from paidup.providers.chargebee.records import Invoice, Subscription
 from tests.support.client import status_of
 from tests.support.console import ACCOUNTS, Visitor

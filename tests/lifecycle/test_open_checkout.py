@@ -2,7 +2,7 @@
 
 import pytest
 
-from paidup.sandbox.control.client import SandboxError
+from paidup.devtools.sandbox.control.client import SandboxError
 from tests.support.renewing import Subscriber
 from tests.support.world import DAY
 

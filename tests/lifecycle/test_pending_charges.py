@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from paidup.admin import renewals as renewal_admin
+from paidup.admin.renewals import CannotRelease
+from paidup.dunning import service as dunning
 from paidup.infra.audit import Operator
-from paidup.operations.renewals.releasing import CannotRelease
 from tests.support.client import refusal
 from tests.support.faults import FAILED_WRITES, fault_id
 from tests.support.renewing import Subscriber
@@ -120,7 +122,7 @@ async def test_a_replica_that_dies_while_cancelling_leaves_it_to_another(make_wo
     world = subscriber.world
     await subscriber.plan(ASKS_FOR_3DS)
     await world.control.add_fault(**CANCEL, kind="hold_reply")
-    renewing = asyncio.create_task(world.app.dunning.renew(subscriber.invoice_id))
+    renewing = asyncio.create_task(dunning.renew_invoice(world.app, subscriber.invoice_id))
     await eventually(lambda: cancel_requests(world))
     renewing.cancel()
     await asyncio.gather(renewing, return_exceptions=True)
@@ -164,11 +166,11 @@ async def test_an_operator_can_let_the_customer_pay_beside_a_charge_that_cannot_
     await subscriber.plan(TIMES_OUT)
     await world.collect()
     with pytest.raises(CannotRelease, match="its charge is pending"):
-        await world.app.releaser.release(subscriber.invoice_id, by, apply=True, even_if_received=True)
+        await renewal_admin.release(world.app, subscriber.invoice_id, by, apply=True, even_if_received=True)
     await world.collect(after=HOUR)
     with pytest.raises(CannotRelease, match="may yet take money"):
-        await world.app.releaser.release(subscriber.invoice_id, by, apply=True)
-    await world.app.releaser.release(subscriber.invoice_id, by, apply=True, even_if_received=True)
+        await renewal_admin.release(world.app, subscriber.invoice_id, by, apply=True)
+    await renewal_admin.release(world.app, subscriber.invoice_id, by, apply=True, even_if_received=True)
     await world.collect(after=3 * DAY)
     await pays_in_a_checkout(subscriber)
     assert (await subscriber.charges(), await world.balance()) == (["PENDING"], 200)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paidup.renewals import store
+from paidup.dunning import repository as renewal_repository
 from tests.support.client import refusal
 from tests.support.renewing import Subscriber
 from tests.support.world import DAY
@@ -218,7 +218,7 @@ async def test_a_term_whose_credits_would_have_expired_is_not_charged_and_blocks
 
 async def test_an_operator_may_have_an_ended_term_charged(world):
     ended, _ = await owing_two_terms(world, metadata=EXPIRING)
-    await store.approve(world.database, ended.invoice_id, world.clock.now())
+    await renewal_repository.approve(world.database, ended.invoice_id, world.clock.now())
     await world.work()
     assert await ended.charges() == ["SETTLED"]
 

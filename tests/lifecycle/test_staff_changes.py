@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from paidup.infra.errors import Later
+from paidup.infra.errors import RetryLater
+from paidup.invoices import sync
 from paidup.providers.chargebee.records import Invoice, Subscription
 from tests.support.customers import assert_sound
 from tests.support.world import DAY
@@ -156,10 +157,10 @@ async def test_a_subscription_that_is_deleted_between_two_reads_keeps_its_credit
     subscription, invoice_id = await subscribed(world)
     invoice = await world.app.chargebee.retrieve(Invoice, invoice_id)
     live = await world.app.chargebee.retrieve(Subscription, subscription["id"])
-    gathering = await world.app.billing.gather(fresh=[live])
+    batch = await sync.gather(world.app, fresh=[live])
     await world.staff(f"/subscriptions/{subscription['id']}/delete")
-    await gathering.add_anew(invoice)
-    await world.app.billing.commit(gathering)
+    await batch.add_anew(invoice)
+    await sync.commit(world.app, batch)
     await world.settle()
     assert (await world.entries(), await world.findings()) == ([("grant", 100)], ["subscription_deleted"])
 
@@ -173,9 +174,9 @@ async def test_so_does_one_whose_last_change_is_stored_while_its_deletion_is_rea
     )
     changed = await world.app.chargebee.retrieve(Subscription, subscription["id"])
     await world.staff(f"/subscriptions/{subscription['id']}/delete")
-    gathering = await world.app.billing.gather(fresh=[invoice.as_deleted()])
-    await world.app.billing.apply(hints=[changed])
-    with pytest.raises(Later):
-        await world.app.billing.commit(gathering)
+    batch = await sync.gather(world.app, fresh=[invoice.as_deleted()])
+    await sync.apply(world.app, hints=[changed])
+    with pytest.raises(RetryLater):
+        await sync.commit(world.app, batch)
     await world.settle()
     assert (await world.entries(), await world.findings()) == ([("grant", 100)], ["subscription_deleted"])

@@ -2,6 +2,8 @@
 
 import pytest
 
+from paidup.invoices import jobs as invoice_jobs
+from paidup.reconciliation import repair
 from tests.support.books import assert_wallets_add_up
 from tests.support.reconciling import reconcile
 from tests.support.world import DAY
@@ -20,7 +22,7 @@ async def subscribed(world, metadata=EXPIRING, price=1000, **more):
 async def balance_after(world, days):
     await world.advance(days * DAY)
     await world.settle()
-    await world.app.billing.grant_scheduled()
+    await invoice_jobs.grant_scheduled(world.app)
     return await world.balance()
 
 
@@ -128,7 +130,7 @@ async def test_deleting_a_subscription_takes_nothing_and_is_a_finding(world, hea
     await world.staff(f"/subscriptions/{subscription_id}/delete")
     await world.settle()
     if heard == "nothing":
-        await world.app.recovery.collect("user-1", apply=True)
+        await repair.repair_user(world.app, "user-1", apply=True)
     assert await world.entries() == [("grant", 100), ("clawback", -20), ("spend", -60)]
     assert (await world.findings(), await world.state_of(payment_id)) == (
         ["subscription_deleted"],

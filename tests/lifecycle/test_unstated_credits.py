@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from paidup.operations import triage
+from paidup.admin import findings as finding_admin
+from paidup.reconciliation import repair
+from paidup.reconciliation import service as reconciliation
 from tests.support.reconciling import ON_CALL, gaps, reconcile
 from tests.support.world import DAY
 
@@ -52,7 +54,7 @@ async def test_a_fixed_catalog_grants_nothing_unasked(world):
     await world.advance(3600)
     await world.control.refund_payment(paid[0], 100)
     await world.settle()
-    await world.app.reconciler.run_daily()
+    await reconciliation.run_daily(world.app)
     assert (await balances(world), await world.findings()) == ([0, 0], ["unpriced_item"])
 
 
@@ -60,9 +62,9 @@ async def test_a_previewed_repair_grants_lots_that_a_refund_takes_back(world):
     paid = await sell(world, {"credit": 150})
     await world.advance(60 * DAY)
     await fix(world, {"credits": 150, "credits_expire": 30})
-    preview = await world.app.recovery.collect("ann", apply=False)
+    preview = await repair.repair_user(world.app, "ann", apply=False)
     assert (preview.balance_after, await balances(world)) == (150, [0, 0])
-    await world.app.recovery.collect("ann", apply=True)
+    await repair.repair_user(world.app, "ann", apply=True)
     assert (await balances(world), await world.findings()) == ([150, 0], ["unpriced_item"])
 
     assert gaps(await reconcile(world), "kind", "credits") == [("credits_differ", 150)]
@@ -83,6 +85,6 @@ async def test_dismissing_the_finding_says_that_they_were_made_good_by_hand(worl
     await sell(world, None)
     await fix(world, {"credits": 150})
     finding_id = await world.database.fetchval("SELECT id FROM findings")
-    await triage.close(world.database, [finding_id], "dismissed", ON_CALL, world.clock.now())
+    await finding_admin.close(world.database, [finding_id], "dismissed", ON_CALL, world.clock.now())
     await reconcile(world, apply=True)
     assert (await balances(world), await world.findings()) == ([0, 0], [])

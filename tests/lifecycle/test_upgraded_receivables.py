@@ -2,8 +2,8 @@
 
 import pytest
 
+from paidup.dunning import repository as renewal_repository
 from paidup.infra.migrations import shipped
-from paidup.renewals import store
 from tests.support.renewing import Subscriber
 from tests.support.world import DAY
 
@@ -61,6 +61,6 @@ async def test_it_is_overdue_and_waits_for_approval(make_world, story):
         [],
     )
     assert (await subscriber.overdue()).amount == invoice["amount_due"]
-    await store.approve(world.database, invoice["id"], world.clock.now())
+    await renewal_repository.approve(world.database, invoice["id"], world.clock.now())
     await world.work()
     assert await subscriber.charges() == ["SETTLED"]

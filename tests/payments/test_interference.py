@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from paidup.reconciliation import repair
 from tests.support.client import status_of
 from tests.support.waiting import request_arrived
 
@@ -31,7 +32,7 @@ async def test_a_refunded_payment_does_not_displace_a_live_one(world):
     await world.advance(2)
     await world.pay(invoice_id, webhook=False)
     await world.control.refund_payment(first, webhook=False)
-    await world.app.recovery.collect("user-1", apply=True)
+    await repair.repair_user(world.app, "user-1", apply=True)
     await world.settle()
     assert (await world.balance(), await world.findings()) == (100, [])
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from paidup.payments import sweep
 from tests.support.client import status_of
 from tests.support.faults import refuse
 
@@ -82,7 +83,7 @@ async def test_a_missing_item_costs_the_watchdog_one_request_for_all_its_invoice
         await world.buy()
     await world.settle()
     await world.control.clear_requests()
-    await world.app.watchdog.run()
+    await sweep.run_watchdog(world.app)
     await world.work()
     assert await world.requests() == ["/items/gone"]
 
@@ -95,7 +96,7 @@ async def test_a_start_that_keeps_failing_backs_off(world):
     await world.control.clear_requests()
     for _ in range(30):
         await world.advance(61)
-        await world.app.watchdog.run()
+        await sweep.run_watchdog(world.app)
         await world.work()
     assert 0 < len(await world.requests(method="POST")) <= 16
 

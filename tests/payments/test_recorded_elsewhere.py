@@ -2,6 +2,10 @@
 
 import pytest
 
+from paidup.admin import payments as payment_admin
+from paidup.invoices import backfill
+from paidup.reconciliation import repair
+from paidup.reconciliation import service as reconciliation
 from tests.support.reconciling import ON_CALL, gaps, reconcile
 
 
@@ -22,8 +26,8 @@ async def test_the_daily_run_leaves_one_that_is_on_another_invoice(control, make
     _, _, payment_id = await misfile(control)
     await control.advance_clock(3600)
     world = await make_world()
-    await world.app.backfill.run()
-    await world.app.reconciler.run_daily()
+    await backfill.run(world.app)
+    await reconciliation.run_daily(world.app)
     await world.recover()
     assert (await world.recorded(), await world.balance()) == ([(payment_id, 1000)], 0)
     assert "recorded_elsewhere" in await world.findings()
@@ -35,7 +39,7 @@ async def test_a_repair_leaves_one_that_staff_took_off_its_invoice_until_they_de
     transaction_id = (await enter(control, invoice_id, payment_id))["id"]
     await control.advance_clock(3600)
     world = await make_world()
-    await world.app.backfill.run()
+    await backfill.run(world.app)
     await world.advance(60)
     await world.staff(f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": transaction_id})
     await world.advance(600)
@@ -45,7 +49,7 @@ async def test_a_repair_leaves_one_that_staff_took_off_its_invoice_until_they_de
 
     await control.configure(chargebee_list_lag_seconds=300)
     await world.staff(f"/transactions/{transaction_id}/delete_offline_transaction")
-    await world.app.recovery.replay(payment_id, apply=True)
+    await repair.replay(world.app, payment_id, apply=True)
     assert (await world.balance(), await world.findings()) == (0, [])
 
 
@@ -61,7 +65,7 @@ async def test_the_saga_looks_unless_the_payment_is_fresh(control, make_world, w
     if why == "refunded":
         await control.refund_payment(payment_id, 100, webhook=False)
     if why == "repaired":
-        await world.app.recovery.replay(payment_id, apply=True)
+        await repair.replay(world.app, payment_id, apply=True)
     await world.run_saga(payment_id)
     assert (len(await world.recorded()), await world.findings()) == (1, ["recorded_elsewhere"])
 
@@ -69,6 +73,6 @@ async def test_the_saga_looks_unless_the_payment_is_fresh(control, make_world, w
 async def test_attaching_it_to_the_invoice_that_it_is_on_only_notes_it(world):
     _, other, payment_id = await misfile(world.control)
     await reconcile(world, apply=True)
-    await world.app.attacher.attach(payment_id, other, ON_CALL, apply=True)
+    await payment_admin.attach(world.app, payment_id, other, ON_CALL, apply=True)
     assert gaps(await reconcile(world, apply=True)) == []
     assert (len(await world.recorded()), await world.balance(), await world.findings()) == (1, 100, [])

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from paidup.payments import saga
 from tests.support.client import status_of
 from tests.support.world import DAY
 
@@ -72,10 +73,10 @@ async def test_pending_delivered_after_settled_changes_nothing(world):
 
 async def test_a_stale_reading_of_primer_cannot_undo_a_settlement(world):
     payment_id = await world.pay(await world.invoice(), status="AUTHORIZED", webhook=False)
-    stale = await world.app.saga.fetch(payment_id)
+    stale = await saga.fetch(world.app, payment_id)
     await world.control.set_payment_status(payment_id, "SETTLED")
     await world.work()
-    assert (await world.app.fetcher.note(stale)).state == "completed"
+    assert (await saga.store_reading(world.app, stale)).state == "completed"
 
 
 async def test_an_unfinished_payment_is_followed_by_id(world):

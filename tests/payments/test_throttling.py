@@ -1,6 +1,7 @@
 import pytest
 
-from paidup.jobs.setbacks import MAX_BACKOFF_SECONDS
+from paidup.jobs.retry import MAX_BACKOFF_SECONDS
+from paidup.payments import sweep
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ async def test_only_a_job_that_is_refused_while_others_are_served_dies_throttled
     assert await world.dead_letters() == [("advance_payment", payment_id, "throttled")] * dies
     await world.app.redis.flushall()
     await world.recover(3600)
-    await world.app.watchdog.run()
-    await world.app.sweep.run()
+    await sweep.run_watchdog(world.app)
+    await sweep.sweep(world.app)
     await world.work()
     assert (await world.balance(), await world.dead_letters()) == (100, [])

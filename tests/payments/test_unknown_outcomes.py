@@ -7,8 +7,8 @@ import asyncio
 
 import pytest
 
-from paidup.infra.errors import Later
-from paidup.payments import intents
+from paidup.infra.errors import RetryLater
+from paidup.providers import writes
 from tests.support.client import status_of
 from tests.support.faults import FAILED_WRITES, fault_id, lose_locks_and_keys
 from tests.support.waiting import eventually, request_arrived
@@ -91,20 +91,20 @@ async def test_a_worker_that_read_before_another_wrote_is_refused(make_world):
     assert await quick.run_saga(second)
     await slow.control.release_holds()
 
-    with pytest.raises(Later, match="came first"):
+    with pytest.raises(RetryLater, match="came first"):
         await stale
     assert await slow.recorded() == [(second, 1000)]
 
 
 async def test_a_worker_frozen_between_claim_and_write_does_not_write(world, monkeypatch):
-    send = intents.Intents.send
+    send = writes.Writes.send
 
     async def send_an_hour_late(*arguments):
         await world.advance(3600)
         return await send(*arguments)
 
-    monkeypatch.setattr(intents.Intents, "send", send_an_hour_late)
-    with pytest.raises(Later, match="stale"):
+    monkeypatch.setattr(writes.Writes, "send", send_an_hour_late)
+    with pytest.raises(RetryLater, match="stale"):
         await world.run_saga(await world.pay(await world.invoice(), webhook=False))
     assert await world.requests(method="POST") == []
 

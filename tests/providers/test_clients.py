@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from paidup.infra.errors import Later
-from paidup.providers.chargebee import forms, reading
+from paidup.infra.errors import RetryLater
+from paidup.providers.chargebee import forms, responses
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.providers.errors import Unreadable
 
@@ -28,7 +28,7 @@ async def test_lists_are_read_to_their_ends(chargebee, primer, control, last_cur
     assert len({invoice.id for invoice in invoices}) == len(invoices) == 201
 
     pages = [page async for page in chargebee.events(0, None)]
-    events = [reading.read_event(row) for page in pages for row in page.rows]
+    events = [responses.read_event(row) for page in pages for row in page.rows]
     assert len({event.id for event in events if event.event_type == "invoice_generated"}) == 201
     assert [page.is_last for page in pages] == [False] * (len(pages) - 1) + [True]
 
@@ -62,7 +62,7 @@ async def test_an_invoice_comes_with_all_its_lines(chargebee, control):
 async def test_lines_of_two_versions_are_not_joined(chargebee, control):
     for more in ({"resource_version": 1, "line_items_next_offset": "2"}, {"resource_version": 2}):
         await answer(control, "chargebee", {"invoice": INVOICE | more})
-    with pytest.raises(Later, match="changed while"):
+    with pytest.raises(RetryLater, match="changed while"):
         await chargebee.retrieve(Invoice, "1")
 
 
@@ -103,6 +103,6 @@ async def test_a_payment_is_known_by_one_spelling_only(primer, control):
 @pytest.mark.parametrize(("currency", "minor_units"), [("USD", 5), ("JPY", 5), ("KWD", 50)])
 def test_money_is_converted_both_ways(currency, minor_units):
     body = json.dumps(INVOICE | {"currency_code": currency, "line_items": [LINES[0] | {"amount": 5}]})
-    invoice = reading.read_resource(body.encode(), Invoice)
+    invoice = responses.read_resource(body.encode(), Invoice)
     assert (invoice.total, invoice.line_items[0].amount) == (minor_units, minor_units)
     assert forms.payment("a", minor_units, currency, None)["transaction[amount]"] == 5

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from paidup.infra.clock import from_unix
-from paidup.providers.chargebee import reading
+from paidup.providers.chargebee import responses
 from paidup.providers.chargebee.records import Invoice
 from paidup.providers.errors import Unreadable
 from paidup.providers.primer import records, webhooks
@@ -20,7 +20,7 @@ def read_webhook(body, seconds_later=0):
 
 def test_an_amount_that_conversion_takes_out_of_bounds_is_unreadable():
     with pytest.raises(Unreadable):
-        reading.read_resource(changed(DOCUMENT, ["total"], 10**17), Invoice)
+        responses.read_resource(changed(DOCUMENT, ["total"], 10**17), Invoice)
 
 
 @pytest.mark.parametrize("date", ["0001-01-01T00:00:00+01:00", "9999-12-31T23:59:59-01:00"])
@@ -34,7 +34,7 @@ def test_a_date_at_the_edge_of_the_calendar_is_unreadable(date):
 
 def test_a_payment_with_no_gateway_id_no_card_and_an_unfamiliar_method_is_read():
     content = CONTENT | {"transaction": {"id": "t", "payment_method": "shells"}, "card": None}
-    snapshots = reading.read_snapshots(json.dumps(content).encode(), "payment_succeeded")
+    snapshots = responses.read_snapshots(json.dumps(content).encode(), "payment_succeeded")
     assert [resource.id for resource in snapshots.all()] == ["1", "1", "s", "pro"]
     unfamiliar = PAYMENT | {"paymentMethod": {"paymentMethodType": "SHELLS"}, "processor": None}
     assert records.read_payment(json.dumps(unfamiliar).encode()).settled_refunds()[0].amount == 2
@@ -43,7 +43,7 @@ def test_a_payment_with_no_gateway_id_no_card_and_an_unfamiliar_method_is_read()
 
 def test_only_our_own_metadata_is_kept():
     body = changed(CONTENT, ["item_price", "metadata"], {"credits": 100, "owner": "someone@example.com"})
-    assert reading.read_snapshots(body).item_prices[0].metadata == {"credits": 100}
+    assert responses.read_snapshots(body).item_prices[0].metadata == {"credits": 100}
 
 
 def test_the_signature_is_base64_hmac_sha256_of_the_raw_body():

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from paidup.infra.clock import from_unix
-from paidup.infra.codec import to_json
-from paidup.providers.chargebee import reading
+from paidup.infra.database import to_json
+from paidup.providers.chargebee import responses
 from paidup.providers.chargebee.records import Document, Invoice, Item, ItemPrice, Subscription, Transaction
 from paidup.providers.primer import records, webhooks
 from paidup.providers.wire import decode
@@ -22,22 +22,22 @@ PERSONAL = re.compile(r"example|alex|cardholder|ohio|zz11zz|visa|\b(41)?1111\b|T
 
 def event(body):
     """Webhooks carry the bare event, and the API wraps it."""
-    read = reading.read_event(b'{"event": %s}' % body)
-    return (read.event_type, read.occurred_at, *reading.read_snapshots(read.content, read.event_type).all())
+    read = responses.read_event(b'{"event": %s}' % body)
+    return (read.event_type, read.occurred_at, *responses.read_snapshots(read.content, read.event_type).all())
 
 
 def reply(body):
-    return reading.read_snapshots(body).all()
+    return responses.read_snapshots(body).all()
 
 
 def bare(kind):
-    return lambda body: (reading.read_resource(body, kind),)
+    return lambda body: (responses.read_resource(body, kind),)
 
 
 def page_of(kind):
     def read(body):
-        listing = decode(body, reading.Listing, "list")
-        return (*(reading.read_wrapped(row, kind) for row in listing.list), listing.next_offset)
+        listing = decode(body, responses.Listing, "list")
+        return (*(responses.read_wrapped(row, kind) for row in listing.list), listing.next_offset)
 
     return read
 
@@ -107,8 +107,8 @@ CUSTOM_PLAN = "test-company-custom-pro-plan"
 # Each file's reader, then the gist of everything that it must find.
 # fmt: off
 EXPECTED = {
-    "chargebee/error_param_wrong_value.json": (reading.read_error, "param_wrong_value", "email"),
-    "chargebee/error_resource_not_found.json": (reading.read_error, "resource_not_found", "item_id"),
+    "chargebee/error_param_wrong_value.json": (responses.read_error, "param_wrong_value", "email"),
+    "chargebee/error_resource_not_found.json": (responses.read_error, "resource_not_found", "item_id"),
     "chargebee/event_credit_note_created.json": (
         event, "credit_note_created", 1362253266, ("TEST-CN-1", "refund_due", 871, 0, "3")),
     "chargebee/event_customer_created.json": (event, "customer_created", 1600447719),

@@ -8,7 +8,7 @@ import pytest
 import tenacity
 from structlog.testing import capture_logs
 
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
 from paidup.infra.locks import connect_redis
 from paidup.infra.tasks import cancel
 from paidup.providers import transport

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from chargebee import Chargebee
 
-from paidup.sandbox import Sandbox, SandboxControl
+from paidup.devtools.sandbox import Sandbox, SandboxControl
 from tests.sandbox.support import Http, Receiver
 
 

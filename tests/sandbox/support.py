@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from paidup.sandbox import SandboxControl
+from paidup.devtools.sandbox import SandboxControl
 from tests.support.waiting import eventually
 
 Json = dict[str, Any]

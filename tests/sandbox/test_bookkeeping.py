@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from paidup.sandbox.chargebee.errors import ChargebeeError
-from paidup.sandbox.chargebee.lifecycle import catch_up
-from paidup.sandbox.chargebee.params import Params
-from paidup.sandbox.chargebee.pauses import PAUSE_OPTIONS
-from paidup.sandbox.chargebee.routes import dispatch
-from paidup.sandbox.chargebee.site import Site
-from paidup.sandbox.clock import Clock
-from paidup.sandbox.switches import Switches
+from paidup.devtools.sandbox.chargebee.errors import ChargebeeError
+from paidup.devtools.sandbox.chargebee.lifecycle import catch_up
+from paidup.devtools.sandbox.chargebee.params import Params
+from paidup.devtools.sandbox.chargebee.pauses import PAUSE_OPTIONS
+from paidup.devtools.sandbox.chargebee.routes import dispatch
+from paidup.devtools.sandbox.chargebee.site import Site
+from paidup.devtools.sandbox.clock import Clock
+from paidup.devtools.sandbox.switches import Switches
 from tests.sandbox.support import DAY, PAYMENT
 
 PLAN = "subscription_items[item_price_id][0]"

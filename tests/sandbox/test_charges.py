@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import aiohttp
 import pytest
 
-from paidup.sandbox import SandboxError
+from paidup.devtools.sandbox import SandboxError
 from tests.sandbox.support import DAY, ORDER, VAULTING
 
 

@@ -8,7 +8,7 @@ from asyncio.subprocess import PIPE
 
 import pytest
 
-from paidup.sandbox import SandboxControl
+from paidup.devtools.sandbox import SandboxControl
 
 PROGRAM = "import typer; from paidup.cli.sandbox import sandbox; typer.run(sandbox)"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft4Validator, Draft202012Validator
 
-from paidup.sandbox.chargebee.routes import READS, WRITES
+from paidup.devtools.sandbox.chargebee.routes import READS, WRITES
 from tests.sandbox.support import DAY, ORDER, PAYMENT, VAULTING
 
 SPECIFICATIONS = Path(__file__).parents[3] / "shared" / "providers"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from paidup.sandbox import SandboxControl, SandboxError
-from paidup.sandbox.control.api import COMMANDS
+from paidup.devtools.sandbox import SandboxControl, SandboxError
+from paidup.devtools.sandbox.control.api import COMMANDS
 from tests.sandbox.support import PAYMENT, Http, read, read_all
 
 MANUAL = Path(__file__).parents[2] / "docs" / "sandbox.md"

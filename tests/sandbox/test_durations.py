@@ -3,7 +3,7 @@
 import pytest
 from chargebee import Chargebee
 
-from paidup.sandbox import SandboxControl, SandboxError
+from paidup.devtools.sandbox import SandboxControl, SandboxError
 from tests.sandbox.support import (
     DAY,
     Json,

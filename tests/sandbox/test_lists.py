@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from paidup.sandbox.table import Table, Walk
+from paidup.devtools.sandbox.table import Table, Walk
 from tests.sandbox.support import DAY, pay, read_all
 
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from paidup.sandbox import SandboxControl, SandboxError
+from paidup.devtools.sandbox import SandboxControl, SandboxError
 from tests.sandbox.support import DAY, Json, act, advance_to, paid_subscription, pay, read, read_all
 
 UPGRADE = {"subscription_items[item_price_id][0]": "sixty-USD"}

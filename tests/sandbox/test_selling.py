@@ -2,7 +2,7 @@
 
 import pytest
 
-from paidup.sandbox import SandboxError
+from paidup.devtools.sandbox import SandboxError
 from tests.sandbox.support import DAY, PAYMENT, pay, read, read_all
 
 PLAN = {"subscription_items[item_price_id][0]": "pro-USD"}

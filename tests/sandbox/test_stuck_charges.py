@@ -2,7 +2,7 @@
 
 import pytest
 
-from paidup.sandbox import SandboxControl, SandboxError
+from paidup.devtools.sandbox import SandboxControl, SandboxError
 from tests.sandbox.support import DAY, ORDER, Answer, Http, Json, Receiver
 
 

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 import pytest
 
-from paidup.sandbox import Sandbox, SandboxControl
+from paidup.devtools.sandbox import Sandbox, SandboxControl
 from tests.sandbox.support import DAY, PAYMENT, Http, read, wait_for_count
 
 PART_PAYMENT = PAYMENT | {"transaction[amount]": "100"}

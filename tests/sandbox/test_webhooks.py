@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from paidup.sandbox.primer.webhooks import signature
+from paidup.devtools.sandbox.primer.webhooks import signature
 from tests.sandbox.support import DAY, wait_for_count
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from paidup.reconcile.gaps import GapKind, GapState
-from paidup.sandbox import SandboxError
+from paidup.devtools.sandbox import SandboxError
+from paidup.reconciliation.model import GapKind, GapState
 from tests.support.books import assert_wallets_add_up
 from tests.support.reconciling import everything_stored, gaps, provider_writes, reconcile
 

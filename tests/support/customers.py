@@ -2,9 +2,10 @@
 
 from datetime import UTC, datetime
 
-from paidup.operations import accounts
-from paidup.operations.monthly import monthly_report
-from paidup.wallet import checking
+from paidup.admin import customers as customer_admin
+from paidup.reconciliation import repair
+from paidup.reports.revenue import monthly_report
+from paidup.wallet import history
 from tests.support.reconciling import ON_CALL, gaps, reconcile
 
 OLD, NEW, THIRD = "old", "new", "third"
@@ -34,17 +35,17 @@ async def delete(world, user_id=OLD):
 
 
 async def collect(world, user_id, apply=True):
-    report = await world.app.recovery.collect(user_id, apply=apply, by=ON_CALL)
+    report = await repair.repair_user(world.app, user_id, apply=apply, by=ON_CALL)
     assert report.errors == []
     return report
 
 
 async def reopen(world, user_id=OLD, apply=True):
-    return await accounts.reopen(world.database, world.clock, user_id, ON_CALL, apply=apply)
+    return await customer_admin.reopen(world.database, world.clock, user_id, ON_CALL, apply=apply)
 
 
 async def merge_by_hand(world, old=OLD, new=NEW):
-    return await accounts.merge(
+    return await customer_admin.merge(
         world.database, world.app.chargebee, world.clock, old, new, ON_CALL, apply=True
     )
 
@@ -55,7 +56,7 @@ async def balances(world, *user_ids):
 
 async def assert_sound(world, findings=()):
     """The wallets add up, the month's report ties out, and a reconciliation finds nothing new."""
-    assert [sums for sums in await checking.sums_after(world.database, "", 100) if not sums.agree] == []
+    assert [sums for sums in await history.sums_after(world.database, "", 100) if not sums.agree] == []
     now = world.clock.now()
     month = await monthly_report(
         world.app.settings, world.clock, datetime(now.year, now.month, 1, tzinfo=UTC)

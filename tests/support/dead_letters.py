@@ -1,15 +1,19 @@
-from paidup.jobs import store
-from paidup.payments.kinds import ADVANCE_PAYMENT
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT
 
 
 async def bury(world, subjects, kind=ADVANCE_PAYMENT, reason="max_retries_exceeded", family="provider_error"):
     """Dead letters, without the twenty failures. Returns their ids, oldest first."""
-    await store.enqueue(world.database, kind, subjects, world.clock.now())
+    await jobs.enqueue(world.database, kind, subjects, world.clock.now())
     rows = await world.database.fetch(
         """UPDATE jobs SET state = 'dead', dead_reason = $3, error_family = $4, last_error = 'it failed',
                            attempts = 20, finished_at = $5
            WHERE kind = $1 AND subject = ANY($2) AND state = 'waiting' RETURNING id""",
-        *(kind.name, subjects, reason, family, world.clock.now()),
+        kind.name,
+        subjects,
+        reason,
+        family,
+        world.clock.now(),
     )
     return sorted(row["id"] for row in rows)
 

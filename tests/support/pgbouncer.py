@@ -8,10 +8,9 @@ from typing import Self
 
 import pytest
 
-from paidup.demo import folders
-from paidup.demo.processes import spawn, stop
-from paidup.demo.servers import Postgres, free_port
-from paidup.demo.startup import HOST, await_ready
+from paidup.devtools.servers import folders
+from paidup.devtools.servers.postgres import Postgres
+from paidup.devtools.servers.processes import HOST, await_ready, free_port, spawn, stop
 
 # The small pool makes clients share server connections, which is what exposes session state.
 CONFIG = """

@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 
-from paidup.demo.replica import is_setting, only
+from paidup.devtools.demo.replica import is_setting, only
 from tests.support.forks import run_forked
 
 

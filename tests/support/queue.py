@@ -1,16 +1,17 @@
 import asyncio
 from datetime import timedelta
 
+from paidup.admin import jobs as job_admin
 from paidup.infra.audit import Operator
 from paidup.infra.telemetry import Telemetry
-from paidup.jobs import claims, store
-from paidup.jobs.store import Kind, Queue
+from paidup.jobs import claims
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import JobKind, Queue
 from paidup.jobs.workers import Workers
-from paidup.operations.jobs import tuning
 from tests.support.world import MovableClock
 
-KIND = Kind("work", Queue.PAYMENTS)
-PERIODIC = Kind("tick", Queue.BACKGROUND)
+KIND = JobKind("work", Queue.PAYMENTS)
+PERIODIC = JobKind("tick", Queue.BACKGROUND)
 LEASE = 60
 
 
@@ -42,7 +43,7 @@ class Bench:
         self.clock.offset += timedelta(seconds=seconds)
 
     async def enqueue(self, *subjects, kind=KIND, **more):
-        await store.enqueue(self.database, kind, subjects, self.clock.now(), **more)
+        await jobs.enqueue(self.database, kind, subjects, self.clock.now(), **more)
 
     async def claim(self, limit=1):
         return await claims.claim(self.database, KIND.queue, limit, self.clock.now(), self.after(LEASE))
@@ -55,7 +56,9 @@ class Bench:
         return await claims.start_those_claimed(self.database, await self.claim(), self.clock.now())
 
     async def tune(self, queue=KIND.queue, **changes):
-        await tuning.change(self.database, queue, Operator("test", "test"), self.clock.now(), **changes)
+        await job_admin.change_queue(
+            self.database, queue, Operator("test", "test"), self.clock.now(), **changes
+        )
 
     async def rows(self, columns="state, attempts"):
         return [tuple(row) for row in await self.database.fetch(f"SELECT {columns} FROM jobs ORDER BY id")]

@@ -1,7 +1,8 @@
 from datetime import timedelta
 
 from paidup.infra.audit import Operator
-from paidup.reconcile.gaps import Request
+from paidup.reconciliation import service as reconciliation
+from paidup.reconciliation.model import Request
 
 ON_CALL = Operator("on-call", "a test")
 
@@ -10,7 +11,7 @@ async def reconcile(world, apply=False, grace=0, since=None, until=None, complet
     """Whatever else a test is about, the totals of a complete run must tie out."""
     until = until or world.clock.now() + timedelta(seconds=2)
     request = Request(since or until - timedelta(days=30), until, grace_seconds=grace, **request)
-    result = await world.app.reconciler.run(request, repair_as=ON_CALL if apply else None)
+    result = await reconciliation.reconcile(world.app, request, repair_as=ON_CALL if apply else None)
     if complete:
         assert result.errors == []
         assert result.explained() == {currency: it.difference for currency, it in result.totals.items()}

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from paidup.demo.startup import HOST
+from paidup.devtools.servers.processes import HOST
 
 
 class _Link:

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from paidup.renewals import store
+from paidup.dunning import repository as renewal_repository
 from tests.support.world import DAY, World
 
 CHARGE = {"provider": "primer", "method": "POST", "path": "/payments"}
@@ -28,7 +28,7 @@ class Subscriber:
         return [payment["status"] for payment in await self.world.control.payments(order_id=self.invoice_id)]
 
     async def standing(self):
-        renewal = await store.get(self.world.database, self.invoice_id)
+        renewal = await renewal_repository.get(self.world.database, self.invoice_id)
         return renewal.status, renewal.reason
 
     async def overdue(self):

@@ -12,7 +12,7 @@ from unittest import mock
 
 import asyncpg
 
-from paidup.demo.servers import LocalServers
+from paidup.devtools.servers.local import LocalServers
 from tests.support.databases import execute_each
 
 _MEMORY = "/dev/shm"

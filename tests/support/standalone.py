@@ -4,7 +4,7 @@ import os
 
 import structlog
 
-from paidup.demo.replica import is_setting
+from paidup.devtools.demo.replica import is_setting
 
 
 def own_variables():

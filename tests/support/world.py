@@ -7,14 +7,16 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 
 from paidup.app import App
-from paidup.billing import cursor
-from paidup.demo.servers import free_port
+from paidup.devtools.servers.processes import free_port
+from paidup.dunning import service as dunning
 from paidup.infra.clock import Clock
 from paidup.infra.settings import DatabaseSettings, ServeSettings
-from paidup.jobs.store import Queue
+from paidup.invoices import cursor, sync
+from paidup.jobs.kinds import Queue
+from paidup.payments import refunds, saga, sweep
 from paidup.providers import circuit
 from paidup.providers.budget import Priority, spending
-from paidup.providers.chargebee.reading import read_snapshots
+from paidup.providers.chargebee.responses import read_snapshots
 from paidup.serving import exporting, serving
 from tests.support.client import TOKEN, Client
 
@@ -102,7 +104,7 @@ class World(Client):
 
     async def run_saga(self, payment_id):
         with spending(Priority.PAYMENT):
-            return await self.app.saga.advance(await self.app.saga.fetch(payment_id))
+            return await saga.advance(self.app, await saga.fetch(self.app, payment_id))
 
     async def read_events(self):
         term = await cursor.begin_term(self.database)
@@ -117,10 +119,10 @@ class World(Client):
         """One turn of everything that the service does by itself."""
         await self.work()
         await self.poll()
-        await self.app.sweep.run()
-        await self.app.watchdog.run()
-        await self.app.returns.watch()
-        await self.app.dunning.sweep()
+        await sweep.sweep(self.app)
+        await sweep.run_watchdog(self.app)
+        await refunds.watch_returns(self.app)
+        await dunning.sweep_renewals(self.app)
         await self.work()
         await self.poll()
 
@@ -178,7 +180,7 @@ class World(Client):
         """Let that many seconds pass, and then one sweep of renewals, with the poller standing still."""
         if after:
             await self.advance(after)
-        await self.app.dunning.sweep()
+        await dunning.sweep_renewals(self.app)
         await self.work()
 
     async def staff(self, path, params=None):
@@ -222,7 +224,7 @@ class World(Client):
 
     async def hear(self, event):
         """Apply one event's snapshots, as its job would, whether or not it has been heard before."""
-        await self.app.billing.apply(hints=read_snapshots(json.dumps(event["content"]).encode()).all())
+        await sync.apply(self.app, hints=read_snapshots(json.dumps(event["content"]).encode()).all())
 
     # Looking
 

@@ -8,10 +8,11 @@ import pytest
 
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, DatabaseUnavailable
-from paidup.wallet import giving, spending, store
+from paidup.wallet import repository as wallets
+from paidup.wallet import service as wallet
 from paidup.wallet.errors import KeyReused, Overflow, TooFewCredits
-from paidup.wallet.grouping import GroupedSpends, Spend
 from paidup.wallet.model import Receipt
+from paidup.wallet.service import GroupedSpends, Spend
 from tests.support.books import assert_wallets_add_up
 from tests.support.databases import count_blocked, terminate_blocked
 from tests.support.waiting import eventually
@@ -22,7 +23,7 @@ CLOCK = Clock()
 
 async def fund(database, credits, *user_ids):
     for user_id in user_ids:
-        await giving.grant(database, user_id, credits, "gift", "Gift", None, CLOCK.now())
+        await wallet.grant(database, user_id, credits, "gift", "Gift", None, CLOCK.now())
 
 
 def start(spends, user_id, credits, key, allow_debt=False):
@@ -65,7 +66,7 @@ async def test_a_locked_wallet_holds_up_only_its_own_spends_and_one_connection(d
     await fund(database, 100, "locked", "free")
     spends = GroupedSpends(database, CLOCK)
     async with database.transaction() as transaction:
-        await store.lock(transaction, "locked")
+        await wallets.lock(transaction, "locked")
         held = [start(spends, "locked", 1, str(key)) for key in range(50)]
         assert await outcomes(start(spends, "free", 1, "1")) == [99]
         assert await eventually(lambda: count_blocked(database)) == 1
@@ -112,5 +113,5 @@ async def test_replicas_that_race_with_repeats_and_cancellations_never_overspend
     posted = {(it["user_id"], it["idempotency_key"]): Receipt(it["balance_after"], it["id"]) for it in rows}
     assert acknowledged.items() <= posted.items()
     assert Counter(user_id for user_id, _ in posted) == dict.fromkeys(users, 60)
-    assert [await spending.balance(database, user_id, CLOCK.now()) for user_id in users] == [0] * 3
+    assert [await wallet.balance(database, user_id, CLOCK.now()) for user_id in users] == [0] * 3
     await assert_wallets_add_up(database)

@@ -4,7 +4,9 @@ from datetime import UTC, datetime, timedelta
 import asyncpg
 import pytest
 
-from paidup.wallet import giving, ledger, spending, store
+from paidup.wallet import ledger
+from paidup.wallet import repository as wallets
+from paidup.wallet import service as wallet
 from paidup.wallet.errors import TooFewCredits
 from paidup.wallet.ledger import Earning
 from tests.support.books import assert_wallets_add_up
@@ -20,16 +22,16 @@ class Purse:
         expires_at = expires_in_days and self.now + timedelta(expires_in_days)
         source = f"{self.user_id}/{source}"
         async with self.database.transaction() as transaction:
-            await store.lock(transaction, self.user_id)
+            await wallets.lock(transaction, self.user_id)
             earnings = {(source, "line"): Earning(credits, expires_at=expires_at)}
             await ledger.settle(transaction, self.user_id, "invoice", [source], earnings, self.now)
 
     async def spend(self, credits):
         self.spends += 1
-        return await spending.spend(self.database, self.user_id, credits, str(self.spends), "", self.now)
+        return await wallet.spend(self.database, self.user_id, credits, str(self.spends), "", self.now)
 
     async def balance(self):
-        return await spending.balance(self.database, self.user_id, self.now)
+        return await wallet.balance(self.database, self.user_id, self.now)
 
     async def remainders(self):
         rows = await self.database.fetch(
@@ -109,14 +111,14 @@ async def random_step(chance, purse, earned, spends, days):
         earned[source] = chance.choice([0, 100, chance.randrange(-20, 100)])
         await purse.earn(source, earned[source], days)
     elif action == "give":
-        await giving.grant(database, user_id, credits, str(now), "why", days and now + timedelta(days), now)
+        await wallet.grant(database, user_id, credits, str(now), "why", days and now + timedelta(days), now)
         return credits
     elif action == "reverse" and spends:
         entry_id = chance.choice(list(spends))
-        await giving.reverse_spend(database, user_id, entry_id, None, "", now)
+        await wallet.reverse_spend(database, user_id, entry_id, None, "", now)
         spends[entry_id] = 0
     elif (allow_debt := chance.random() < 0.3) or credits <= await purse.balance():
-        spend = await spending.spend(database, user_id, credits, str(now), "", now, allow_debt=allow_debt)
+        spend = await wallet.spend(database, user_id, credits, str(now), "", now, allow_debt=allow_debt)
         spends[spend.entry_id] = credits
     else:
         with pytest.raises(TooFewCredits):

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from paidup.infra import audit
-from paidup.wallet import giving, spending
+from paidup.wallet import service as wallet
 from paidup.wallet.errors import SpendReversed
-from paidup.wallet.grouping import GroupedSpends, Spend
+from paidup.wallet.service import GroupedSpends, Spend
 from tests.support.books import assert_wallets_add_up
 from tests.support.calling import post
 from tests.support.customers import NEW, OLD, merge
@@ -41,10 +41,10 @@ async def give_lots(database, user_id, count):
 
 async def test_a_spend_across_thousands_of_lots_draws_in_order_and_can_be_reversed(database):
     await give_lots(database, "many", 3000)
-    assert (await spending.spend(database, "many", 29_985, "big", "", NOW)).balance == 15
+    assert (await wallet.spend(database, "many", 29_985, "big", "", NOW)).balance == 15
     left = await database.fetch("SELECT source_part, remaining FROM lots WHERE has_credits ORDER BY id")
     assert list(map(tuple, left)) == [("1", 10), ("2", 5)]
-    assert (await giving.reverse_spend(database, "many", None, "big", "", NOW)).balance == 30_000
+    assert (await wallet.reverse_spend(database, "many", None, "big", "", NOW)).balance == 30_000
     await assert_wallets_add_up(database)
 
 
@@ -80,13 +80,13 @@ async def test_also_when_it_was_reversed_after_a_merge(world):
     await world.settle()
     await world.call("ReverseSpend", user_id=NEW, entry_id=(await world.spend(5, "job", OLD)).entry_id)
     with pytest.raises(SpendReversed):
-        await spending.spend(world.database, OLD, 5, "job", "", NOW)
+        await wallet.spend(world.database, OLD, 5, "job", "", NOW)
 
 
 async def test_a_grant_that_lasts_until_the_last_moment_can_be_repeated_and_spent(database):
-    first = await giving.grant(database, "a", 10, "for ever", "why", LAST_MOMENT, NOW)
-    assert await giving.grant(database, "a", 10, "for ever", "why", LAST_MOMENT, NOW) == first
-    await giving.grant(database, "a", 10, "soon", "why", NOW + timedelta(days=1), NOW)
-    await spending.spend(database, "a", 15, "job", "", NOW)
-    assert (await giving.reverse_spend(database, "a", None, "job", "", NOW)).balance == 20
+    first = await wallet.grant(database, "a", 10, "for ever", "why", LAST_MOMENT, NOW)
+    assert await wallet.grant(database, "a", 10, "for ever", "why", LAST_MOMENT, NOW) == first
+    await wallet.grant(database, "a", 10, "soon", "why", NOW + timedelta(days=1), NOW)
+    await wallet.spend(database, "a", 15, "job", "", NOW)
+    assert (await wallet.reverse_spend(database, "a", None, "job", "", NOW)).balance == 20
     assert [entry.subject for entry in await audit.latest(database, 10)] == ["soon", "for ever"]

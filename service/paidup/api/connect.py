@@ -1,8 +1,11 @@
-"""Serves the RPCs over HTTP, as the Connect protocol's unary calls in JSON or binary."""
+"""Which web pages may read the answers to their calls.
+
+Serves the RPCs over HTTP, as the Connect protocol's unary calls in JSON or binary.
+"""
 
 import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 from aiohttp import web
@@ -11,15 +14,20 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from paidup.api import errors, proto_json, rpcs
-from paidup.api.callers import Callers
-from paidup.api.calls import Calls
-from paidup.api.cors import Cors
+from paidup.api.auth import Callers
+from paidup.api.service import Calls
 
+_PREFLIGHT = {
+    "Access-Control-Allow-Methods": "POST",
+    "Access-Control-Allow-Headers": (
+        "Authorization, Content-Type, Connect-Protocol-Version, Connect-Timeout-Ms, X-User-Agent"
+    ),
+    "Access-Control-Max-Age": "7200",
+}
 # Three times the longest valid request, with every character escaped.
 MAX_BODY_BYTES = 64 * 1024
 BODY_SECONDS = 10
 _JSON, _BINARY = "application/json", "application/proto"
-
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.FAILED_PRECONDITION: 400,
@@ -33,6 +41,28 @@ _HTTP_STATUS = {
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
+
+
+class Cors:
+    """Credentials are never allowed: a token travels in a header, and cookies mean nothing here."""
+
+    def __init__(self, origins: Iterable[str]) -> None:
+        self._origins = frozenset(origins)
+
+    def preflight(self, request: web.Request) -> web.Response | None:
+        """The answer, if the request is a browser's preflight."""
+        if request.method != "OPTIONS" or "Access-Control-Request-Method" not in request.headers:
+            return None
+        if request.headers.get("Origin") not in self._origins:
+            return web.Response(status=403, text="this origin is not in PAIDUP_CORS_ORIGINS")
+        return web.Response(status=204, headers=_PREFLIGHT)
+
+    def mark(self, request: web.Request, response: web.Response) -> None:
+        response.headers["Vary"] = "Origin"
+        origin = request.headers.get("Origin", "")
+        if origin in self._origins:
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, Paidup-Reason"
 
 
 class Connect:

@@ -6,14 +6,23 @@ from dataclasses import dataclass
 import structlog
 from grpc import StatusCode
 
-from paidup.checkout import errors as checkout
-from paidup.infra.errors import ErrorFamily, Later, PaidupError, ReadOnly, describe
-from paidup.payments.submitting import NotFound
+from paidup.checkout import errors
+from paidup.infra import errors as infra_errors
+from paidup.infra.call_limit import TooManyCalls
+from paidup.infra.errors import ErrorFamily, NotFound, PaidupError, ReadOnly, RetryLater, describe
 from paidup.providers.errors import ProviderError
-from paidup.usage.entries import UnknownPosition
-from paidup.wallet import errors as wallet
+from paidup.reports.usage import UnknownPosition
+from paidup.wallet import errors as wallet_errors
 
 log = structlog.get_logger()
+
+_OUTAGES = {
+    ErrorFamily.DATABASE: ("database_unavailable", "the database is not answering"),
+    ErrorFamily.REDIS: ("redis_unavailable", "Redis is not answering"),
+    ErrorFamily.BUDGET: ("request_budget_spent", "a provider's request budget is spent"),
+    ErrorFamily.WAITING: ("busy", "other work for this user is under way"),
+}
+_PROVIDER_OUTAGE = ("provider_unavailable", "a provider is busy or not answering as it should")
 
 
 class InvalidArgument(PaidupError):
@@ -49,14 +58,6 @@ class KeysUnavailable(PaidupError):
         super().__init__("the keys of the token's issuer cannot be fetched; try again")
 
 
-class TooManyCalls(PaidupError):
-    def __init__(self, retry_in_seconds: int) -> None:
-        super().__init__(
-            f"this user has made too many calls that reach a provider; try again in {retry_in_seconds} s"
-        )
-        self.retry_in_seconds = retry_in_seconds
-
-
 @dataclass(frozen=True)
 class Refusal:
     code: StatusCode
@@ -85,36 +86,29 @@ REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
     ReadOnly: (StatusCode.FAILED_PRECONDITION, "read_only"),
     NotFound: (StatusCode.NOT_FOUND, "not_found"),
     UnknownPosition: (StatusCode.INVALID_ARGUMENT, "unknown_page_token"),
-    checkout.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
-    checkout.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
-    checkout.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
-    wallet.AlreadyExpired: (StatusCode.INVALID_ARGUMENT, "already_expired"),
-    wallet.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
-    wallet.NoSuchSpend: (StatusCode.NOT_FOUND, "not_found"),
-    wallet.Overflow: (StatusCode.INVALID_ARGUMENT, "wallet_overflow"),
-    wallet.SpendReversed: (StatusCode.FAILED_PRECONDITION, "spend_reversed"),
-    wallet.TooFewCredits: (StatusCode.FAILED_PRECONDITION, "too_few_credits"),
-    wallet.WalletClosed: (StatusCode.FAILED_PRECONDITION, "wallet_closed"),
+    errors.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
+    errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
+    errors.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
+    wallet_errors.AlreadyExpired: (StatusCode.INVALID_ARGUMENT, "already_expired"),
+    wallet_errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
+    wallet_errors.NoSuchSpend: (StatusCode.NOT_FOUND, "not_found"),
+    wallet_errors.Overflow: (StatusCode.INVALID_ARGUMENT, "wallet_overflow"),
+    wallet_errors.SpendReversed: (StatusCode.FAILED_PRECONDITION, "spend_reversed"),
+    wallet_errors.TooFewCredits: (StatusCode.FAILED_PRECONDITION, "too_few_credits"),
+    wallet_errors.WalletClosed: (StatusCode.FAILED_PRECONDITION, "wallet_closed"),
 }
-_OUTAGES = {
-    ErrorFamily.DATABASE: ("database_unavailable", "the database is not answering"),
-    ErrorFamily.REDIS: ("redis_unavailable", "Redis is not answering"),
-    ErrorFamily.BUDGET: ("request_budget_spent", "a provider's request budget is spent"),
-    ErrorFamily.WAITING: ("busy", "other work for this user is under way"),
-}
-_PROVIDER_OUTAGE = ("provider_unavailable", "a provider is busy or not answering as it should")
 
 
 def report(error: Exception) -> Refusal:
     """What to tell the caller. What is not the caller's business goes to the log instead."""
-    if isinstance(error, checkout.NotPossible):
+    if isinstance(error, infra_errors.NotPossible):
         return Refusal(StatusCode.FAILED_PRECONDITION, error.reason, str(error))
     if known := REFUSALS.get(type(error)):
         return Refusal(*known, str(error), getattr(error, "retry_in_seconds", None))
-    if isinstance(error, ProviderError | Later):
+    if isinstance(error, ProviderError | RetryLater):
         log.warning("call_unavailable", cause=describe(error))
         reason, words = _OUTAGES.get(error.family, _PROVIDER_OUTAGE)
-        if error.family in (ErrorFamily.BUDGET, ErrorFamily.THROTTLED) and isinstance(error, Later):
+        if error.family in (ErrorFamily.BUDGET, ErrorFamily.THROTTLED) and isinstance(error, RetryLater):
             seconds = math.ceil(error.retry_in)
             return Refusal(StatusCode.UNAVAILABLE, reason, f"{words}; try again in {seconds} s", seconds)
         return Refusal(StatusCode.UNAVAILABLE, reason, f"{words}; try again")

@@ -11,10 +11,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from paidup.api import errors, rpcs
-from paidup.api.callers import Callers
-from paidup.api.calls import Calls
-from paidup.api.readiness import Readiness
+from paidup.api.auth import Callers
+from paidup.api.health import Readiness
 from paidup.api.rpcs import SERVICE
+from paidup.api.service import Calls
 from paidup.infra.errors import PaidupError
 
 MAX_REQUEST_BYTES = 2**20

@@ -1,8 +1,7 @@
 """Turns what the service reads into the API's messages."""
 
 from paidup.checkout.catalog import Product
-from paidup.usage.entries import LedgerEntry
-from paidup.usage.reading import HeldPayment, Overdue, Usage
+from paidup.reports.usage import HeldPayment, LedgerEntry, Overdue, Usage
 from paidup.v1 import billing_pb2 as api
 
 

@@ -8,9 +8,9 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from paidup.api import fields
-from paidup.api.callers import Caller
-from paidup.api.calls import Call, Calls
+from paidup.api.auth import Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
+from paidup.api.service import Call, Calls
 from paidup.infra.database import SchemaChanged
 from paidup.infra.errors import ReadOnly
 from paidup.v1 import billing_pb2 as api

@@ -1,64 +1,87 @@
-"""Both listeners, started and stopped together."""
+"""The HTTP listener.
+
+Both listeners, started and stopped together.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from aiohttp import web
-from redis.asyncio import Redis
+from aiohttp.http import HttpProcessingError
 
-from paidup.api.call_limit import HOUR_MS, CallLimit
-from paidup.api.callers import Callers
-from paidup.api.calls import Calls
-from paidup.api.connect import Connect
-from paidup.api.cors import Cors
+from paidup.api.auth import Callers, ServiceTokens, UserTokens
+from paidup.api.connect import Connect, Cors
 from paidup.api.grpc_server import GrpcServer, tls_credentials
-from paidup.api.http_server import HttpServer
-from paidup.api.readiness import Readiness
-from paidup.api.signals import Signals
+from paidup.api.health import HealthRoutes, Readiness
+from paidup.api.service import Calls
 from paidup.api.signing_keys import SigningKeys
-from paidup.api.tokens import ServiceTokens
-from paidup.api.user_tokens import UserTokens
 from paidup.api.webhooks import Webhooks
-from paidup.checkout.shop import Shop
-from paidup.infra.clock import Clock
-from paidup.infra.database import Database
+from paidup.context import Context
+from paidup.infra.errors import PaidupError
 from paidup.infra.exporters import Exporters
 from paidup.infra.settings import ServeSettings
-from paidup.operations.monitoring.monitor import Monitor
-from paidup.payments.submitting import Submissions
+from paidup.monitoring.monitor import Monitor
+from paidup.payments.submissions import Submissions
+from paidup.providers.primer import webhooks
+
+# Above the longest token, whose refusal a browser could not read if it came from aiohttp's parser.
+_MAX_HEADER_BYTES = 16 * 1024
+# For a request's headers to arrive in full. Above the minute for which proxies keep idle connections.
+IDLE_SECONDS = 75
+
+
+def _hide_the_request(record: logging.LogRecord) -> bool:
+    """aiohttp's error for a malformed request quotes the line at fault, which may hold a token."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "Malformed HTTP request (%s)", (type(record.exc_info[1]).__name__,)
+        record.exc_info = None
+    return True
+
+
+class HttpServer:
+    def __init__(self, routes: Iterable[web.AbstractRouteDef], grace_seconds: float) -> None:
+        application = web.Application(client_max_size=webhooks.MAX_BODY_BYTES)
+        application.add_routes(routes)
+        logging.getLogger("aiohttp.server").addFilter(_hide_the_request)
+        # The signature covers the bytes as they were sent, so nothing is decompressed.
+        self._runner = web.AppRunner(
+            application,
+            access_log=None,
+            shutdown_timeout=grace_seconds,
+            keepalive_timeout=IDLE_SECONDS,
+            auto_decompress=False,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+
+    async def start(self, host: str | None, port: int) -> None:
+        await self._runner.setup()
+        try:
+            # To asyncio "::" would mean IPv6 alone, and no host means both families.
+            await web.TCPSite(self._runner, None if host == "::" else host, port, backlog=1024).start()
+        except OSError as error:
+            raise PaidupError(f"Cannot listen for HTTP on port {port}: {error.strerror}") from None
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
 
 
 class Servers:
     def __init__(
         self,
+        ctx: Context,
         settings: ServeSettings,
-        database: Database,
-        redis: Redis,
         submissions: Submissions,
-        shop: Shop,
         monitor: Monitor,
         exporters: Exporters,
         console: Sequence[web.AbstractRouteDef],
-        clock: Clock,
-        on_payment: Callable[[], None],
         grace_seconds: float,
     ) -> None:
+        database, clock = ctx.database, ctx.clock
         self._settings = settings
         self._grace_seconds = grace_seconds
         self._readiness = Readiness(database)
-        calls = Calls(
-            database,
-            submissions,
-            shop,
-            # Counted apart, so that a user's browser cannot use up the turns of the backend.
-            CallLimit(redis, "user", settings.user_calls_per_minute, clock),
-            CallLimit(redis, "service", settings.service_calls_per_user_per_minute, clock),
-            # Refused calls count here too: at the rate above, two users could keep all others from buying.
-            CallLimit(redis, "shop", 3 * settings.checkouts_per_hour, clock, HOUR_MS),
-            clock,
-            exporters.telemetry,
-            read_only=settings.read_only,
-        )
+        calls = Calls(ctx, settings, submissions)
         url = settings.jwks_url
         self._keys = SigningKeys(url, settings.jwt_algorithms, clock) if url else None
         callers = Callers(
@@ -69,8 +92,8 @@ class Servers:
         tokens = [token.get_secret_value() for token in settings.metrics_token]
         routes = [
             Connect(calls, callers, Cors(settings.cors_origins)).route(),
-            Webhooks(database, secrets, clock, exporters.telemetry, on_payment).route(),
-            *Signals(
+            Webhooks(ctx, secrets).route(),
+            *HealthRoutes(
                 self._readiness, monitor, exporters.telemetry, exporters.for_prometheus, tokens
             ).routes(),
             *console,

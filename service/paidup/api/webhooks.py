@@ -1,16 +1,17 @@
 """Takes Primer's webhooks: checks each, stores it, and only then answers."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import structlog
 from aiohttp import web
 from opentelemetry.trace import SpanKind
 
-from paidup.infra.clock import Clock
-from paidup.infra.database import Database, DatabaseUnavailable
+from paidup.context import Context
+from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import describe
-from paidup.infra.telemetry import Telemetry, WebhookOutcome
+from paidup.infra.telemetry import WebhookOutcome
+from paidup.jobs.kinds import Queue
 from paidup.payments.intake import Intake
 from paidup.providers.primer import webhooks
 
@@ -24,19 +25,10 @@ _TOO_LARGE = f"the body is over {webhooks.MAX_BODY_BYTES} bytes"
 
 
 class Webhooks:
-    def __init__(
-        self,
-        database: Database,
-        secrets: Sequence[str],
-        clock: Clock,
-        telemetry: Telemetry,
-        on_payment: Callable[[], None],
-    ) -> None:
-        self._intake = Intake(database, clock)
+    def __init__(self, ctx: Context, secrets: Sequence[str]) -> None:
+        self._ctx = ctx
+        self._intake = Intake(ctx.database, ctx.clock)
         self._secrets = [secret.encode() for secret in secrets]
-        self._clock = clock
-        self._telemetry = telemetry
-        self._on_payment = on_payment
         self._awaiting_commit = 0
 
     def route(self) -> web.RouteDef:
@@ -51,7 +43,7 @@ class Webhooks:
             # Before the signature, to be cheap. Only authentic ones take a place, so no stranger can.
             if self._awaiting_commit >= MAX_AWAITING_COMMIT:
                 return self._refusal(WebhookOutcome.NOT_STORED, 503, "too many are waiting; send it again")
-            event = webhooks.read(body, signatures, self._secrets, self._clock.now())
+            event = webhooks.read(body, signatures, self._secrets, self._ctx.clock.now())
             if event is not None:
                 await self._store(event)
         except web.HTTPRequestEntityTooLarge:
@@ -71,11 +63,11 @@ class Webhooks:
             return self._refusal(
                 WebhookOutcome.NOT_STORED, 503, "the database is not answering; send it again"
             )
-        self._telemetry.webhook(WebhookOutcome.PING if event is None else WebhookOutcome.STORED)
+        self._ctx.telemetry.webhook(WebhookOutcome.PING if event is None else WebhookOutcome.STORED)
         return web.Response(body=b'{"status":"ok"}', content_type="application/json")
 
     async def _store(self, event: webhooks.WebhookEvent) -> None:
-        with self._telemetry.span(f"POST {PATH}", SpanKind.SERVER) as span:
+        with self._ctx.telemetry.span(f"POST {PATH}", SpanKind.SERVER) as span:
             span.set_attributes(
                 {"paidup.event_type": event.type, "paidup.payment_id": event.payment_id or ""}
             )
@@ -87,10 +79,10 @@ class Webhooks:
             log.info(
                 "webhook_stored", event_type=event.type, payment_id=event.payment_id, user_id=event.user_id
             )
-        self._on_payment()
+        self._ctx.workers.wake(Queue.PAYMENTS)
 
     def _refusal(self, outcome: WebhookOutcome, status: int, message: str) -> web.Response:
-        self._telemetry.webhook(outcome)
+        self._ctx.telemetry.webhook(outcome)
         return web.json_response({"error": message}, status=status)
 
 

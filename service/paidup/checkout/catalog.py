@@ -6,25 +6,18 @@ from dataclasses import dataclass
 
 import msgspec
 
-from paidup.billing.service import Billing
-from paidup.checkout.errors import NotPossible, Reason
-from paidup.infra.clock import Clock
-from paidup.infra.database import Database
-from paidup.infra.errors import describe
+from paidup.context import Context
+from paidup.infra.errors import NotFound, NotPossible, RefusalReason, describe
+from paidup.invoices import sync
 from paidup.invoices.catalog import InvalidCreditMetadata, is_for_sale, offer_of
-from paidup.jobs import store as jobs
-from paidup.jobs.store import Kind, Queue
-from paidup.payments.submitting import NotFound
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import COPY_CATALOG, handles
 from paidup.providers import currencies
 from paidup.providers.budget import Priority, spending
-from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.chargebee.records import Item, ItemPrice
 from paidup.providers.errors import Unreadable
 
-COPY_CATALOG = Kind("copy_catalog", Queue.BACKGROUND)
-COPY_CATALOG_EVERY_SECONDS = 86_400
 HOW_TO_MARK = 'to sell it, add "for_sale": true to its metadata in Chargebee'
-
 _ENTRIES = """SELECT price.snapshot, item.snapshot FROM item_prices AS price
               LEFT JOIN items AS item ON item.id = price.snapshot ->> 'item_id'"""
 
@@ -49,7 +42,7 @@ def product_of(price: ItemPrice, item: Item | None, offered: Collection[str]) ->
     """Raises `NotPossible` with the reason why it cannot be bought."""
 
     def refusal(why: str) -> NotPossible:
-        return NotPossible(Reason.NOT_FOR_SALE, f"item price {price.id} {why}")
+        return NotPossible(RefusalReason.NOT_FOR_SALE, f"item price {price.id} {why}")
 
     for entry in filter(None, (price, item)):
         if entry.deleted or entry.status != "active":
@@ -77,55 +70,42 @@ def product_of(price: ItemPrice, item: Item | None, offered: Collection[str]) ->
     return Product(price.id, name, price.price, price.currency_code, period, unit, credits)
 
 
-class Catalog:
-    def __init__(
-        self,
-        database: Database,
-        chargebee: Chargebee,
-        billing: Billing,
-        clock: Clock,
-        offered: Collection[str],
-    ) -> None:
-        self._database = database
-        self._chargebee = chargebee
-        self._billing = billing
-        self._clock = clock
-        self._offered = frozenset(offered)
+async def products(ctx: Context, currency: str | None) -> list[Product]:
+    found = []
+    for price, item in await _entries(
+        ctx, "coalesce($1 = price.snapshot ->> 'currency_code', $1 IS NULL)", currency
+    ):
+        with suppress(NotPossible):
+            found.append(product_of(price, item, ctx.settings.offered_prices))
+    return sorted(found, key=lambda it: (it.currency_code, not it.is_plan, it.price, it.item_price_id))
 
-    async def products(self, currency: str | None) -> list[Product]:
-        found = []
-        for price, item in await self._entries(
-            "coalesce($1 = price.snapshot ->> 'currency_code', $1 IS NULL)", currency
-        ):
-            with suppress(NotPossible):
-                found.append(product_of(price, item, self._offered))
-        return sorted(found, key=lambda it: (it.currency_code, not it.is_plan, it.price, it.item_price_id))
 
-    async def product(self, price_id: str) -> Product:
-        entries = await self._entries("price.id = $1", price_id)
-        # It may be newer than the last poll, or have been mirrored without its price.
-        if not entries or not entries[0][0].currency_code or entries[0][1] is None:
-            if price := await self._chargebee.retrieve(ItemPrice, price_id):
-                item = await self._chargebee.retrieve(Item, price.item_id) if price.item_id else None
-                await self._billing.apply(fresh=filter(None, (price, item)))
-            entries = await self._entries("price.id = $1", price_id) if price else []
-        if not entries:
-            raise NotFound("there is no such item price")
-        return product_of(*entries[0], self._offered)
+async def product(ctx: Context, price_id: str) -> Product:
+    entries = await _entries(ctx, "price.id = $1", price_id)
+    # It may be newer than the last poll, or have been mirrored without its price.
+    if not entries or not entries[0][0].currency_code or entries[0][1] is None:
+        if price := await ctx.chargebee.retrieve(ItemPrice, price_id):
+            item = await ctx.chargebee.retrieve(Item, price.item_id) if price.item_id else None
+            await sync.apply(ctx, fresh=filter(None, (price, item)))
+        entries = await _entries(ctx, "price.id = $1", price_id) if price else []
+    if not entries:
+        raise NotFound("there is no such item price")
+    return product_of(*entries[0], ctx.settings.offered_prices)
 
-    async def copy(self) -> None:
-        """Events tell only of changes, so a price that nobody edits or buys would never be listed."""
-        with spending(Priority.BACKGROUND, patience_seconds=300):
-            for kind in (Item, ItemPrice):
-                async for page in self._chargebee.listed(kind, {}):
-                    await self._billing.apply(hints=[row for row in page if not isinstance(row, Unreadable)])
-                    for problem in (describe(row) for row in page if isinstance(row, Unreadable)):
-                        await jobs.dead_letter(
-                            self._database, COPY_CATALOG, problem, problem, self._clock.now()
-                        )
 
-    async def _entries(self, condition: str, value: str | None) -> list[tuple[ItemPrice, Item | None]]:
-        return [
-            (msgspec.json.decode(price, type=ItemPrice), item and msgspec.json.decode(item, type=Item))
-            for price, item in await self._database.fetch(f"{_ENTRIES} WHERE {condition}", value)
-        ]
+@handles(COPY_CATALOG)
+async def copy_catalog(ctx: Context) -> None:
+    """Events tell only of changes, so a price that nobody edits or buys would never be listed."""
+    with spending(Priority.BACKGROUND, patience_seconds=300):
+        for kind in (Item, ItemPrice):
+            async for page in ctx.chargebee.listed(kind, {}):
+                await sync.apply(ctx, hints=[row for row in page if not isinstance(row, Unreadable)])
+                for problem in (describe(row) for row in page if isinstance(row, Unreadable)):
+                    await jobs.dead_letter(ctx.database, COPY_CATALOG, problem, problem, ctx.clock.now())
+
+
+async def _entries(ctx: Context, condition: str, value: str | None) -> list[tuple[ItemPrice, Item | None]]:
+    return [
+        (msgspec.json.decode(price, type=ItemPrice), item and msgspec.json.decode(item, type=Item))
+        for price, item in await ctx.database.fetch(f"{_ENTRIES} WHERE {condition}", value)
+    ]

@@ -2,33 +2,12 @@
 
 import math
 from datetime import timedelta
-from enum import StrEnum
 
 from paidup.infra.errors import PaidupError
 
 
-class Reason(StrEnum):
-    NOT_FOR_SALE = "not_for_sale"
-    NOTHING_TO_PAY = "nothing_to_pay"
-    ALREADY_SUBSCRIBED = "already_subscribed"
-    PAYMENT_UNDER_WAY = "payment_under_way"
-    BILLING_COUNTRY_NEEDED = "billing_country_needed"
-    UNSUPPORTED_CURRENCY = "unsupported_currency"
-    SUBSCRIPTION_ENDED = "subscription_ended"
-    NOT_RESUMABLE = "not_resumable"
-    REFUSED_BY_CHARGEBEE = "refused_by_chargebee"
-
-
 class BadOrder(PaidupError):
     """Other values are needed."""
-
-
-class NotPossible(PaidupError):
-    """The values are well formed, but the catalog or the customer's state does not allow it."""
-
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 class KeyReused(PaidupError):

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from paidup.checkout import store
 from paidup.checkout.catalog import Product
-from paidup.checkout.errors import NotPossible, Reason
+from paidup.context import Context
 from paidup.entitlements.periods import UNITS, periods_covered
-from paidup.infra.clock import Clock
-from paidup.infra.database import Database
+from paidup.infra.errors import NotPossible, RefusalReason
 from paidup.invoices import mirror
-from paidup.providers.chargebee.client import Chargebee
+from paidup.orders import repository as orders
 from paidup.providers.chargebee.records import Buyer, Estimate
 from paidup.providers.errors import Rejected
 
@@ -27,10 +25,8 @@ class Price:
 
 
 class Estimates:
-    def __init__(self, database: Database, chargebee: Chargebee, clock: Clock) -> None:
-        self._database = database
-        self._chargebee = chargebee
-        self._clock = clock
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
         self._shared: dict[tuple[Product, int], tuple[datetime, Price]] = {}
         # Some sites make the customer at sign-up. The last first-time buyer shows which request to try.
         self._customers_are_made_earlier = False
@@ -38,31 +34,35 @@ class Estimates:
     async def price(self, user_id: str, product: Product, quantity: int) -> Price:
         """Makes the customer, if there is none."""
         buyer = None
-        if await mirror.knows_user(self._database, user_id) or await store.has_any(self._database, user_id):
+        if await mirror.knows_user(self._ctx.database, user_id) or await orders.has_any(
+            self._ctx.database, user_id
+        ):
             price = await self._ask_or_create(user_id, product, quantity)
         elif (buyer := await self._first_time_buyer(user_id)) and buyer.is_like_new:
             price = await self._shared_price(user_id, product, quantity)
         else:
             price = await self._ask(user_id, product, quantity)
         if price.estimate and price.estimate.may_lack_tax:
-            buyer = buyer or await self._chargebee.retrieve(Buyer, user_id)
+            buyer = buyer or await self._ctx.chargebee.retrieve(Buyer, user_id)
             if buyer is None or not buyer.has_country:
                 raise NotPossible(
-                    Reason.BILLING_COUNTRY_NEEDED,
+                    RefusalReason.BILLING_COUNTRY_NEEDED,
                     "tax cannot be worked out: this customer needs a billing country in Chargebee",
                 )
         return price
 
     async def _first_time_buyer(self, user_id: str) -> Buyer | None:
-        buyer = await self._chargebee.retrieve(Buyer, user_id) if self._customers_are_made_earlier else None
+        buyer = (
+            await self._ctx.chargebee.retrieve(Buyer, user_id) if self._customers_are_made_earlier else None
+        )
         if buyer and not buyer.deleted:
             return buyer
-        is_new = await self._chargebee.create_customer_if_absent(user_id)
+        is_new = await self._ctx.chargebee.create_customer_if_absent(user_id)
         self._customers_are_made_earlier = not is_new
         return Buyer(id=user_id) if is_new else None
 
     async def _shared_price(self, user_id: str, product: Product, quantity: int) -> Price:
-        now = self._clock.now()
+        now = self._ctx.clock.now()
         self._shared = {key: kept for key, kept in self._shared.items() if now < kept[0]}
         if kept := self._shared.get((product, quantity)):
             return kept[1]
@@ -78,12 +78,12 @@ class Estimates:
         except Rejected as rejection:
             if "item_price_id" in rejection.parameter:
                 raise
-            if not await self._chargebee.create_customer_if_absent(user_id):
+            if not await self._ctx.chargebee.create_customer_if_absent(user_id):
                 raise
         return await self._ask(user_id, product, quantity)
 
     async def _ask(self, user_id: str, product: Product, quantity: int) -> Price:
-        chargebee, price_id = self._chargebee, product.item_price_id
+        chargebee, price_id = self._ctx.chargebee, product.item_price_id
         if not product.is_plan:
             return Price(await chargebee.estimate_charge(user_id, price_id, quantity, product.currency_code))
         estimate = await chargebee.estimate_subscription(user_id, price_id, quantity)

@@ -21,7 +21,12 @@ async def check(sql: Sql, user_id: str, per_hour: int, now: datetime) -> None:
                         WHERE user_id = $1 AND state = 'declined' AND primer_status IN ('DECLINED', 'FAILED')
                           AND starts_with(order_id, $4) AND received_at > $5
                         ORDER BY 1 DESC LIMIT $6)""",
-        *(user_id, now - HOUR, per_hour, CHECKOUT_PREFIX, now - DAY, DECLINES_THAT_STOP),
+        user_id,
+        now - HOUR,
+        per_hour,
+        CHECKOUT_PREFIX,
+        now - DAY,
+        DECLINES_THAT_STOP,
     )
     if refusal := _refusal(made, declined, per_hour, now):
         raise refusal

@@ -3,12 +3,13 @@
 import typer
 
 from paidup.app import App
-from paidup.billing.backfill import Copied, ListState
 from paidup.cli.options import Apply, Json, OperatorName, Reason, operator_of
-from paidup.cli.progress import Bars
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.cli.output import Bars
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
 from paidup.infra import audit
 from paidup.infra.errors import PaidupError
+from paidup.invoices import backfill as invoice_backfill
+from paidup.invoices.backfill import Copied, ListState
 from paidup.providers.budget import background_share
 from paidup.providers.chargebee.client import PAGE_SIZE
 
@@ -23,15 +24,15 @@ def backfill(
     by = operator_of(operator, reason)
 
     async def work(app: App) -> tuple[list[ListState], Copied, str]:
-        before = await app.backfill.states()
+        before = await invoice_backfill.states(app)
         if not apply:
-            return before, Copied(problems=await app.backfill.left_out()), _what_it_would_do(app)
+            return before, Copied(problems=await invoice_backfill.left_out(app)), _what_it_would_do(app)
         try:
             with Bars() as bars:
-                copied = await app.backfill.run(bars.advance)
+                copied = await invoice_backfill.run(app, bars.advance)
         except PaidupError as error:
             raise PaidupError(f"{error}. What was copied is kept; run it again to carry on.") from None
-        after = await app.backfill.states()
+        after = await invoice_backfill.states(app)
         await audit.record(app.database, by, "backfill", "chargebee", None, before, after, app.clock.now())
         return after, copied, "The rest was copied." if copied.problems else "Everything was copied."
 

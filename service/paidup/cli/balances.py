@@ -12,11 +12,14 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from paidup.app import App
-from paidup.cli.balance_columns import Named
-from paidup.cli.balance_files import HEADER, BalanceFile, read_balances, write_balances
-from paidup.cli.cells import DateOrder, DecimalMark
+from paidup.cli.files.balances import HEADER, BalanceFile, read_balances, write_balances
+from paidup.cli.files.cells import DateOrder, DecimalMark
+from paidup.cli.files.columns import Named
+from paidup.cli.files.csv_export import write_csv
+from paidup.cli.files.tables import quoted, read_source
 from paidup.cli.options import Apply, Json, OperatorName, Reason, flag, operator_of
-from paidup.cli.running import (
+from paidup.cli.output import moment, say, table
+from paidup.cli.runner import (
     ALL_WELL,
     LEFT_TO_LOOK_AT,
     nothing_changed,
@@ -24,18 +27,15 @@ from paidup.cli.running import (
     print_json,
     with_database,
 )
-from paidup.cli.spreadsheet import write_csv
-from paidup.cli.tables import quoted, read_source
-from paidup.cli.text import moment, say, table
+from paidup.cutover import balances, imports
+from paidup.cutover.balances import Summary
+from paidup.cutover.imports import Review, Undoing
 from paidup.infra import audit
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError, ReadOnly, printable
 from paidup.infra.limits import MAX_NUMBER
 from paidup.infra.settings import DatabaseSettings, Settings, SettingsError, load
-from paidup.operations import balances, imports
-from paidup.operations.balances import Summary
-from paidup.operations.imports import Review, Undoing
 
 _SHOWN_ROWS, _SHOWN_IDS = 5, 10
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from paidup.admin import customers as customer_admin
+from paidup.admin.customers import WalletChange
 from paidup.cli.options import Apply, Json, OperatorName, Why, checked_id, operator_of
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
 from paidup.infra.errors import printable
-from paidup.operations import accounts
-from paidup.operations.accounts import WalletChange
 
 customers = typer.Typer(
     name="customers", no_args_is_help=True, help="Reopen a deleted customer's wallet, or merge two wallets."
@@ -26,7 +26,7 @@ def reopen(
     """Give back the credits, or the debt, that deleting the customer took."""
     user_id, by = checked_id(user), operator_of(operator, reason if apply else "a preview")
     changes = with_app(
-        lambda app: accounts.reopen(app.database, app.clock, user_id, by, apply=apply), writes=apply
+        lambda app: customer_admin.reopen(app.database, app.clock, user_id, by, apply=apply), writes=apply
     )
     _finish(changes, apply, as_json)
 
@@ -44,7 +44,9 @@ def merge(
     user_id, into = checked_id(user), checked_id(into)
     by = operator_of(operator, reason if apply else "a preview")
     changes = with_app(
-        lambda app: accounts.merge(app.database, app.chargebee, app.clock, user_id, into, by, apply=apply),
+        lambda app: customer_admin.merge(
+            app.database, app.chargebee, app.clock, user_id, into, by, apply=apply
+        ),
         writes=apply,
     )
     _finish(changes, apply, as_json)

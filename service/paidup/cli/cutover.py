@@ -10,7 +10,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from paidup.app import App
-from paidup.billing import cursor
+from paidup.cli.files.csv_export import write_csv
 from paidup.cli.options import (
     Apply,
     Json,
@@ -22,19 +22,18 @@ from paidup.cli.options import (
     operator_of,
     refuse_options_before_the_command,
 )
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app, with_database
-from paidup.cli.spreadsheet import write_csv
-from paidup.cli.text import moment, say, table
-from paidup.cutover import stages
-from paidup.cutover.credits import UserCredits, credits_since
-from paidup.cutover.service import OldPayment
-from paidup.cutover.stages import NEXT_STEP, Stage
+from paidup.cli.output import moment, say, table
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app, with_database
+from paidup.cutover import imports
+from paidup.cutover import service as cutover_service
+from paidup.cutover.service import NEXT_STEP, OldPayment, Stage, UserCredits, credits_since
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError
 from paidup.infra.setting_values import Moment
 from paidup.infra.settings import DatabaseSettings
-from paidup.operations import imports
+from paidup.invoices import cursor
+from paidup.invoices import cutover as invoice_cutover
 from paidup.providers.currencies import show
 
 cutover = typer.Typer(name="cutover")
@@ -58,9 +57,12 @@ def status(context: typer.Context, at: At = None, as_json: Json = False) -> None
     given = _time(at)
 
     async def work(app: App) -> tuple[Stage, datetime | None, list[OldPayment], list[UserCredits]]:
-        stage, fixed = await stages.stage_of(app.database), await cursor.start_from(app.database)
+        stage, fixed = (
+            await cutover_service.stage_of(app.database),
+            await invoice_cutover.start_from(app.database),
+        )
         if fixed:
-            return stage, fixed, await app.cutover.undecided_since(), []
+            return stage, fixed, await cutover_service.undecided_since(app), []
         wanted = given or app.settings.start_from
         if wanted is None or (stage is not Stage.COPIED and given is None):
             return stage, None, [], []
@@ -103,7 +105,7 @@ def would_have_granted(
     given = moment_of(since, "--since", time.min)
 
     async def work(database: Database, _: DatabaseSettings) -> tuple[datetime, list[UserCredits]]:
-        await stages.require(database, "The comparison", Stage.COPIED)
+        await cutover_service.require(database, "The comparison", Stage.COPIED)
         start = given or await cursor.read_from(database) or Clock().now()
         return start, await credits_since(database, start, Clock().now())
 
@@ -140,8 +142,8 @@ def decide(
         raise typer.BadParameter("give either the payments' ids or --all")
 
     async def work(app: App) -> list[OldPayment]:
-        if await cursor.start_from(app.database):
-            listed = await app.cutover.undecided_since()
+        if await invoice_cutover.start_from(app.database):
+            listed = await cutover_service.undecided_since(app)
         elif when := given or app.settings.start_from:
             listed = await _old_payments(app, when)
         else:
@@ -152,7 +154,7 @@ def decide(
             )
         wanted = [it for it in listed if it.payment_id in named or (every and it.was_credited is None)]
         if apply:
-            await app.cutover.decide(wanted, was_credited, by)
+            await cutover_service.decide(app, wanted, was_credited, by)
         return wanted
 
     wanted = with_app(work, writes=False)
@@ -202,9 +204,9 @@ def finish(
 
 
 async def _old_payments(app: App, at: datetime) -> list[OldPayment]:
-    await stages.require(app.database, "Planning the cut-over", Stage.COPIED)
-    app.cutover.check_time(at)
-    return await app.cutover.old_payments(at)
+    await cutover_service.require(app.database, "Planning the cut-over", Stage.COPIED)
+    cutover_service.check_time(app, at)
+    return await cutover_service.old_payments(app, at)
 
 
 def _time(text: str | None) -> datetime | None:

@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from paidup.cli.options import flag
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors, run, until_signalled
-from paidup.demo.servers import LocalServers, ServerError
-from paidup.demo.stage import run_demo
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors, run, until_signalled
+from paidup.devtools.demo.setup import run_demo
+from paidup.devtools.servers.errors import ServerError
+from paidup.devtools.servers.local import LocalServers
 
 
 def demo(

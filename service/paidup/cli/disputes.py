@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from paidup.admin import disputes as dispute_admin
+from paidup.admin.disputes import OpenDispute
 from paidup.app import App
 from paidup.cli.options import (
     Apply,
@@ -15,13 +17,12 @@ from paidup.cli.options import (
     operator_of,
     refuse_options_before_the_command,
 )
-from paidup.cli.recovery import run_repairs
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.cli.repair import run_repairs
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
 from paidup.infra.errors import printable
-from paidup.operations.disputes import OpenDispute
-from paidup.operations.recovery import Report
+from paidup.payments.disputes import Outcome
 from paidup.providers.currencies import show
-from paidup.reversals.disputes import Outcome
+from paidup.reconciliation.repair import Report
 
 disputes = typer.Typer(name="disputes")
 
@@ -36,7 +37,7 @@ def _list(context: typer.Context, as_json: Json = False) -> None:
     """List the open disputes, whose credits are withheld, or settle one."""
     if context.invoked_subcommand:
         return refuse_options_before_the_command(context)
-    found = with_app(lambda app: app.disputes.still_open(), writes=False)
+    found = with_app(lambda app: dispute_admin.still_open(app), writes=False)
     if as_json:
         print_json({"disputes": found})
     else:
@@ -67,6 +68,6 @@ def settle(
     by = operator_of(operator, reason)
 
     async def work(app: App, ids: list[str]) -> AsyncIterator[Report]:
-        yield await app.disputes.settle(ids[0], dispute, Outcome(outcome), by, apply=apply)
+        yield await dispute_admin.settle(app, ids[0], dispute, Outcome(outcome), by, apply=apply)
 
     run_repairs(work, [payment_id], apply, as_json)

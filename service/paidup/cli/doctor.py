@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from paidup.cli.options import Json, flag
-from paidup.cli.running import (
+from paidup.cli.runner import (
     ALL_WELL,
     COULD_NOT_RUN,
     LEFT_TO_LOOK_AT,
@@ -16,12 +16,12 @@ from paidup.cli.running import (
     run,
     until_signalled,
 )
+from paidup.doctor.probe.fixtures import PREFIX
+from paidup.doctor.results import Diagnosis, Result, Verdict
+from paidup.doctor.service import examine
 from paidup.infra import logs
 from paidup.infra.clock import Clock
 from paidup.infra.errors import PaidupError, printable
-from paidup.operations.doctor.examination import examine
-from paidup.operations.doctor.probe.bench import PREFIX
-from paidup.operations.doctor.results import Diagnosis, Result, Verdict
 
 MAX_DETAILS = 20
 _INDENT = " " * 9

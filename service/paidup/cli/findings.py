@@ -1,12 +1,20 @@
-"""`paidup findings` and `paidup audit`."""
+"""`paidup findings` and `paidup audit`.
 
+Shows findings, attachments and the audit log to a person.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from paidup.cli import finding_reports, reports
+from paidup.admin import findings as finding_admin
+from paidup.admin import payments as payment_admin
+from paidup.admin.findings import Change
+from paidup.admin.payments import Attachment
+from paidup.cli import repair
 from paidup.cli.options import (
     PAGE_SIZE,
     Apply,
@@ -22,20 +30,27 @@ from paidup.cli.options import (
     operator_of,
     refuse_options_before_the_command,
 )
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app, with_database
-from paidup.cli.text import say
-from paidup.findings import browsing
-from paidup.findings.browsing import Filter, FindingState
+from paidup.cli.output import moment, say, table
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, nothing_changed, print_json, with_app, with_database
+from paidup.findings import repository as finding_repository
 from paidup.findings.kinds import FindingKind
-from paidup.infra import audit as audit_log
-from paidup.infra.audit import Operator
+from paidup.findings.repository import Filter, FindingsPage, FindingState, StoredFinding
+from paidup.infra import audit as infra_audit
+from paidup.infra.audit import AuditEntry, Operator
 from paidup.infra.clock import Clock
+from paidup.infra.database import to_json
 from paidup.infra.limits import MAX_NUMBER
-from paidup.operations import triage
+from paidup.infra.shell import command_line
+from paidup.providers import currencies
 
 findings = typer.Typer(name="findings")
-
 MAX_DISMISSED_AT_ONCE = 5000
+Kind = Annotated[FindingKind | None, typer.Option("--kind", metavar="KIND", help="Only this kind.")]
+Numbers = Annotated[list[int], typer.Argument(metavar="N...", min=1, max=MAX_NUMBER, help="Finding numbers.")]
+_WHAT_FOLLOWS = {
+    FindingState.RESOLVED: "It opens again if the gap is seen again.",
+    FindingState.DISMISSED: "It stays so unless its amount changes.",
+}
 
 
 class WantedState(StrEnum):
@@ -46,9 +61,7 @@ class WantedState(StrEnum):
     ALL = "all"
 
 
-Kind = Annotated[FindingKind | None, typer.Option("--kind", metavar="KIND", help="Only this kind.")]
 State = Annotated[WantedState, typer.Option("--state", help="Gone: it closed itself.")]
-Numbers = Annotated[list[int], typer.Argument(metavar="N...", min=1, max=MAX_NUMBER, help="Finding numbers.")]
 
 
 @findings.callback(
@@ -68,11 +81,11 @@ def list_findings(
     if context.invoked_subcommand:
         return refuse_options_before_the_command(context)
     wanted = Filter(kind, id_or_none(user), None if state is WantedState.ALL else FindingState(state))
-    page = with_database(lambda database, _: browsing.page(database, wanted, limit, before))
+    page = with_database(lambda database, _: finding_repository.page(database, wanted, limit, before))
     if as_json:
         print_json(page)
     else:
-        say(finding_reports.page_lines(page, wanted.state))
+        say(page_lines(page, wanted.state))
     raise typer.Exit(LEFT_TO_LOOK_AT if page.open else ALL_WELL)
 
 
@@ -82,11 +95,11 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a finding's evidence, its history and its proposed repair."""
-    finding, history = with_database(lambda database, _: triage.with_history(database, number))
+    finding, history = with_database(lambda database, _: finding_admin.with_history(database, number))
     if as_json:
         print_json({"finding": finding, "history": history})
     else:
-        say(finding_reports.finding_lines(finding, history))
+        say(finding_lines(finding, history))
     raise typer.Exit(LEFT_TO_LOOK_AT if finding.state is FindingState.OPEN else ALL_WELL)
 
 
@@ -123,7 +136,9 @@ def dismiss(
     if apply and before is None:
         raise typer.BadParameter("preview first, and add the --before that it prints", param_hint="--apply")
     wanted = Filter(kind, id_or_none(user), FindingState.OPEN)
-    page = with_database(lambda database, _: browsing.page(database, wanted, MAX_DISMISSED_AT_ONCE, before))
+    page = with_database(
+        lambda database, _: finding_repository.page(database, wanted, MAX_DISMISSED_AT_ONCE, before)
+    )
     numbers = [finding.number for finding in page.findings]
     if apply and numbers:
         return _close(numbers, FindingState.DISMISSED, by, as_json)
@@ -132,18 +147,20 @@ def dismiss(
         print_json({"findings": page.findings, "before": before})
     elif numbers:
         advice = f"To dismiss these {len(numbers):,}, add --before {before} --apply."
-        say([*finding_reports.page_lines(page, wanted.state), f"Nothing was changed. {advice}"])
+        say([*page_lines(page, wanted.state), f"Nothing was changed. {advice}"])
     else:
         say(["No open finding matches."])
     raise typer.Exit(LEFT_TO_LOOK_AT if numbers else ALL_WELL)
 
 
-def _close(numbers: list[int], state: triage.Closing, by: Operator, as_json: bool) -> None:
-    changes = with_database(lambda database, _: triage.close(database, numbers, state, by, Clock().now()))
+def _close(numbers: list[int], state: finding_admin.Closing, by: Operator, as_json: bool) -> None:
+    changes = with_database(
+        lambda database, _: finding_admin.close(database, numbers, state, by, Clock().now())
+    )
     if as_json:
         print_json({"changes": changes})
     else:
-        say(map(finding_reports.change_line, changes))
+        say(map(change_line, changes))
 
 
 @findings.command()
@@ -159,13 +176,13 @@ def attach(
 ) -> None:
     """Record a paid payment on the invoice that it was meant for. That invoice's customer is credited."""
     by, which, invoice = operator_of(operator, reason), checked_id(which), checked_id(invoice)
-    done = with_app(lambda app: app.attacher.attach(which, invoice, by, apply=apply), writes=apply)
+    done = with_app(lambda app: payment_admin.attach(app, which, invoice, by, apply=apply), writes=apply)
     if as_json:
         attachment = {name: value for name, value in asdict(done).items() if name != "report"}
-        print_json({"attachment": attachment, **reports.as_document([done.report], apply)})
+        print_json({"attachment": attachment, **repair.report_document([done.report], apply)})
     else:
-        say(finding_reports.attachment_lines(done, apply))
-    raise typer.Exit(reports.exit_status([done.report], apply))
+        say(attachment_lines(done, apply))
+    raise typer.Exit(repair.exit_status([done.report], apply))
 
 
 def audit(
@@ -179,11 +196,128 @@ def audit(
     """List what operators have done: who, when, why, before and after."""
     user, subject = id_or_none(user), id_or_none(subject)
     found = with_database(
-        lambda database, _: audit_log.latest(database, limit + 1, user_id=user, subject=subject)
+        lambda database, _: infra_audit.latest(database, limit + 1, user_id=user, subject=subject)
     )
     entries, has_more = found[:limit], len(found) > limit
     if as_json:
         print_json({"entries": entries, "has_more": has_more})
     else:
         more = ["", "There are older entries; raise --limit to see them."] if has_more else []
-        say([*finding_reports.audit_lines(entries), *more] or ["No entries."])
+        say([*audit_lines(entries), *more] or ["No entries."])
+
+
+def _money(finding: StoredFinding) -> str:
+    return (
+        currencies.show(finding.amount, finding.currency)
+        if finding.amount is not None and finding.currency
+        else ""
+    )
+
+
+def page_lines(page: FindingsPage, state: FindingState | None) -> list[str]:
+    what = f"{state} findings" if state else "findings"
+    if not page.findings:
+        return [f"No {what} on this page, of {page.total}." if page.total else f"No {what}."]
+    rows = [
+        (
+            str(it.number),
+            it.state,
+            it.kind,
+            it.subject,
+            it.user_id or "",
+            _money(it),
+            moment(it.first_seen_at),
+        )
+        for it in page.findings
+    ]
+    more = f" For older ones, add --before {page.next_before}." if page.next_before else ""
+    return [
+        *table([("N", "STATE", "KIND", "SUBJECT", "USER", "AMOUNT", "FIRST SEEN (UTC)"), *rows]),
+        "",
+        f"{len(rows)} of {page.total} {what}.{more} `paidup findings show N` has the evidence.",
+    ]
+
+
+def finding_lines(finding: StoredFinding, history: Sequence[AuditEntry]) -> list[str]:
+    facts = {
+        "subject": finding.subject,
+        "user": finding.user_id,
+        "invoice": finding.invoice_id,
+        "payment": finding.payment_id,
+        "amount": _money(finding),
+        "first seen": f"{moment(finding.first_seen_at)} UTC",
+        "last seen": f"{moment(finding.last_seen_at)} UTC",
+        "closed": f"{moment(finding.closed_at)} UTC" if finding.closed_at else None,
+    }
+    lines = [f"Finding {finding.number}: {finding.kind} ({finding.state})"]
+    lines += table([(f"  {name}", value) for name, value in facts.items() if value])
+    if finding.evidence:
+        lines += ["", "Evidence (money in minor units)"]
+        lines += table([(f"  {name}", value) for name, value in _flattened(finding.evidence)])
+    if history:
+        lines += ["", "History", *(f"  {line}" for line in audit_lines(history))]
+    lines += ["", f"Repair: {finding.repair}"]
+    if about := finding.payment_id or finding.invoice_id or finding.user_id:
+        dashes = ["--"] if about.startswith("-") else []
+        lines.append(f"The whole story: {command_line(['paidup', 'explain', *dashes, about])}")
+    return lines
+
+
+def _flattened(value: object, name: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and value:
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{name}.{key}" if name else key)
+    else:
+        yield name, value if isinstance(value, str) and value else to_json(value)
+
+
+def change_line(change: Change) -> str:
+    name = f"Finding {change.number} ({change.kind})"
+    if change.after is FindingState.GONE:
+        return f"{name} had closed itself, as the gap is gone."
+    verb = "was already" if change.before is change.after else "is now"
+    return f"{name} {verb} {change.after}. {_WHAT_FOLLOWS[change.after]}"
+
+
+def attachment_lines(attachment: Attachment, applied: bool) -> list[str]:
+    before, after, report = attachment.before, attachment.after, attachment.report
+    lines = [
+        f"{'Attached' if applied else 'Would attach'} payment {attachment.payment_id} "
+        f"({currencies.show(attachment.amount, attachment.currency)})",
+        f"  from order {before.order_id or '(none)'}, user {before.user_id or '(none)'}",
+        f"  to invoice {after.order_id}, user {after.user_id}",
+        *(f"Warning: {warning}" for warning in attachment.warnings),
+        "",
+        *repair.report_text(report, applied).split("\n"),
+        "",
+    ]
+    if not applied:
+        return [*lines, f"{nothing_changed()} Once recorded, it cannot be moved again."]
+    if report.errors:
+        return [*lines, "It is attached, and the service finishes the rest. So does a replay of the payment."]
+    return [*lines, repair.summary([report], applied)]
+
+
+def audit_lines(entries: Sequence[AuditEntry]) -> list[str]:
+    lines = []
+    for entry in entries:
+        user = f" (user {entry.user_id})" if entry.user_id else ""
+        lines.append(
+            f"{moment(entry.created_at)} UTC  {entry.operator}: {entry.action} {entry.subject}{user}"
+        )
+        lines += [f"    {line}" for line in (f"reason: {entry.reason}", *_differences(entry))]
+    return lines
+
+
+def _differences(entry: AuditEntry) -> Iterator[str]:
+    """What changed, in short. --json has the rest."""
+    before, after = dict(_flattened(entry.before)), dict(_flattened(entry.after))
+    for name in before | after:
+        if name in before and name in after and before[name] != after[name]:
+            yield f"{name or 'value'}: {_short(before[name])} -> {_short(after[name])}"
+        elif name not in before:
+            yield f"{name or 'after'}: {_short(after[name])}"
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from paidup.demo import folders
-from paidup.demo.errors import ServerError
-from paidup.demo.servers import LocalServers
+from paidup.devtools.servers import folders
+from paidup.devtools.servers.errors import ServerError
+from paidup.devtools.servers.local import LocalServers
 
 
 def _path() -> Path:

@@ -25,22 +25,36 @@ from paidup.cli.doctor import doctor
 from paidup.cli.explain import explain
 from paidup.cli.findings import audit, findings
 from paidup.cli.jobs import jobs
-from paidup.cli.monthly import report
 from paidup.cli.options import flag
 from paidup.cli.queues import queues
 from paidup.cli.reconcile import reconcile
-from paidup.cli.recovery import replay, wallet_recovery_collect
 from paidup.cli.renewals import renewals
-from paidup.cli.running import COULD_NOT_RUN, writing_whole
+from paidup.cli.repair import replay, wallet_recovery_collect
+from paidup.cli.report import report
+from paidup.cli.runner import COULD_NOT_RUN, writing_whole
 from paidup.cli.sandbox import sandbox
 from paidup.cli.serve import migrate, serve
 from paidup.cli.status import status
 
 commands = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    *(serve, migrate, demo, sandbox, doctor, status),
-    *(reconcile, explain, wallet_recovery_collect, replay, audit),
-    *(report, backfill, corrections, import_balances, undo_import, export_balances),
+    serve,
+    migrate,
+    demo,
+    sandbox,
+    doctor,
+    status,
+    reconcile,
+    explain,
+    wallet_recovery_collect,
+    replay,
+    audit,
+    report,
+    backfill,
+    corrections,
+    import_balances,
+    undo_import,
+    export_balances,
 ):
     commands.command()(command)
 for group in (cutover, findings, disputes, customers, renewals, jobs, queues):

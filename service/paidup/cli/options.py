@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from paidup.cli.running import plain_errors
+from paidup.cli.runner import plain_errors
 from paidup.infra.audit import Operator
-from paidup.infra.clock import Clock
+from paidup.infra.clock import Clock, read_moment
 from paidup.infra.errors import PaidupError, printable
 from paidup.infra.limits import MAX_DESCRIPTION_LENGTH, MAX_NUMBER, id_problem
-from paidup.infra.moments import read_moment
 
 
 def flag(name: str, help: str, **more: Any) -> Any:

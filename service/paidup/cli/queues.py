@@ -1,24 +1,24 @@
 """`paidup queues`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from paidup.cli.job_reports import queue_lines
+from paidup.admin import jobs as job_admin
 from paidup.cli.options import Json, OperatorName, Reason, operator_of, refuse_options_before_the_command
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
-from paidup.cli.text import say
+from paidup.cli.output import say, table
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
 from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
-from paidup.jobs import queues as stored
+from paidup.jobs import queues as job_queues
+from paidup.jobs.kinds import Queue
 from paidup.jobs.queues import QueueState
-from paidup.jobs.store import Queue
-from paidup.operations.jobs import tuning
-from paidup.operations.monitoring import health
+from paidup.monitoring import health
+from paidup.monitoring.health import duration
 
 queues = typer.Typer(name="queues")
-
 Which = Annotated[Queue, typer.Argument(metavar="QUEUE", case_sensitive=False, help=", ".join(Queue))]
 
 
@@ -28,7 +28,7 @@ def list_queues(context: typer.Context, as_json: Json = False) -> None:
     """List the queues. Exit status 1 if one is paused or late."""
     if context.invoked_subcommand:
         return refuse_options_before_the_command(context)
-    states = with_database(lambda database, _: stored.states(database, Clock().now()))
+    states = with_database(lambda database, _: job_queues.states(database, Clock().now()))
     _show(states, as_json)
     raise typer.Exit(
         ALL_WELL if health.of_queues(states).status is health.Status.HEALTHY else LEFT_TO_LOOK_AT
@@ -64,8 +64,8 @@ def set_limits(
 
 def _change(queue: Queue, by: Operator, as_json: bool, **changes: int | None) -> None:
     async def change(database: Database, _: object) -> list[QueueState]:
-        await tuning.change(database, queue, by, Clock().now(), **changes)
-        return await stored.states(database, Clock().now())
+        await job_admin.change_queue(database, queue, by, Clock().now(), **changes)
+        return await job_queues.states(database, Clock().now())
 
     _show(with_database(change), as_json)
 
@@ -75,6 +75,26 @@ def _show(states: list[QueueState], as_json: bool) -> None:
         print_json({"queues": states})
     else:
         notes = [
-            f"While {it.name} is paused: {tuning.WHILE_PAUSED[Queue(it.name)]}" for it in states if it.paused
+            f"While {it.name} is paused: {job_admin.WHILE_PAUSED[Queue(it.name)]}"
+            for it in states
+            if it.paused
         ]
         say([*queue_lines(states), *notes])
+
+
+def queue_lines(queues: Sequence[QueueState]) -> list[str]:
+    header = ("QUEUE", "STATE", "LAG", "RUNNING", "DUE", "SCHEDULED", "DEAD", "TIMEOUT")
+    rows = [
+        (
+            it.name,
+            "PAUSED" if it.paused else "open",
+            duration(it.lag_seconds),
+            f"{it.running} of {it.max_workers}",
+            f"{it.due:,}",
+            f"{it.scheduled:,}",
+            f"{it.dead:,}",
+            f"{it.timeout_seconds} s",
+        )
+        for it in queues
+    ]
+    return table([header, *rows])

@@ -8,9 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from paidup.sandbox import Sandbox, SandboxControl
-from paidup.sandbox.server import DEFAULT_CHARGEBEE_API_KEY, DEFAULT_PRIMER_API_KEY
-from paidup.sandbox.switches import DEFAULT_WEBHOOK_SECRET
+from paidup.devtools.sandbox import Sandbox, SandboxControl
+from paidup.devtools.sandbox.server import DEFAULT_CHARGEBEE_API_KEY, DEFAULT_PRIMER_API_KEY
+from paidup.devtools.sandbox.switches import DEFAULT_WEBHOOK_SECRET
 
 # The item price's id, its item's type, its price in cents, and the credits that it buys.
 CATALOG = (

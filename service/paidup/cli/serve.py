@@ -14,15 +14,17 @@ import tenacity
 import typer
 
 from paidup.app import App
-from paidup.billing import backfill
 from paidup.cli import local_servers
 from paidup.cli.options import flag
-from paidup.cli.running import plain_errors, run, until_signalled
-from paidup.demo.servers import LocalServers, ServerError, default_data_dir
+from paidup.cli.runner import plain_errors, run, until_signalled
+from paidup.devtools.servers.errors import ServerError
+from paidup.devtools.servers.folders import default_data_dir
+from paidup.devtools.servers.local import LocalServers
 from paidup.infra import logs, migrations
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import PaidupError, describe
 from paidup.infra.settings import DatabaseSettings, ServeSettings, load
+from paidup.invoices import backfill
 
 log = structlog.get_logger()
 

@@ -7,17 +7,16 @@ from dataclasses import asdict
 import typer
 
 from paidup.app import App
-from paidup.cli.job_reports import queue_lines
 from paidup.cli.options import Json
-from paidup.cli.running import ALL_WELL, LEFT_TO_LOOK_AT, check_schema, plain_errors, print_json, quietly, run
-from paidup.cli.text import say, table
+from paidup.cli.output import say, table
+from paidup.cli.queues import queue_lines
+from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, check_schema, plain_errors, print_json, quietly, run
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.settings import Settings, load
-from paidup.operations.monitoring.backlog import Backlog
-from paidup.operations.monitoring.collecting import Collecting
-from paidup.operations.monitoring.health import WEBHOOK_MINUTES, duration
-from paidup.operations.monitoring.heartbeat import Replica
-from paidup.operations.monitoring.monitor import Overview
+from paidup.monitoring.backlog import Backlog, Collections
+from paidup.monitoring.health import WEBHOOK_MINUTES, duration
+from paidup.monitoring.heartbeat import Replica
+from paidup.monitoring.monitor import Overview
 from paidup.providers.currencies import show
 
 
@@ -81,7 +80,7 @@ def _row_of(replica: Replica) -> tuple[str, str, str]:
     return replica.name, replica.version, state
 
 
-def _collecting_lines(it: Collecting) -> Iterator[str]:
+def _collecting_lines(it: Collections) -> Iterator[str]:
     unpaid = ", ".join(f"{count:,} {status}" for status, count in it.renewals.items())
     overdue = ", ".join(show(amount, currency) for currency, amount in it.overdue.items() if amount)
     switch = "on" if it.renewals_are_on else "off"

@@ -5,10 +5,10 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from paidup.console.gate import HEADERS, Gate
+from paidup.console.access import HEADERS, Gate
 from paidup.console.pages import audit, customers, findings, jobs, overview, queues, renewals, runs
-from paidup.console.rendering import url
-from paidup.console.visit import Operations, Page, Visit
+from paidup.console.render import url
+from paidup.console.request import Console, ConsoleRequest, Page
 
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
@@ -42,11 +42,11 @@ ACTIONS: dict[str, Page] = {
 }
 
 
-def console_routes(operations: Operations) -> list[web.RouteDef]:
+def console_routes(console: Console) -> list[web.RouteDef]:
     """None, and so 404, without accounts."""
-    if not operations.settings.console_accounts:
+    if not console.settings.console_accounts:
         return []
-    gate = Gate(operations)
+    gate = Gate(console)
     pages = {"sign-in": gate.sign_in, **PAGES, "{anything:.*}": _elsewhere}
     actions = {"sign-in": gate.sign_in, "sign-out": gate.sign_out, **ACTIONS}
     return [
@@ -65,7 +65,7 @@ def _static(name: str, kind: str) -> web.RouteDef:
     return web.get(url(f"static/{name}"), serve)
 
 
-async def _elsewhere(visit: Visit) -> web.Response:
+async def _elsewhere(visit: ConsoleRequest) -> web.Response:
     if not visit.request.match_info["anything"]:
         return visit.go_to()
     return visit.page("problem", 404, words="There is no such page.")

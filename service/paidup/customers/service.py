@@ -4,9 +4,9 @@ from collections.abc import Collection
 from datetime import datetime
 
 from paidup.customers import repository
-from paidup.findings import store as findings
+from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.findings.store import Finding
+from paidup.findings.repository import Finding
 from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
 from paidup.providers.chargebee.records import Document
@@ -33,7 +33,7 @@ async def report_emptied(sql: Sql, user_id: str, into: str, balance: int, now: d
 
 async def was_only_moved(sql: Sql, user_id: str) -> bool:
     """Whether an operator has said, by dismissing `customer_emptied`, that there was no merge."""
-    standing = await findings.standing_of_kind(sql, FindingKind.CUSTOMER_EMPTIED, user_id)
+    standing = await findings.unresolved_of_kind(sql, FindingKind.CUSTOMER_EMPTIED, user_id)
     return any(is_dismissed for _, is_dismissed in standing)
 
 

@@ -15,7 +15,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from paidup.entitlements.model import AccountFacts, InvoiceFacts, InvoiceState, NoteFacts, Tender
-from paidup.entitlements.refunds import BY_NAME, Match
+from paidup.entitlements.refund_matching import BY_NAME, Match
 
 NOTHING, EVERYTHING = Fraction(0), Fraction(1)
 
@@ -85,7 +85,7 @@ def allocate(account: AccountFacts, matches: Sequence[Match]) -> dict[str, Alloc
 
 
 def _balances_of(account: AccountFacts) -> dict[str, _Balance]:
-    balances, notes_of = {}, account.standing_notes()
+    balances, notes_of = {}, account.live_notes()
     for invoice in sorted(account.invoices, key=InvoiceFacts.age_order):
         notes = notes_of[invoice.id]
         held = invoice.total - invoice.due - sum(note.total for note in notes)

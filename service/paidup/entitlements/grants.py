@@ -10,7 +10,7 @@ from paidup.entitlements.allocation import Allocation, allocate, recorded_on_oth
 from paidup.entitlements.free_lines import unclaimed_shares
 from paidup.entitlements.history import account_at
 from paidup.entitlements.model import AccountFacts, CreditStatus, Grant, InvoiceFacts, InvoiceState
-from paidup.entitlements.refunds import Match, match_refunds
+from paidup.entitlements.refund_matching import Match, match_refunds
 from paidup.entitlements.schedule import period_of, schedule
 
 
@@ -103,7 +103,7 @@ def _grants(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dic
 def _statuses(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dict[str, CreditStatus]:
     """An invoice that keeps nothing stands or falls with those that its credit paid."""
     own = {invoice.id: _own_status(invoice, allocations[invoice.id]) for invoice in account.invoices}
-    notes, statuses = account.standing_notes(), dict(own)
+    notes, statuses = account.live_notes(), dict(own)
     for invoice_id in (it for it, status in own.items() if status is CreditStatus.EMPTIED):
         reached = [invoice_id]
         for each in reached:

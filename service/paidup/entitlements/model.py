@@ -205,7 +205,7 @@ class AccountFacts:
     # When each subscription started.
     started_at: Mapping[str, int] = field(default_factory=dict)
 
-    def standing_notes(self) -> dict[str, list[NoteFacts]]:
+    def live_notes(self) -> dict[str, list[NoteFacts]]:
         """By invoice. Without paidup's own notes, which only repeat what the reversals say."""
         own = {note_id for tender in self.tenders for note_id in tender.own_note_ids}
         return {

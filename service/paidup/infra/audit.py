@@ -6,8 +6,11 @@ from datetime import datetime
 
 import msgspec
 
-from paidup.infra.codec import to_json
-from paidup.infra.database import Sql
+from paidup.infra.database import Sql, to_json
+
+# The actions that `explain` looks for.
+ATTACH, DETACH = "attach_payment", "detach_payment"
+
 
 _MAX_HISTORY = 100
 
@@ -44,7 +47,14 @@ async def record(
     await sql.execute(
         """INSERT INTO audit_log (operator, action, subject, user_id, reason, before, after, created_at)
            VALUES ($1, $2, $3, $4, $5, $6, $7, $8)""",
-        *(operator.name, action, subject, user_id, operator.reason, to_json(before), to_json(after), now),
+        operator.name,
+        action,
+        subject,
+        user_id,
+        operator.reason,
+        to_json(before),
+        to_json(after),
+        now,
     )
 
 

@@ -1,4 +1,9 @@
-"""A Postgres pool that answers, or says that it cannot, within a fixed time."""
+"""JSON text for Postgres's json columns.
+
+Database URLs as hosts print them, for libpq or for an ORM.
+
+A Postgres pool that answers, or says that it cannot, within a fixed time.
+"""
 
 import asyncio
 import math
@@ -6,19 +11,48 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Protocol
+from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
+import msgspec
 
-from paidup.infra import database_urls
-from paidup.infra.errors import ErrorFamily, Later, describe
+from paidup.infra.errors import ErrorFamily, RetryLater, describe
 from paidup.infra.settings import DatabaseSettings
 
+# asyncpg would send these to Postgres as settings, which it refuses.
+_FOR_OTHER_CLIENTS = frozenset(
+    [
+        "channel_binding",
+        "connect_timeout",
+        "fallback_application_name",
+        "gssdelegation",
+        "gssencmode",
+        "hostaddr",
+        "keepalives",
+        "keepalives_count",
+        "keepalives_idle",
+        "keepalives_interval",
+        "load_balance_hosts",
+        "require_auth",
+        "sslcertmode",
+        "sslcompression",
+        "sslsni",
+        "tcp_user_timeout",
+        "connection_limit",
+        "pgbouncer",
+        "pool_timeout",
+        "schema",
+        "socket_timeout",
+        "sslaccept",
+        "statement_cache_size",
+        "supa",
+    ]
+)
 # A replica that freezes inside a transaction must not hold its row locks for longer than this.
 _FROZEN_AFTER = "5s"
 _BEGIN = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'"
 TRANSACTION_SECONDS = 30
 _CACHED_STATEMENTS = 200
-
 OUTAGES = (
     OSError,
     TimeoutError,
@@ -34,14 +68,28 @@ OUTAGES = (
 )
 
 
-class DatabaseUnavailable(Later):
+def to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def for_asyncpg(url: str) -> str:
+    base, _, query = url.partition("?")
+    given = dict(parse_qsl(query))
+    kept = {name: value for name, value in given.items() if name not in _FOR_OTHER_CLIENTS}
+    # asyncpg cannot bind to the channel, but can keep the encryption which that implies.
+    if given.get("channel_binding") == "require" and kept.get("sslmode", "prefer") in ("allow", "prefer"):
+        kept["sslmode"] = "require"
+    return f"{base}?{urlencode(kept)}" if kept else base
+
+
+class DatabaseUnavailable(RetryLater):
     family = ErrorFamily.DATABASE
 
     def __init__(self, cause: BaseException) -> None:
         super().__init__(f"Postgres is unavailable ({describe(cause)})")
 
 
-class SchemaChanged(Later):
+class SchemaChanged(RetryLater):
     """A migration has outdated a prepared statement. asyncpg has now dropped them all."""
 
     family = ErrorFamily.DATABASE
@@ -66,7 +114,7 @@ async def _keep_session(_: Any) -> None:
 def connect_options(settings: DatabaseSettings) -> dict[str, Any]:
     """Safe behind a pooler."""
     return {
-        "dsn": database_urls.for_asyncpg(settings.database_url),
+        "dsn": for_asyncpg(settings.database_url),
         "timeout": settings.database_timeout_seconds,
         "statement_cache_size": 0,
         "server_settings": {"application_name": "paidup"},

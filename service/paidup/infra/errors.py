@@ -31,7 +31,7 @@ class PaidupError(Exception):
     family = ErrorFamily.OTHER
 
 
-class Later(PaidupError):
+class RetryLater(PaidupError):
     """Nothing is wrong with the work; something that it needs is busy or down. Uses no attempt."""
 
     family = ErrorFamily.WAITING
@@ -47,14 +47,14 @@ class Fatal(PaidupError):
     """Trying again cannot help. The work becomes a dead letter."""
 
 
-class RedisUnavailable(Later):
+class RedisUnavailable(RetryLater):
     family = ErrorFamily.REDIS
 
     def __init__(self, cause: BaseException) -> None:
         super().__init__(f"Redis is unavailable ({describe(cause)})")
 
 
-class ReadOnly(Later):
+class ReadOnly(RetryLater):
     family = ErrorFamily.READ_ONLY
     MESSAGE = "paidup is read-only (PAIDUP_READ_ONLY), so it changes no balance and writes to no provider"
 
@@ -77,3 +77,27 @@ def describe(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, so that foreign text cannot steer a terminal or upset Postgres."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+class NotFound(PaidupError):
+    pass
+
+
+class RefusalReason(StrEnum):
+    NOT_FOR_SALE = "not_for_sale"
+    NOTHING_TO_PAY = "nothing_to_pay"
+    ALREADY_SUBSCRIBED = "already_subscribed"
+    PAYMENT_UNDER_WAY = "payment_under_way"
+    BILLING_COUNTRY_NEEDED = "billing_country_needed"
+    UNSUPPORTED_CURRENCY = "unsupported_currency"
+    SUBSCRIPTION_ENDED = "subscription_ended"
+    NOT_RESUMABLE = "not_resumable"
+    REFUSED_BY_CHARGEBEE = "refused_by_chargebee"
+
+
+class NotPossible(PaidupError):
+    """The values are well formed, but the catalog or the customer's state does not allow it."""
+
+    def __init__(self, reason: RefusalReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

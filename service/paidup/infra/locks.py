@@ -14,7 +14,7 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import LockError, RedisError
 from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from paidup.infra.errors import Later, RedisUnavailable
+from paidup.infra.errors import RedisUnavailable, RetryLater
 from paidup.infra.tasks import is_being_cancelled, running
 
 log = structlog.get_logger()
@@ -24,7 +24,7 @@ _MAX_CONNECTIONS = 100
 _USER_LOCK_PATIENCE_SECONDS = 1.0
 
 
-class LockBusy(Later):
+class LockBusy(RetryLater):
     def __init__(self) -> None:
         super().__init__("another worker holds the lock", retry_in=0.25)
 

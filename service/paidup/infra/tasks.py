@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import structlog
 
-from paidup.infra.errors import Later, describe
+from paidup.infra.errors import RetryLater, describe
 
 log = structlog.get_logger()
 S = TypeVar("S")
@@ -95,7 +95,7 @@ async def supervise(name: str, loop: Callable[[], Awaitable[None]], pause_second
     while True:
         try:
             await loop()
-        except Later as waiting:
+        except RetryLater as waiting:
             log.warning("loop_waiting", loop=name, cause=describe(waiting))
         except (Exception, asyncio.CancelledError) as error:
             # A cancellation that nobody asked of this task has leaked from one that the loop awaited.

@@ -280,7 +280,7 @@ def _cause_of_more(
 def _cause_of_less(
     mirrored: MirroredInvoice, invoices: Sequence[MirroredInvoice], ended_at: int
 ) -> Cause | None:
-    notes = [note for note in mirrored.standing_notes if mirrored.entered_at(note) <= ended_at]
+    notes = [note for note in mirrored.live_notes if mirrored.entered_at(note) <= ended_at]
     if mirrored.paid_before_start and any(note.id in mirrored.notes_entered_at for note in notes):
         return Cause.BACKDATED_NOTE
     reversed_ids = _reversed(invoices, ended_at)

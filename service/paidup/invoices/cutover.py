@@ -5,8 +5,62 @@ So until then, paidup notes when each invoice was paid.
 """
 
 from dataclasses import replace
+from datetime import datetime
 
+from paidup.infra.database import Sql
+from paidup.invoices import repository
+from paidup.invoices.cursor import begin, log
 from paidup.invoices.model import MirroredInvoice, PaidInterval
+
+
+async def start_from(sql: Sql, *, hold: bool = False) -> datetime | None:
+    """None before the cut-over. With `hold`, it stays as it is until the transaction ends."""
+    moment: datetime | None = await sql.fetchval("SELECT start_from FROM poller" + " FOR SHARE" * hold)
+    return moment
+
+
+async def is_watching(sql: Sql) -> bool:
+    """Whether paidup has run, but only ever read-only."""
+    return bool(await sql.fetchval("SELECT start_from IS NULL FROM poller"))
+
+
+async def is_moving_in(sql: Sql) -> bool:
+    return bool(await sql.fetchval("SELECT is_moving_in FROM poller"))
+
+
+async def finish_moving_in(transaction: Sql) -> None:
+    await transaction.execute("UPDATE poller SET is_moving_in = false")
+
+
+async def fix(
+    transaction: Sql, configured: datetime | None, now: datetime, *, has_old_system: bool = False
+) -> None:
+    if start_from := await _store_start(transaction, configured, now):
+        await repository.unfreeze_changed_since(transaction, start_from)
+        if has_old_system:
+            await _note_old_system(transaction)
+
+
+async def _store_start(transaction: Sql, configured: datetime | None, now: datetime) -> datetime | None:
+    """Store the cut-over and return it, unless an earlier start has stored one."""
+    wanted = (configured or now).replace(microsecond=0)
+    await begin(transaction, configured, now)
+    # A new term, so that a read-only leader cannot move the cursors on again from where it was.
+    outcome = await transaction.execute(
+        """UPDATE poller
+           SET start_from = $1, read_from = least(read_from, $1), term = term + 1,
+               head_cursor = CASE WHEN $1 < read_from THEN $1 ELSE head_cursor END,
+               trailing_cursor = CASE WHEN $1 < read_from THEN $1 ELSE trailing_cursor END
+           WHERE start_from IS NULL""",
+        wanted,
+    )
+    if configured and (stored := await start_from(transaction)) != wanted:
+        log.warning("start_from_ignored", configured=wanted, stored=stored)
+    return wanted if outcome == "UPDATE 1" else None
+
+
+async def _note_old_system(transaction: Sql) -> None:
+    await transaction.execute("UPDATE poller SET had_an_old_system = true, is_moving_in = true")
 
 
 def before_cutover(mirrored: MirroredInvoice) -> MirroredInvoice:

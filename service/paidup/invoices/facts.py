@@ -14,7 +14,7 @@ from paidup.entitlements.model import (
     TransactionFacts,
     Transfer,
 )
-from paidup.entitlements.refunds import reference_digests
+from paidup.entitlements.refund_matching import reference_digests
 from paidup.invoices.model import MirroredInvoice, values_of
 from paidup.invoices.terms import earning_lines
 from paidup.providers.chargebee.records import CreditNote, Line, Transaction

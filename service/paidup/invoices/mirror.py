@@ -6,9 +6,8 @@ from datetime import datetime
 import msgspec
 
 from paidup.infra.clock import from_unix
-from paidup.infra.codec import to_json
-from paidup.infra.database import Sql
-from paidup.infra.errors import Later
+from paidup.infra.database import Sql, to_json
+from paidup.infra.errors import RetryLater
 from paidup.invoices import cycles
 from paidup.providers.chargebee.records import CreditNote, Invoice, R, Resource, Subscription
 
@@ -29,7 +28,8 @@ async def get_each(sql: Sql, kind: type[R], ids: Collection[str]) -> list[R]:
 async def count(sql: Sql, kind: type[Resource], changed_since: int = 0, changed_until: int = 10**11) -> int:
     rows: int = await sql.fetchval(
         f"SELECT count(*) FROM {kind.COLLECTION} WHERE version / 1000 BETWEEN $1::bigint AND $2::bigint",
-        *(changed_since, changed_until),
+        changed_since,
+        changed_until,
     )
     return rows
 
@@ -132,10 +132,10 @@ async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None
     if held.version > resource.version:
         if is_fresh and resource.deleted:
             # Found gone, so it has the version last seen. Dropping it would store half of a deletion.
-            raise Later(f"{resource.NAME} {resource.id} changed just before it was deleted", retry_in=0)
+            raise RetryLater(f"{resource.NAME} {resource.id} changed just before it was deleted", retry_in=0)
         return
     if not (is_fresh or resource.deleted):
-        raise Later(f"two snapshots of {resource.NAME} {resource.id} share a version", retry_in=0)
+        raise RetryLater(f"two snapshots of {resource.NAME} {resource.id} share a version", retry_in=0)
     await upsert("=")
 
 

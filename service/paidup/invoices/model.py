@@ -55,7 +55,7 @@ class MirroredInvoice:
         return max(note.entered_at, self.notes_entered_at.get(note.id, 0))
 
     @property
-    def standing_notes(self) -> list[CreditNote]:
+    def live_notes(self) -> list[CreditNote]:
         """Without the notes that paidup raised."""
         own = {note_id for tender in self.tenders for note_id in tender.own_note_ids}
         return [note for note in self.notes if self.is_live(note) and note.id not in own]
@@ -63,7 +63,7 @@ class MirroredInvoice:
     @property
     def paid_invoice_ids(self) -> list[str]:
         """The invoices that its credit notes were spent on."""
-        spent = [it for note in self.standing_notes for it in note.spent_outside(self.invoice.id)]
+        spent = [it for note in self.live_notes for it in note.spent_outside(self.invoice.id)]
         return [it.invoice_id for it in sorted(spent, key=lambda it: it.allocated_at)]
 
     @property
@@ -85,9 +85,14 @@ class MirroredInvoice:
         return bool(
             has_free_lines(self.invoice)
             or self.invoice.applied_credits
-            or any(note.allocations or note.amount_refunded for note in self.notes)
-            or any(tender.reversals for tender in self.tenders)
+            or any(note.allocations for note in self.notes)
+            or self.has_refunds
         )
+
+    @property
+    def has_refunds(self) -> bool:
+        """Whether money has gone back, at Primer or on one of its credit notes."""
+        return any(note.amount_refunded for note in self.notes) or any(it.reversals for it in self.tenders)
 
     @property
     def became_paid_at(self) -> int:

@@ -1,7 +1,12 @@
-"""What we hold about each mirrored invoice besides its snapshot: terms, tenders and status."""
+"""What we hold about each mirrored invoice besides its snapshot: terms, tenders and status.
+
+Follows credit from invoice to invoice. After a subscription is moved, it can cross wallets.
+
+Stores the evidence about refunds that staff record in Chargebee, and the payments that they match.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -9,10 +14,10 @@ import asyncpg
 import msgspec
 
 from paidup.entitlements.grants import Entitlement, RecordedRefunds
-from paidup.entitlements.model import CreditStatus, Tender, Terms
+from paidup.entitlements.model import CreditStatus, RefundMatch, Tender, Terms, TransactionFacts
 from paidup.infra.clock import from_unix, to_unix
-from paidup.infra.codec import to_json
-from paidup.infra.database import Sql
+from paidup.infra.database import Sql, to_json
+from paidup.invoices import mirror
 from paidup.invoices.model import MirroredInvoice, PaidInterval
 from paidup.providers.chargebee.records import CreditNote, Invoice, Subscription
 
@@ -20,14 +25,15 @@ from paidup.providers.chargebee.records import CreditNote, Invoice, Subscription
 @dataclass(frozen=True)
 class InvoiceStatus:
     user_id: str
-    standing: CreditStatus
+    credit_status: CreditStatus
     revision: int
     paid_before_start: bool | None
 
 
 async def status_of(sql: Sql, invoice_id: str) -> InvoiceStatus | None:
     row = await sql.fetchrow(
-        "SELECT user_id, standing, revision, paid_before_start FROM invoices WHERE id = $1", invoice_id
+        "SELECT user_id, standing AS credit_status, revision, paid_before_start FROM invoices WHERE id = $1",
+        invoice_id,
     )
     return None if row is None else msgspec.convert(dict(row), InvoiceStatus)
 
@@ -88,7 +94,7 @@ async def waiting_for_price(sql: Sql, price_id: str) -> list[str]:
     ]
 
 
-async def thaw_changed_since(transaction: Sql, cut_over: datetime) -> None:
+async def unfreeze_changed_since(transaction: Sql, cut_over: datetime) -> None:
     """Until the cut-over, all that is paid counts as the old system's. What is newer is judged again."""
     await transaction.execute(
         """UPDATE invoices SET paid_before_start = NULL, terms = '{}'
@@ -126,7 +132,7 @@ async def changed_since_by_user(sql: Sql, moment: datetime) -> dict[str, list[st
     return {row[0]: row[1] for row in rows}
 
 
-async def thawed(sql: Sql, limit: int) -> list[str]:
+async def unfrozen(sql: Sql, limit: int) -> list[str]:
     rows = await sql.fetch(
         """SELECT id FROM invoices
            WHERE paid_before_start IS NULL
@@ -318,3 +324,97 @@ async def add_own_note(transaction: Sql, payment_id: str, note_id: str) -> None:
 
 async def remove_tender(transaction: Sql, payment_id: str) -> None:
     await transaction.execute("DELETE FROM invoice_funding WHERE payment_id = $1", payment_id)
+
+
+async def linked_invoices(sql: Sql, invoices: Sequence[MirroredInvoice]) -> list[tuple[str, MirroredInvoice]]:
+    """The other invoices that credit has joined these to, directly or not, each with its user."""
+    found: list[tuple[str, MirroredInvoice]] = []
+    seen_ids = {it.invoice.id for it in invoices}
+    seen_note_ids: set[str] = set()
+    while invoices:
+        seen_note_ids |= {note.id for it in invoices for note in it.notes}
+        applied = {link.cn_id for it in invoices for link in it.invoice.applied_credits} - seen_note_ids
+        ids = {note.reference_invoice_id or "" for note in await mirror.get_each(sql, CreditNote, applied)}
+        ids |= await _joined_by_a_move(sql, {it.invoice.customer_id for it in invoices if it.has_refunds})
+        ids = ids.union(*(it.paid_invoice_ids for it in invoices)) - seen_ids
+        seen_ids |= ids
+        owned = await load_each(sql, ids) if ids else []
+        found += owned
+        invoices = [mirrored for _, mirrored in owned]
+    return found
+
+
+async def linked_owners(sql: Sql, invoice_ids: Collection[str]) -> dict[str, str]:
+    """Return the user of each of these invoices, and of each that credit or a refund has joined them to."""
+    rows = await sql.fetch(
+        """SELECT id, user_id, entangled, snapshot ->> 'customer_id' AS customer_id,
+                  EXISTS (SELECT FROM invoice_funding WHERE invoice_id = invoices.id AND returns::text <> '[]')
+                      AS has_reversals
+           FROM invoices WHERE id = ANY($1)""",
+        list(invoice_ids),
+    )
+    owners = {row["id"]: row["user_id"] for row in rows}
+    # An invoice is not marked as linked until its first refund has been posted.
+    customer_ids = {
+        row["customer_id"] for row in rows if row["has_reversals"] or row["customer_id"] != row["user_id"]
+    }
+    linked_ids = await _joined_by_a_move(sql, customer_ids)
+    linked_ids |= {row["id"] for row in rows if row["entangled"]}
+    if linked_ids:
+        linked = await load_each(sql, linked_ids)
+        linked += await linked_invoices(sql, [mirrored for _, mirrored in linked])
+        owners |= {mirrored.invoice.id: user_id for user_id, mirrored in linked}
+    return owners
+
+
+async def _joined_by_a_move(sql: Sql, customer_ids: Collection[str]) -> set[str]:
+    """Return the linked invoices of those customers who have taken over a subscription, in any wallet.
+
+    Its paid invoices earn for the former owner, yet staff can enter the new owner's refund on one.
+    """
+    if not customer_ids:
+        return set()
+    rows = await sql.fetch(
+        """SELECT invoices.id
+           FROM subscriptions AS moved JOIN subscription_moves ON subscription_id = moved.id
+               JOIN invoices ON invoices.user_id IN (moved.user_id, from_user_id)
+           WHERE moved.user_id = ANY($1) AND entangled AND invoices.snapshot ->> 'customer_id' = moved.user_id""",
+        list(customer_ids),
+    )
+    return {row[0] for row in rows}
+
+
+async def known_transactions(sql: Sql, ids: Collection[str]) -> dict[str, TransactionFacts]:
+    """Those that have been read."""
+    rows = await sql.fetch("SELECT * FROM chargebee_transactions WHERE id = ANY($1)", list(ids))
+    return {row["id"]: msgspec.convert(dict(row), TransactionFacts) for row in rows}
+
+
+async def add_transaction(sql: Sql, transaction_id: str, facts: TransactionFacts) -> None:
+    await sql.execute(
+        "INSERT INTO chargebee_transactions VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        transaction_id,
+        facts.method,
+        facts.reference_digests,
+        facts.refunded_transaction_id,
+    )
+
+
+async def refund_matches_of(sql: Sql, refund_ids: Collection[str]) -> tuple[RefundMatch, ...]:
+    rows = await sql.fetch(
+        "SELECT * FROM refund_matches WHERE refund_id = ANY($1) ORDER BY created_at, tender_id",
+        list(refund_ids),
+    )
+    return tuple(msgspec.convert(dict(row), RefundMatch) for row in rows)
+
+
+async def add_refund_matches(transaction: Sql, matches: Iterable[RefundMatch], now: datetime) -> None:
+    for match in matches:
+        await transaction.execute(
+            "INSERT INTO refund_matches VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+            match.refund_id,
+            match.tender_id,
+            match.amount,
+            match.matched_by,
+            now,
+        )

@@ -1,312 +1,197 @@
-"""Brings one user's wallet into line with their mirrored invoices. The caller holds the wallet's lock.
+"""Applying Chargebee snapshots: the one function that every route to a wallet leads into.
 
-load the invoices -> freeze the terms of those newly paid -> work out entitlements -> post the difference
+Stores gathered snapshots, and posts the difference between what invoices earn and have been given.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 from datetime import datetime
 
-from paidup.customers import service as customers
-from paidup.entitlements.grants import Entitlement, entitlements
-from paidup.entitlements.model import AccountFacts, CreditStatus, Terms
-from paidup.entitlements.schedule import period_of
-from paidup.findings import store as findings
-from paidup.findings.kinds import FindingKind
-from paidup.findings.store import Finding
-from paidup.infra.clock import from_unix, to_unix
+from paidup.context import Context
+from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
-from paidup.invoices import (
-    corrections,
-    cutover,
-    links,
-    mirror,
-    refund_matches,
-    repository,
-    subscription_terms,
-    unpriced,
-)
-from paidup.invoices.catalog import InvalidCreditMetadata
-from paidup.invoices.descriptions import why_granted, why_taken
-from paidup.invoices.facts import invoice_facts, money_facts
-from paidup.invoices.model import MirroredInvoice, cost_of, has_free_lines
-from paidup.invoices.subscription_terms import Term
-from paidup.invoices.terms import (
-    earning_lines,
-    following_term,
-    price_id_of,
-    starting_at,
-    terms_of,
-    terms_paid_in_advance,
-)
-from paidup.providers.chargebee.records import Item, ItemPrice, Subscription
-from paidup.wallet import ledger
-from paidup.wallet.ledger import Earning
+from paidup.infra.errors import ReadOnly, RetryLater
+from paidup.invoices import credits as invoice_credits
+from paidup.invoices import customer_changes, cutover, mirror, ownership, repository, subscription_terms
+from paidup.invoices.cutover import fix
+from paidup.invoices.facts import transaction_facts
+from paidup.invoices.snapshots import SnapshotBatch
+from paidup.providers.budget import Priority, spending
+from paidup.providers.chargebee.records import CreditNote, Invoice, Resource, Subscription
+from paidup.providers.errors import BudgetSpent
+from paidup.wallet import repository as wallets
+from paidup.wallet import transfers
 
-SOURCE_KIND = "invoice"
-_NEVER = 2**62
+_INVOICES_AT_ONCE = 20
 
 
-async def sync_account(
-    transaction: Sql,
-    user_id: str,
-    invoice_ids: Collection[str],
-    cut_over: datetime | None,
-    now: datetime,
-    payment_id: str | None,
-    reprice: Collection[str] = (),
+async def gather(
+    ctx: Context,
     *,
-    is_correction: bool = False,
-) -> bool:
-    """Returns whether the wallet changed. Before the cut-over it never does.
-
-    `reprice` names the invoices whose lines with no stated credits an operator has asked to repair.
-    With `is_correction` there is no news, so any difference comes from the change of rules.
-    """
-    start_from = to_unix(cut_over) if cut_over else _NEVER
-    deleted_at = await customers.deleted_at(transaction, user_id)
-    invoices: list[MirroredInvoice] = []
-    unreadable: dict[str, str] = {}
-    loaded = await repository.load(transaction, user_id, invoice_ids)
-    loaded = await corrections.completed(transaction, loaded, SOURCE_KIND, start_from, now)
-    had_unstated = {it.invoice.id for it in loaded if any(terms.is_unstated for terms in it.terms.values())}
-    for mirrored in sorted(loaded, key=MirroredInvoice.age_order):
-        if cut_over is None:
-            mirrored = cutover.before_cutover(mirrored)
-        else:
-            mirrored = cutover.with_intervals_judged(mirrored, start_from)
-        mirrored = await _notice_vanishing(
-            transaction, after_deletion(mirrored, deleted_at), user_id, start_from, now
-        )
-        mirrored, price_id = await _freeze(transaction, mirrored, invoices, start_from, now, payment_id)
-        mirrored = await _reprice(transaction, mirrored, now, is_asked=mirrored.invoice.id in reprice)
-        invoices.append(mirrored)
-        if price_id:
-            unreadable[mirrored.invoice.id] = price_id
-
-    subscriptions = await subscriptions_of(transaction, invoices)
-    their_terms = await subscription_terms.of(transaction, subscriptions.values())
-    invoices = [_follow_terms(mirrored, subscriptions, their_terms) for mirrored in invoices]
-    earned = entitlements(await account_facts(transaction, invoices, subscriptions), to_unix(now), start_from)
-    earned = {it.invoice.id: earned[it.invoice.id] for it in invoices}
-    await repository.save(transaction, invoices, earned, unreadable)
-    earnings: dict[ledger.Source, Earning] = {}
-    for mirrored in invoices:
-        entitlement = earned[mirrored.invoice.id]
-        await refund_matches.add(transaction, (it.match for it in entitlement.matches if it.is_final), now)
-        await _report(transaction, user_id, mirrored, entitlement, now)
-        if mirrored.invoice.id in had_unstated or entitlement.unstated_keys:
-            await unpriced.note_lines(transaction, mirrored, entitlement.unstated_keys, now)
-        earnings |= _earnings_of(mirrored, entitlement, payment_id)
-    earnings = await corrections.explained(
-        transaction, invoices, earned, earnings, SOURCE_KIND, now, has_news=not is_correction
-    )
-    return cut_over is not None and await ledger.settle(
-        transaction, user_id, SOURCE_KIND, earned.keys(), earnings, now
-    )
+    fresh: Iterable[Resource] = (),
+    hints: Iterable[Resource] = (),
+    distrust_catalog: bool = False,
+) -> SnapshotBatch:
+    """The first half, which may call Chargebee."""
+    batch = SnapshotBatch(ctx.database, ctx.chargebee, distrust_catalog=distrust_catalog)
+    return await batch.add(fresh=fresh, hints=hints)
 
 
-async def catalog_entry(sql: Sql, price_id: str) -> tuple[ItemPrice | None, Item | None]:
-    price = await mirror.get(sql, ItemPrice, price_id)
-    return price, await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
-
-
-async def subscriptions_of(sql: Sql, invoices: Sequence[MirroredInvoice]) -> dict[str, Subscription]:
-    """Only those whose dates bear on what the invoices earn."""
-    ids = {
-        subscription_id
-        for it in invoices
-        if has_free_lines(it.invoice) or any(t.ends_with_period or t.is_monthly for t in it.terms.values())
-        for subscription_id in it.invoice.recurring_subscription_ids
-    }
-    return {it.id: it for it in await mirror.get_each(sql, Subscription, ids)}
-
-
-async def account_facts(
-    sql: Sql, invoices: Sequence[MirroredInvoice], subscriptions: Mapping[str, Subscription]
-) -> AccountFacts:
-    """Also of the invoices in other wallets that credit has joined these to."""
-    others = [mirrored for _, mirrored in await links.beyond(sql, invoices)]
-    facts = (*map(invoice_facts, invoices), *map(money_facts, others))
-    invoices = [*invoices, *others]
-    account = AccountFacts(
-        facts,
-        tuple(tender for it in invoices for tender in it.tenders),
-        started_at={it.id: it.started_at for it in subscriptions.values() if it.started_at},
-    )
-    refund_ids = {
-        it.id for notes in account.standing_notes().values() for note in notes for it in note.refunds
-    }
-    if not refund_ids:
-        return account
-    payment_ids = {transaction_id for it in invoices for transaction_id in it.other_transaction_ids}
-    return replace(
-        account,
-        transactions=await refund_matches.transactions(sql, refund_ids | payment_ids),
-        matches=await refund_matches.of_refunds(sql, refund_ids),
-    )
-
-
-def after_deletion(mirrored: MirroredInvoice, deleted_at: int | None) -> MirroredInvoice:
-    """An invoice from before its customer's deletion earns nothing, and has no baseline to take back."""
-    if deleted_at is None or mirrored.invoice.raised_at > deleted_at:
-        return mirrored
-    return replace(
-        mirrored,
-        invoice=mirrored.invoice.as_deleted(),
-        paid_before_start=False,
-        status=CreditStatus.VOID,
-        vanished=False,
-    )
-
-
-async def _notice_vanishing(
-    transaction: Sql, mirrored: MirroredInvoice, user_id: str, start_from: int, now: datetime
-) -> MirroredInvoice:
-    """Deleting a subscription deletes its invoices too, but gives no money back."""
-    invoice = mirrored.invoice
-    is_newly_deleted = invoice.deleted and mirrored.status is not CreditStatus.VOID and not mirrored.vanished
-    if not (is_newly_deleted and invoice.status == "paid" and invoice.subscription_id):
-        return mirrored
-    if mirrored.status is CreditStatus.UNPAID and invoice.changed_at < start_from:
-        return mirrored  # It came and went before paidup's time.
-    subscription = await mirror.get(transaction, Subscription, invoice.subscription_id)
-    if subscription is not None and not subscription.deleted:
-        return mirrored
-    if invoice.total:
-        finding = Finding(FindingKind.SUBSCRIPTION_DELETED, invoice.subscription_id, user_id, invoice.id)
-        await findings.report(transaction, finding, now)
-    return replace(mirrored, vanished=True)
-
-
-async def _freeze(
+async def post(
+    ctx: Context,
     transaction: Sql,
-    mirrored: MirroredInvoice,
-    older: list[MirroredInvoice],
-    start_from: int,
-    now: datetime,
-    payment_id: str | None,
-) -> tuple[MirroredInvoice, str | None]:
-    """Fix the terms of a paid invoice's lines. Also returns an item price that could not be read."""
-    invoice = mirrored.invoice
-    # A deleted invoice keeps its status. One with a baseline needs its terms, to take that back.
-    is_paid = mirrored.is_paid or (invoice.status == "paid" and mirrored.paid_before_start is None)
-    if not (is_paid or mirrored.paid_before_start):
-        return mirrored, None
-    if mirrored.paid_before_start is None:
-        mirrored = replace(mirrored, paid_before_start=cutover.was_paid_before(start_from, mirrored))
-    is_paid_again = is_paid and mirrored.status is CreditStatus.UNPAID
-    # Credits that waited for the catalog start their life now.
-    starts_at = to_unix(now) if mirrored.status is CreditStatus.UNPRICED else mirrored.became_paid_at
-
-    terms, unreadable = dict(mirrored.terms), None
-    for key, position in earning_lines(invoice).items():
-        line = invoice.line_items[position]
-        if key in terms and not is_paid_again:
-            continue
-        price, item = await catalog_entry(transaction, line.entity_id or "")
-        if key in terms:
-            renewed = starting_at(_paid_again_at(mirrored, payment_id), terms[key], line, price)
-            terms[key] = max(terms[key], renewed, key=lambda it: it.expires_at or 0)
-            continue
-        try:
-            terms[key] = terms_of(line, price, item, starts_at, terms_paid_in_advance(invoice, line, older))
-        except InvalidCreditMetadata as problem:
-            unreadable = line.entity_id or ""
-            evidence = {"item_price_id": unreadable, "problem": str(problem)}
-            finding = Finding(
-                FindingKind.UNPRICED_ITEM, unreadable, invoice.customer_id, invoice.id, evidence=evidence
-            )
-            await findings.report(transaction, finding, now)
-            continue
-        if terms[key].is_unstated and (
-            mirrored.paid_before_start or not (invoice.total and cost_of(line, invoice))
-        ):
-            terms[key] = Terms(0, "0")  # Nobody has paid paidup for it.
-    return replace(mirrored, terms=terms), unreadable
-
-
-def _paid_again_at(mirrored: MirroredInvoice, payment_id: str | None) -> int:
-    """The payment's own date, unless paidup is recording it: putting an old one back renews nothing."""
-    is_being_recorded = any(
-        it.completes and (it.transaction_id is None or it.payment_id == payment_id)
-        for it in mirrored.live_tenders
-    )
-    return mirrored.became_paid_at if is_being_recorded else mirrored.invoice.paid_at
-
-
-async def _reprice(
-    transaction: Sql, mirrored: MirroredInvoice, now: datetime, *, is_asked: bool
-) -> MirroredInvoice:
-    """Give lines with no stated credits what the catalog says now.
-
-    Unasked, only a zero is taken: support may have made some customers good by hand.
-    """
-    terms = dict(mirrored.terms)
-    for key in (key for key, frozen in mirrored.terms.items() if frozen.is_unstated):
-        line = mirrored.invoice.line_items[earning_lines(mirrored.invoice)[key]]
-        with suppress(InvalidCreditMetadata):
-            stated = terms_of(line, *await catalog_entry(transaction, price_id_of(key)), to_unix(now))
-            if not stated.rate or (
-                is_asked and not await unpriced.is_dismissed(transaction, price_id_of(key))
-            ):
-                terms[key] = stated
-    return replace(mirrored, terms=terms)
-
-
-def _follow_terms(
-    mirrored: MirroredInvoice,
-    subscriptions: Mapping[str, Subscription],
-    their_terms: Mapping[str, list[Term]],
-) -> MirroredInvoice:
-    if not any(terms.ends_with_period for terms in mirrored.terms.values()):
-        return mirrored
-    facts, terms = invoice_facts(mirrored), dict(mirrored.terms)
-    for line, record in zip(facts.lines, mirrored.invoice.line_items, strict=True):
-        if line.key and line.terms and (subscription := subscriptions.get(line.subscription_id or "")):
-            period = period_of(line, facts, subscription.started_at)
-            terms[line.key] = following_term(
-                line.terms, record, period, mirrored, subscription, their_terms[subscription.id]
-            )
-    return replace(mirrored, terms=terms)
-
-
-def _earnings_of(
-    mirrored: MirroredInvoice, entitlement: Entitlement, payment_id: str | None
-) -> dict[ledger.Source, Earning]:
-    payment_ids = [tender.payment_id for tender in mirrored.live_tenders]
-    if payment_id not in payment_ids:
-        payment_id = next(iter(payment_ids), None)
-    return {
-        (mirrored.invoice.id, grant.key): Earning(
-            grant.credits,
-            grant.value,
-            mirrored.invoice.currency_code,
-            None if grant.expires_at is None else from_unix(grant.expires_at),
-            payment_id,
-            why_granted(mirrored, grant.key),
-            why_taken(mirrored),
-        )
-        for grant in entitlement.grants
-    }
-
-
-async def _report(
-    transaction: Sql, user_id: str, mirrored: MirroredInvoice, entitlement: Entitlement, now: datetime
+    batch: SnapshotBatch,
+    *,
+    also: Collection[str] = (),
+    payment_id: str | None = None,
+    reprice: Collection[str] = (),
 ) -> None:
-    invoice = mirrored.invoice
+    """The second half, in the caller's transaction."""
+    now = ctx.clock.now()
+    await post_at(
+        transaction,
+        batch,
+        now,
+        also=also,
+        payment_id=payment_id,
+        reprice=reprice,
+        read_only=ctx.settings.read_only,
+    )
 
-    async def report(kind: FindingKind, amount: int, **evidence: object) -> None:
-        finding = Finding(
-            kind, invoice.id, user_id, invoice.id, None, amount, invoice.currency_code, evidence
+
+async def cut_over(ctx: Context, configured: datetime | None, *, has_old_system: bool = False) -> None:
+    """Fix the cut-over if this is the first start that may write, and post what has happened since."""
+    async with ctx.database.transaction() as transaction:
+        await fix(transaction, configured, ctx.clock.now(), has_old_system=has_old_system)
+    while invoice_ids := await repository.unfrozen(ctx.database, _INVOICES_AT_ONCE):
+        await commit(ctx, await gather(ctx), also=invoice_ids)
+
+
+async def apply(ctx: Context, *, fresh: Iterable[Resource] = (), hints: Iterable[Resource] = ()) -> None:
+    await commit(ctx, await gather(ctx, fresh=fresh, hints=hints))
+
+
+async def commit(
+    ctx: Context, batch: SnapshotBatch, *, also: Collection[str] = (), reprice: Collection[str] = ()
+) -> None:
+    has_verdict = any(survey.verdict for survey in batch.surveys.values())
+    if batch.results() or batch.outdated or batch.deleted_customers or has_verdict or also:
+        await batch.add_old_evidence(also)
+        async with ctx.database.transaction() as transaction:
+            await post(ctx, transaction, batch, also=also, reprice=reprice)
+
+
+async def refresh_invoice(ctx: Context, invoice_id: str) -> Invoice | None:
+    """Credit an invoice as it is now, however it was paid."""
+    invoice = await ctx.chargebee.retrieve(Invoice, invoice_id)
+    if invoice is None:
+        gone = await mirror.get(ctx.database, Invoice, invoice_id)
+        await apply(ctx, hints=[gone.as_deleted()] if gone else [])
+        return None
+    await apply(ctx, fresh=[invoice])
+    return invoice if invoice.id == invoice_id else None
+
+
+async def poll_invoice(ctx: Context, invoice_id: str) -> Invoice | None:
+    """For a caller who may keep asking about an unpaid invoice, and must not starve payments."""
+    known = await mirror.get(ctx.database, Invoice, invoice_id)
+    if known is None or not known.is_payable:
+        return await refresh_invoice(ctx, invoice_id)
+    try:
+        with spending(Priority.BACKGROUND):
+            return await refresh_invoice(ctx, invoice_id)
+    except BudgetSpent:
+        return known  # The poller will hear if it is paid.
+
+
+async def post_at(
+    transaction: Sql,
+    batch: SnapshotBatch,
+    now: datetime,
+    *,
+    also: Collection[str] = (),
+    payment_id: str | None = None,
+    reprice: Collection[str] = (),
+    read_only: bool = False,
+    is_correction: bool = False,
+) -> None:
+    """`also` names invoices to work out again although their snapshots have not changed.
+
+    Before the cut-over no wallet changes. After it, a `read_only` posting that would change one raises.
+    """
+    cut_over = await cutover.start_from(transaction, hold=read_only)
+    invoice_ids, users = set(also), set(batch.deleted_customers)
+    for resource, _ in batch.results():
+        if isinstance(resource, Invoice):
+            invoice_ids.add(resource.id)
+            users.add(resource.customer_id)
+        elif isinstance(resource, CreditNote):
+            invoice_ids |= {
+                resource.reference_invoice_id or "",
+                *(s.invoice_id for s in resource.allocations),
+            }
+            users.add(resource.customer_id)
+        elif isinstance(resource, Subscription) and resource.status != "future":
+            invoice_ids.update(await repository.affected_by(transaction, resource))
+    for subscription in batch.outdated:
+        invoice_ids.update(await repository.affected_by(transaction, subscription))
+    if invoice_ids:
+        owners = await repository.linked_owners(transaction, invoice_ids)
+        invoice_ids.update(owners)
+        users.update(owners.values())
+
+    for found in batch.surveys.values():
+        users |= {found.user_id, found.into or found.user_id}
+
+    for user_id in sorted(users):
+        await wallets.lock(transaction, user_id)
+    await _catch_up_with_merges(transaction, batch, users, invoice_ids, now)
+    reassigned = await _store(transaction, batch, now)
+    has_changed = reassigned is not None
+    invoice_ids |= reassigned or set()
+    for user_id in sorted(users):
+        has_changed |= await invoice_credits.sync_account(
+            transaction, user_id, invoice_ids, cut_over, now, payment_id, reprice, is_correction=is_correction
         )
-        await findings.report_or_clear(transaction, finding, amount, now)
+    if read_only and cut_over and has_changed:
+        raise ReadOnly
 
-    if any(tender.reversals for tender in mirrored.tenders):
-        paid = mirrored.paid_invoice_ids
-        await report(FindingKind.RETURN_EXCEEDS_INVOICE, entitlement.unrecordable, falls_on_invoices=paid)
-    if any(note.amount_refunded for note in mirrored.notes):
-        in_doubt = [it.match for it in entitlement.matches if it.is_ambiguous]
-        amount = sum(match.amount for match in in_doubt)
-        await report(FindingKind.AMBIGUOUS_REFUND, amount, taken_to_return=in_doubt)
+
+async def _store(transaction: Sql, batch: SnapshotBatch, now: datetime) -> set[str] | None:
+    """Returns the invoices of the wallets that were merged or closed, or None if no wallet was."""
+    # Merges come before closures, which would forfeit what a merge should carry over.
+    outcomes = [await customer_changes.follow(transaction, found, now) for found in batch.surveys.values()]
+    for user_id, deleted_at in batch.deleted_customers.items():
+        outcomes.append(await customer_changes.close(transaction, user_id, deleted_at, now))
+    for resource, is_fresh in batch.results():
+        await mirror.store(transaction, resource, is_fresh=is_fresh)
+    current = [it for it, _ in batch.results() if isinstance(it, Subscription)]
+    for subscription in sorted(current + batch.outdated, key=lambda it: (it.id, it.version)):
+        await subscription_terms.note(transaction, subscription)
+    for transaction_id, found in sorted(batch.transactions.items()):
+        await repository.add_transaction(transaction, transaction_id, transaction_facts(found))
+    for user_id, deleted_at in batch.deleted_customers.items():
+        await mirror.end_subscriptions(transaction, user_id, deleted_at)
+    deleted = [it for it, _ in batch.results() if isinstance(it, Invoice) and it.deleted]
+    await customer_changes.spare_those_of_others(transaction, deleted)
+    changed = [invoice_ids for invoice_ids in outcomes if invoice_ids is not None]
+    return set().union(*changed) if changed else None
+
+
+async def _catch_up_with_merges(
+    transaction: Sql, batch: SnapshotBatch, users: set[str], invoice_ids: set[str], now: datetime
+) -> None:
+    """Another posting can have moved a wallet, or stored an older owner, since the batch."""
+    resources = [resource for resource, _ in batch.results()]
+    doubtful = await ownership.customers_left(transaction, resources) if len(users) > 1 else set()
+    if merged_at := await transfers.last_emptied(transaction, users):
+        if not await repository.owners(transaction, invoice_ids) <= users:
+            raise RetryLater("a wallet has just moved to another customer", retry_in=0)
+        invoices = [it for it in resources if isinstance(it, Invoice) and it.customer_id in merged_at]
+        held = await mirror.owners_of(transaction, Invoice, [invoice.id for invoice in invoices])
+        for invoice in invoices:
+            user_id = invoice.customer_id
+            is_unheard = invoice.id not in held and invoice.raised_at <= to_unix(merged_at[user_id])
+            if is_unheard or ownership.was_bought_before(invoice, merged_at[user_id]):
+                doubtful.add(user_id)
+    for user_id in sorted(doubtful - batch.surveys.keys()):
+        await customer_changes.follow_later(transaction, user_id, now)

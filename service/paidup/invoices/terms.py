@@ -116,7 +116,7 @@ def _was_replaced_before_it_began(line: Line, mirrored: MirroredInvoice) -> bool
     """Billed in advance, and credited back whole by a change of plan. The term is then the new plan's."""
     return line.date_from > mirrored.invoice.raised_at + LATE_AFTER_SECONDS and any(
         (credited.entity_id, credited.date_from) == (line.entity_id, line.date_from)
-        for note in mirrored.standing_notes
+        for note in mirrored.live_notes
         if note.reason_code == "subscription_change"
         for credited in note.line_items
     )

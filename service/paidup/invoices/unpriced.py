@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Collection
 from datetime import datetime
 
-from paidup.findings import store as findings
+from paidup.context import Context
+from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.findings.store import Finding
+from paidup.findings.repository import Finding
 from paidup.infra.database import Sql
+from paidup.invoices import repository
 from paidup.invoices.model import MirroredInvoice, values_of
 from paidup.invoices.terms import earning_lines, price_id_of
 
@@ -76,7 +78,7 @@ async def price_ids(sql: Sql) -> list[str]:
 
 
 async def is_dismissed(sql: Sql, price_id: str) -> bool:
-    standing = await findings.standing(sql, [price_id])
+    standing = await findings.unresolved(sql, [price_id])
     return any(dismissed and found.kind is FindingKind.UNPRICED_ITEM for found, dismissed in standing)
 
 
@@ -88,3 +90,12 @@ async def invoice_ids(sql: Sql, price_id: str, user_id: str | None = None) -> li
         user_id,
     )
     return [row[0] for row in rows]
+
+
+async def update_findings(ctx: Context, sql: Sql) -> None:
+    unstated = await price_ids(sql)
+    for price_id in unstated:
+        await report(sql, price_id, ctx.clock.now())
+    reported = await findings.open_subjects(sql, FindingKind.UNPRICED_ITEM)
+    waiting = {*unstated, *await repository.unpriced_price_ids(sql)}
+    await findings.clear(sql, reported - waiting, [FindingKind.UNPRICED_ITEM], ctx.clock.now())

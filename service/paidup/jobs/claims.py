@@ -8,8 +8,9 @@ from uuid import UUID
 import asyncpg
 
 from paidup.infra.database import Sql
-from paidup.jobs.setbacks import Setback, Wear
-from paidup.jobs.store import LOCK_ORDER, Queue
+from paidup.jobs.kinds import Queue
+from paidup.jobs.repository import LOCK_ORDER
+from paidup.jobs.retry import Attempts, Retry
 
 UNCLAIMED = "again = false, claim_token = NULL, claimed_until = NULL, started_at = NULL"
 
@@ -20,7 +21,7 @@ class Job:
     queue: str
     kind: str
     subject: str
-    wear: Wear
+    wear: Attempts
     claim_token: UUID
     has_started: bool
     is_edited: bool
@@ -30,10 +31,16 @@ class Job:
 
 def _job_of(row: asyncpg.Record) -> Job:
     return Job(
-        *(row["id"], row["queue"], row["kind"], row["subject"]),
-        Wear(row["attempts"], row["overruns"], row["throttled_seconds"]),
-        *(row["claim_token"], row["started_at"] is not None, row["original_kind"] is not None),
-        *(row["timeout_seconds"], row["trace_parent"]),
+        row["id"],
+        row["queue"],
+        row["kind"],
+        row["subject"],
+        Attempts(row["attempts"], row["overruns"], row["throttled_seconds"]),
+        row["claim_token"],
+        row["started_at"] is not None,
+        row["original_kind"] is not None,
+        row["timeout_seconds"],
+        row["trace_parent"],
     )
 
 
@@ -42,7 +49,10 @@ async def claim(sql: Sql, queue: Queue, limit: int, now: datetime, until: dateti
     rows = await sql.fetch(
         """SELECT claimed.*, timeout_seconds FROM jobs_claim($1, $2, $3, $4) AS claimed
            JOIN queues ON name = queue ORDER BY run_at""",
-        *(queue, limit, now, until),
+        queue,
+        limit,
+        now,
+        until,
     )
     return [_job_of(row) for row in rows]
 
@@ -53,7 +63,9 @@ async def start_those_claimed(sql: Sql, jobs: Sequence[Job], now: datetime) -> l
         f"""WITH ours AS MATERIALIZED (
                 SELECT id FROM jobs WHERE id = ANY($1) AND claim_token = ANY($2) {LOCK_ORDER} FOR UPDATE)
             UPDATE jobs SET started_at = $3 FROM ours WHERE jobs.id = ours.id RETURNING jobs.id""",
-        *([job.id for job in jobs], [job.claim_token for job in jobs], now),
+        [job.id for job in jobs],
+        [job.claim_token for job in jobs],
+        now,
     )
     started = {row["id"] for row in rows}
     return [job for job in jobs if job.id in started]
@@ -62,7 +74,9 @@ async def start_those_claimed(sql: Sql, jobs: Sequence[Job], now: datetime) -> l
 async def renew_if_claimed(sql: Sql, job: Job, until: datetime) -> bool:
     outcome = await sql.execute(
         "UPDATE jobs SET claimed_until = $3 WHERE id = $1 AND claim_token = $2",
-        *(job.id, job.claim_token, until),
+        job.id,
+        job.claim_token,
+        until,
     )
     return outcome == "UPDATE 1"
 
@@ -81,12 +95,14 @@ async def finish_if_claimed(sql: Sql, job: Job, now: datetime) -> bool:
                DELETE FROM jobs USING finished
                WHERE jobs.state = 'dead' AND jobs.kind = finished.kind AND jobs.subject = finished.subject)
            SELECT count(*) FROM finished""",
-        *(job.id, job.claim_token, now),
+        job.id,
+        job.claim_token,
+        now,
     )
     return bool(finished)
 
 
-async def reschedule_if_claimed(sql: Sql, job: Job, setback: Setback, now: datetime) -> bool:
+async def reschedule_if_claimed(sql: Sql, job: Job, setback: Retry, now: datetime) -> bool:
     run_at = now + timedelta(seconds=setback.delay)
     outcome = await sql.execute(
         f"""UPDATE jobs
@@ -95,12 +111,18 @@ async def reschedule_if_claimed(sql: Sql, job: Job, setback: Setback, now: datet
                failing_since = CASE WHEN $7::text IS NOT NULL THEN coalesce(failing_since, $9) END,
                {UNCLAIMED}
            WHERE id = $1 AND claim_token = $2""",
-        *(job.id, job.claim_token, run_at, *astuple(setback.wear), setback.error, setback.family, now),
+        job.id,
+        job.claim_token,
+        run_at,
+        *astuple(setback.wear),
+        setback.error,
+        setback.family,
+        now,
     )
     return outcome == "UPDATE 1"
 
 
-async def bury_if_claimed(sql: Sql, job: Job, setback: Setback, now: datetime) -> bool:
+async def bury_if_claimed(sql: Sql, job: Job, setback: Retry, now: datetime) -> bool:
     """Make a dead letter, in place of any earlier one for the same work.
 
     Work that was asked for again meanwhile gets a new job, as if it had been asked for just afterwards.
@@ -121,8 +143,13 @@ async def bury_if_claimed(sql: Sql, job: Job, setback: Setback, now: datetime) -
                DELETE FROM jobs USING buried
                WHERE jobs.state = 'dead' AND jobs.kind = buried.kind AND jobs.subject = buried.subject)
            SELECT count(*) FROM buried""",
-        *(job.id, job.claim_token, setback.dead_reason, setback.error, setback.family),
-        *(setback.wear.attempts, now),
+        job.id,
+        job.claim_token,
+        setback.dead_reason,
+        setback.error,
+        setback.family,
+        setback.wear.attempts,
+        now,
     )
     return bool(buried)
 
@@ -136,6 +163,7 @@ async def take_over_expired(sql: Sql, now: datetime, until: datetime) -> list[Jo
            UPDATE jobs SET claim_token = gen_random_uuid(), claimed_until = $2
            FROM expired, queues WHERE jobs.id = expired.id AND name = queue
            RETURNING jobs.*, timeout_seconds""",
-        *(now, until),
+        now,
+        until,
     )
     return [_job_of(row) for row in rows]

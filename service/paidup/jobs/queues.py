@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from paidup.infra.database import Sql
-from paidup.jobs.store import Queue
+from paidup.jobs.kinds import Queue
 
 MAX_WORKERS = 256
 MAX_TIMEOUT_SECONDS = 86_400
@@ -42,7 +42,8 @@ async def states(sql: Sql, now: datetime) -> list[QueueState]:
                       count(*) FILTER (WHERE run_at > $1) AS scheduled, min(run_at) AS since
                FROM jobs WHERE queue = name AND state = 'waiting') AS waiting
            WHERE name = ANY($2) ORDER BY array_position($2, name)""",
-        *(now, list(Queue)),
+        now,
+        list(Queue),
     )
     return [QueueState(**row) for row in rows]
 
@@ -57,7 +58,10 @@ async def lock(transaction: Sql, queue: Queue) -> QueueSettings:
 async def save(transaction: Sql, queue: Queue, settings: QueueSettings) -> None:
     await transaction.execute(
         "UPDATE queues SET paused = $2, max_workers = $3, timeout_seconds = $4 WHERE name = $1",
-        *(queue, settings.paused, settings.max_workers, settings.timeout_seconds),
+        queue,
+        settings.paused,
+        settings.max_workers,
+        settings.timeout_seconds,
     )
 
 

@@ -12,14 +12,15 @@ from opentelemetry.trace import Span, SpanKind
 
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, DatabaseUnavailable
-from paidup.infra.errors import ErrorFamily, Fatal, Later, PaidupError, describe
+from paidup.infra.errors import ErrorFamily, Fatal, PaidupError, RetryLater, describe
 from paidup.infra.limits import id_problem
 from paidup.infra.tasks import drain, running, wait_for_event
 from paidup.infra.telemetry import NO_SPAN, Conflict, Telemetry
-from paidup.jobs import claims, setbacks, store
+from paidup.jobs import claims, repository, retry
 from paidup.jobs.claims import Job
-from paidup.jobs.setbacks import Setback, Wear
-from paidup.jobs.store import Kind, NoSuchSubject, Queue
+from paidup.jobs.kinds import JobKind, Queue
+from paidup.jobs.repository import NoSuchSubject
+from paidup.jobs.retry import Attempts, Retry
 
 log = structlog.get_logger()
 
@@ -55,18 +56,18 @@ class Workers:
         self._lease_seconds = lease_seconds
         self._telemetry = telemetry
         self.handlers: dict[str, Handler] = {}
-        self._periodic: dict[Kind, tuple[float, float]] = {}
+        self._periodic: dict[JobKind, tuple[float, float]] = {}
         self._running: dict[Queue, set[asyncio.Task[None]]] = {queue: set() for queue in Queue}
         self._claiming: dict[Queue, asyncio.Task[list[asyncio.Task[None]]]] = {}
         self._wakeups = {queue: asyncio.Event() for queue in Queue}
         self._looked_at = dict.fromkeys(Queue, time.monotonic())
 
-    def register(self, kind: Kind, run: Callable[[str], Awaitable[object]]) -> None:
+    def register(self, kind: JobKind, run: Callable[[str], Awaitable[object]]) -> None:
         self.handlers[kind.name] = Handler(run)
 
     def register_periodic(
         self,
-        kind: Kind,
+        kind: JobKind,
         run: Callable[[], Awaitable[object]],
         every_seconds: float,
         first_in_seconds: float = 0,
@@ -114,7 +115,7 @@ class Workers:
         while True:
             # Not only at the start: during a deploy, the old release buries kinds that it does not know.
             for kind, (first_in, every) in self._periodic.items():
-                await store.ensure_periodic(self._database, kind, self._in(first_in), self._in(every))
+                await repository.ensure_periodic(self._database, kind, self._in(first_in), self._in(every))
             for _ in range(RESCUES_PER_PERIODIC_CHECK):
                 await self.rescue()
                 await asyncio.sleep(min(1, self._lease_seconds / 3))
@@ -125,9 +126,9 @@ class Workers:
         for job in await claims.take_over_expired(self._database, now, self._in(self._lease_seconds)):
             log.warning("job_rescued", job_kind=job.kind, job_id=job.id, had_started=job.has_started)
             if job.has_started:
-                await self._settle(job, setbacks.after_losing_its_worker(job.wear, self._lease_seconds))
+                await self._settle(job, retry.after_losing_its_worker(job.wear, self._lease_seconds))
             else:
-                await self._settle(job, Setback(job.wear, 0))
+                await self._settle(job, Retry(job.wear, 0))
 
     async def drain(self, seconds: float) -> None:
         """Call once the `work` loops have stopped. Jobs that do not finish go back to the queue."""
@@ -143,7 +144,7 @@ class Workers:
         except DatabaseUnavailable as error:
             log.warning("job_outcome_not_stored", cause=describe(error))  # The rescuer will find it.
 
-    async def _attempt(self, job: Job) -> Setback | None:
+    async def _attempt(self, job: Job) -> Retry | None:
         deadline = asyncio.timeout(job.timeout_seconds)
         try:
             with self._span_of(job) as span:
@@ -151,19 +152,19 @@ class Workers:
                 async with deadline, running(self._keep_claim(job, deadline)):
                     await self._handler_of(job).run(job.subject)
         except asyncio.CancelledError:
-            return Setback(job.wear, 0)  # A shutdown is no fault of the job.
+            return Retry(job.wear, 0)  # A shutdown is no fault of the job.
         except NoSuchSubject as error:
-            return setbacks.after_error(job.wear, error) if job.is_edited else None
-        except Later as waiting:
+            return retry.after_error(job.wear, error) if job.is_edited else None
+        except RetryLater as waiting:
             log.info("job_waiting", subject=job.subject, cause=describe(waiting))
-            return setbacks.after_error(job.wear, waiting)
+            return retry.after_error(job.wear, waiting)
         except Exception as error:
             if deadline.expired():
                 log.warning("job_stopped", subject=job.subject)
-                return setbacks.after_timeout(job.wear, job.timeout_seconds)
+                return retry.after_timeout(job.wear, job.timeout_seconds)
             is_a_bug = not isinstance(error, PaidupError)
             log.warning("job_failed", subject=job.subject, cause=describe(error), exc_info=is_a_bug)
-            return setbacks.after_error(job.wear, error)
+            return retry.after_error(job.wear, error)
         return None
 
     def _handler_of(self, job: Job) -> Handler:
@@ -179,14 +180,14 @@ class Workers:
             return NO_SPAN
         return self._telemetry.span(f"job {job.kind}", SpanKind.CONSUMER, job.trace_parent)
 
-    async def _settle(self, job: Job, setback: Setback | None) -> None:
+    async def _settle(self, job: Job, setback: Retry | None) -> None:
         handler, database = self.handlers.get(job.kind), self._database
         if setback is None:
             outcome = "done"
         else:
             outcome = "waiting" if setback.wear.attempts == job.wear.attempts else "failed"
         if handler and (every := handler.every_seconds):
-            setback = setback.for_a_periodic_job(every) if setback else Setback(Wear(), every)
+            setback = setback.for_a_periodic_job(every) if setback else Retry(Attempts(), every)
 
         if setback is None:
             is_stored = await claims.finish_if_claimed(database, job, self._clock.now())

@@ -10,19 +10,17 @@ from enum import StrEnum
 
 import structlog
 
-from paidup.findings import store as findings
+from paidup.context import Context
+from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.infra.clock import Clock
-from paidup.infra.database import Database, Sql
+from paidup.infra.database import Sql
 from paidup.infra.errors import describe
-from paidup.jobs import store as jobs
-from paidup.payments import store
-from paidup.payments.fetching import Fetcher
-from paidup.payments.kinds import ADVANCE_PAYMENT
-from paidup.payments.payment import Payment
-from paidup.payments.situations import facts_of
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT
+from paidup.payments import repository, saga
+from paidup.payments.decisions import evidence_of
+from paidup.payments.model import Payment
 from paidup.providers.errors import KeyRefused, ProviderError, Rejected
-from paidup.providers.primer.client import Primer
 
 log = structlog.get_logger()
 
@@ -61,58 +59,50 @@ async def _claim(sql: Sql, payment_id: str, reason: Reason, now: datetime) -> bo
     return bool(claimed)
 
 
-class Cancellations:
-    def __init__(
-        self, database: Database, primer: Primer, fetcher: Fetcher, clock: Clock, *, read_only: bool
-    ) -> None:
-        self._database = database
-        self._primer = primer
-        self._fetcher = fetcher
-        self._clock = clock
-        self._read_only = read_only
+async def cancel(ctx: Context, payment_id: str, reason: Reason) -> None:
+    """For one that has just been read as PENDING. Call it again for as long as it stays so."""
+    if ctx.settings.read_only:
+        return
+    failure = None
+    if await _claim(ctx.database, payment_id, reason, ctx.clock.now()):
+        log.info("cancelling_payment", payment_id=payment_id, reason=reason)
+        try:
+            await ctx.primer.cancel(payment_id, reason, f"paidup-{uuid.uuid4()}")
+        except ProviderError as error:
+            log.warning("cancellation_failed", payment_id=payment_id, cause=describe(error))
+            failure = error
+    if (payment := await read_again(ctx, payment_id)) and payment.is_pending:
+        await _report_if_overdue(ctx, payment, failure)
 
-    async def cancel(self, payment_id: str, reason: Reason) -> None:
-        """For one that has just been read as PENDING. Call it again for as long as it stays so."""
-        if self._read_only:
+
+async def read_again(ctx: Context, payment_id: str) -> Payment | None:
+    """Hands it to the saga if it is no longer pending, as a webhook would."""
+    payment = await saga.fetch(ctx, payment_id)
+    if payment and not payment.is_pending:
+        now = ctx.clock.now()
+        await jobs.enqueue(ctx.database, ADVANCE_PAYMENT, [payment_id], now, user_id=payment.user_id)
+    return payment
+
+
+async def _report_if_overdue(ctx: Context, payment: Payment, failure: ProviderError | None) -> None:
+    now = ctx.clock.now()
+    async with ctx.database.transaction() as transaction:
+        if not (await repository.lock(transaction, payment.id)).is_pending:
             return
-        failure = None
-        if await _claim(self._database, payment_id, reason, self._clock.now()):
-            log.info("cancelling_payment", payment_id=payment_id, reason=reason)
-            try:
-                await self._primer.cancel(payment_id, reason, f"paidup-{uuid.uuid4()}")
-            except ProviderError as error:
-                log.warning("cancellation_failed", payment_id=payment_id, cause=describe(error))
-                failure = error
-        if (payment := await self.read_again(payment_id)) and payment.is_pending:
-            await self._report_if_overdue(payment, failure)
-
-    async def read_again(self, payment_id: str) -> Payment | None:
-        """Hands it to the saga if it is no longer pending, as a webhook would."""
-        payment = await self._fetcher.fetch(payment_id)
-        if payment and not payment.is_pending:
-            now = self._clock.now()
-            await jobs.enqueue(self._database, ADVANCE_PAYMENT, [payment_id], now, user_id=payment.user_id)
-        return payment
-
-    async def _report_if_overdue(self, payment: Payment, failure: ProviderError | None) -> None:
-        now = self._clock.now()
-        async with self._database.transaction() as transaction:
-            if not (await store.lock(transaction, payment.id)).is_pending:
-                return
-            [asked] = await transaction.fetch(
-                """UPDATE cancellations SET last_error = coalesce($2, last_error) WHERE payment_id = $1
-                   RETURNING reason, requests, first_sent_at, last_error""",
+        [asked] = await transaction.fetch(
+            """UPDATE cancellations SET last_error = coalesce($2, last_error) WHERE payment_id = $1
+               RETURNING reason, requests, first_sent_at, last_error""",
+            payment.id,
+            failure and describe(failure),
+        )
+        if isinstance(failure, Rejected | KeyRefused) or now >= asked["first_sent_at"] + CONFIRM_WITHIN:
+            finding = findings.Finding(
+                FindingKind.CANCEL_REFUSED,
                 payment.id,
-                failure and describe(failure),
+                user_id=payment.user_id or None,
+                payment_id=payment.id,
+                amount=payment.amount,
+                currency=payment.currency,
+                evidence=dict(asked) | evidence_of(payment, None),
             )
-            if isinstance(failure, Rejected | KeyRefused) or now >= asked["first_sent_at"] + CONFIRM_WITHIN:
-                finding = findings.Finding(
-                    FindingKind.CANCEL_REFUSED,
-                    payment.id,
-                    user_id=payment.user_id or None,
-                    payment_id=payment.id,
-                    amount=payment.amount,
-                    currency=payment.currency,
-                    evidence=dict(asked) | facts_of(payment, None),
-                )
-                await findings.report(transaction, finding, now)
+            await findings.report(transaction, finding, now)

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import asyncpg
 
-from paidup.infra.batching import Batcher
+from paidup.infra.batcher import Batcher
 from paidup.infra.clock import Clock
-from paidup.infra.codec import to_json
-from paidup.infra.database import Database, Sql
+from paidup.infra.database import Database, Sql, to_json
 from paidup.infra.errors import PaidupError, describe
 from paidup.infra.telemetry import trace_parent
-from paidup.jobs import store as jobs
-from paidup.payments import store as payments
-from paidup.payments.kinds import ADVANCE_PAYMENT, READ_WEBHOOK
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT, READ_WEBHOOK
+from paidup.payments import repository
 from paidup.providers.primer.webhooks import WORKFLOW_FAILED, WebhookEvent
 from paidup.providers.wire import name_of
 
@@ -77,7 +76,7 @@ class Intake:
             await self._insert(_NO_LOCK_TIMEOUT, [arrival])
         # What triggered a workflow need not be a payment. One that is, and is new, comes by the sweep.
         payment_id = event.payment_id if event.type == WORKFLOW_FAILED else None
-        if payment_id and await payments.was_announced(self._database, payment_id):
+        if payment_id and await repository.was_announced(self._database, payment_id):
             await jobs.enqueue(self._database, ADVANCE_PAYMENT, [payment_id], self._clock.now())
 
     async def _insert(self, lock_timeout: str, batch: list[_Arrival]) -> list[None]:
@@ -95,7 +94,10 @@ class Intake:
             await transaction.execute(
                 """INSERT INTO webhook_events (event_type, fields, received_at, dead_letter)
                    VALUES ($1, $2, $3, $4)""",
-                *(event.type, fields, now, name),
+                event.type,
+                fields,
+                now,
+                name,
             )
             await jobs.dead_letter(transaction, READ_WEBHOOK, name, problem, now)
 
@@ -105,7 +107,8 @@ async def give_payment_to_webhook(transaction: Sql, dead_letter: str, payment_id
     orders = await transaction.fetch(
         """UPDATE webhook_events SET payment_id = $2 WHERE dead_letter = $1
            RETURNING fields ->> 'orderId', (SELECT order_id FROM payments WHERE id = $2)""",
-        *(dead_letter, payment_id),
+        dead_letter,
+        payment_id,
     )
     for named, actual in orders:
         if named and actual and named != actual:
@@ -135,6 +138,9 @@ async def delete_settled_webhooks(
                          WHERE state = 'dead' AND old.dead_letter IN (subject, original_subject))))
                RETURNING id)
            SELECT (SELECT count(*) FROM deleted), (SELECT max(id) FROM old)""",
-        *(before, after_id, limit, ADVANCE_PAYMENT.name),
+        before,
+        after_id,
+        limit,
+        ADVANCE_PAYMENT.name,
     )
     return deleted, last

@@ -1,177 +1,415 @@
-"""Advancing a payment: the one function that webhook, sweep, RPC and operator all lead into.
+"""The saga: takes a payment from Primer's word to credits. Webhook, sweep, RPC and operator all lead here.
 
-    received -> verified -> recorded -> completed
-                    or ends declined, needs_review or foreign
+    1. fetch      store what Primer says of it                              received
+    2. fulfil     if it is for a checkout, raise that invoice
+    3. record     put it on its invoice, and grant the credits with that    verified, then recorded
+    4. activate   start the subscription, if that is parked
+    5. end        store the outcome and its findings                        completed, declined,
+                                                                            needs_review or foreign
 
-A payment for a checkout is first given its invoice. Each step commits its result with the next state.
-Advancing a finished payment again is always safe.
+Each step reads facts, asks `decide`, and commits its result with the next state. So advancing a payment
+again is always safe, wherever the last try stopped.
 """
 
-from datetime import timedelta
+from dataclasses import replace
+from functools import partial
 
 import structlog
 
+from paidup.context import Context
+from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.infra.database import Database
-from paidup.infra.errors import Later, PaidupError
-from paidup.infra.locks import Locks
-from paidup.invoices import mirror
-from paidup.jobs.store import NoSuchSubject
-from paidup.payments import situations, store
-from paidup.payments.activation import Activator
-from paidup.payments.ending import Ender
-from paidup.payments.fetching import Fetcher
-from paidup.payments.hooks import Checkouts, Placed, Reversals
-from paidup.payments.intents import InDoubt, Intents, Refused
-from paidup.payments.payment import Payment, State
-from paidup.payments.recording import Recorder
-from paidup.payments.rounds import Rounds
-from paidup.payments.situations import Ending, OnInvoice, ToRecord, Verdict
-from paidup.payments.stuck import StuckPayments
-from paidup.payments.verifying import Verifier
+from paidup.infra.database import Sql
+from paidup.infra.errors import PaidupError, RetryLater
+from paidup.infra.limits import is_checkout_id, is_id
+from paidup.infra.telemetry import CheckoutOutcome
+from paidup.invoices import customer_changes, mirror, sync
+from paidup.invoices import repository as invoice_repository
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT, CLOSE_CHECKOUT, SETTLE_RETURNS, handles
+from paidup.jobs.repository import NoSuchSubject
+from paidup.orders import fulfillment
+from paidup.orders import repository as orders
+from paidup.orders.fulfillment import Raised
+from paidup.orders.repository import Checkout, CheckoutKind
+from paidup.payments import collection_lock, decisions, disputes, existing_plans, repository, stuck
+from paidup.payments import facts as payment_facts
+from paidup.payments.decisions import (
+    FOLLOW_FOR,
+    PAYMENT_FINDINGS,
+    Decision,
+    Ending,
+    Facts,
+    OnInvoice,
+    ToFulfil,
+    ToRecord,
+    decide,
+)
+from paidup.payments.model import Payment, State
+from paidup.providers import writes
 from paidup.providers.budget import Priority, spending
-from paidup.providers.chargebee.records import Invoice
-from paidup.providers.primer.records import PARTIALLY_SETTLED
+from paidup.providers.chargebee import forms
+from paidup.providers.chargebee.records import Invoice, Transaction
+from paidup.providers.chargebee.responses import read_wrapped
+from paidup.providers.primer.records import AUTHORIZED, SETTLED, SETTLING
+from paidup.providers.writes import Action, Attempt, IntentState
+from paidup.subscriptions import activation
 
-FOLLOW_FOR = timedelta(days=14)
+log = structlog.get_logger()
+
 _FOLLOW_EVERY_SECONDS = (2, 900)
+# These findings are about one status at Primer, so any change of status closes them.
+_ABOUT_ONE_STATUS = (FindingKind.STUCK_PAYMENT, FindingKind.CANCEL_REFUSED)
 
 
-class Saga:
-    def __init__(
-        self,
-        database: Database,
-        locks: Locks,
-        claims: Intents,
-        reversals: Reversals,
-        checkouts: Checkouts,
-        fetcher: Fetcher,
-        verifier: Verifier,
-        recorder: Recorder,
-        activator: Activator,
-        ender: Ender,
-        stuck: StuckPayments,
-    ) -> None:
-        self._stuck = stuck
-        self._database = database
-        self._locks = locks
-        self._intents = claims
-        self._reversals = reversals
-        self._checkouts = checkouts
-        self._verifier = verifier
-        self._recorder = recorder
-        self._activator = activator
-        self._ender = ender
-        self._fetcher = fetcher
+@handles(ADVANCE_PAYMENT)
+async def advance_payment(ctx: Context, payment_id: str) -> None:
+    """Fetch and advance a payment, and come back to it until it has settled or failed."""
+    with spending(Priority.PAYMENT):
+        payment = await fetch(ctx, payment_id)
+        if payment is None:
+            if await repository.was_announced(ctx.database, payment_id):
+                await repository.mark_unknown_at_primer(ctx.database, payment_id)
+                await disputes.note_unknown(ctx, ctx.database, payment_id)
+                raise PaidupError("Primer announced this payment, but says that it does not know it")
+            raise NoSuchSubject("Primer has no such payment")
+        await advance(ctx, payment)
+        if payment.is_settled or payment.has_failed:
+            return
+        age = payment_facts.age_of(ctx, payment)
+        if Facts(payment, age).is_overdue:  # The finding `unsettled_payment` has taken over.
+            await stuck.clear(ctx, payment)
+        else:
+            await stuck.check(ctx, payment)
+    if age <= FOLLOW_FOR:
+        # Its webhook may be lost, and the sweep lists only new payments. The older, the less often.
+        soonest, latest = _FOLLOW_EVERY_SECONDS
+        raise RetryLater(
+            f"it is {payment.primer_status}", min(latest, max(soonest, age.total_seconds() / 10))
+        )
 
-    async def fetch(self, payment_id: str) -> Payment | None:
-        return await self._fetcher.fetch(payment_id)
 
-    async def advance(self, payment: Payment, *, is_repair: bool = False) -> bool:
-        """Take a payment that has just been fetched as far as it goes. True if this call recorded it."""
-        with structlog.contextvars.bound_contextvars(
-            payment_id=payment.id, user_id=payment.user_id, invoice_id=payment.order_id
-        ):
-            if payment.paid_at is None:
-                if ending := await self.ending_while_unpaid(payment):
-                    await self._ender.end_unrecorded(payment, ending, None)
-                return False
+async def advance(ctx: Context, payment: Payment, *, is_repair: bool = False) -> bool:
+    """Take a payment that has just been fetched as far as it goes. Returns whether this call recorded it."""
+    with structlog.contextvars.bound_contextvars(
+        payment_id=payment.id, user_id=payment.user_id, invoice_id=payment.order_id
+    ):
+        if payment.paid_at is None:
+            if isinstance(ending := decide(await payment_facts.while_unpaid(ctx, payment)), Ending):
+                await _end_unrecorded(ctx, payment, ending)
+            return False
+        if payment.is_recorded and payment.has_reversals:
+            await _take_back_credits(ctx, payment)
 
-            # Credits come back at once: this needs only Postgres, so it waits for no lock or provider.
-            if payment.is_recorded and payment.has_reversals:
-                await self._recorder.count_returns(payment)
-            async with self._locks.user(payment.user_id):
-                payment = await store.get(self._database, payment.id) or payment
-                placed = await self._checkouts.place(payment) or Placed(payment)
-                if isinstance(placed, Ending):
-                    await self._ender.end_unrecorded(payment, placed, None)
+        async with ctx.locks.user(payment.user_id):
+            payment = await repository.get(ctx.database, payment.id) or payment
+            new_invoice, decision = None, None
+            if is_checkout_id(payment.order_id):
+                fulfilled = await ctx.writes.execute(payment.order_id, partial(_fulfil, ctx, payment))
+                if isinstance(fulfilled, Ending):
+                    await _end_unrecorded(ctx, payment, fulfilled)
                     return False
-                payment = await self._follow_its_record(placed.payment)
-                verdict = None if payment.is_recorded else await self._verify_and_record(placed, is_repair)
-                if not isinstance(verdict, Ending):
-                    invoice = await mirror.get(self._database, Invoice, payment.order_id)
-                    for subscription_id in invoice.plan_subscription_ids if invoice else ():
-                        await self._activator.activate(subscription_id)
-                    is_undone = await self._verifier.is_undone(payment, invoice)
-                    await self._ender.end_recorded(
-                        payment, is_overdue=self.is_overdue(payment), is_undone=is_undone
-                    )
-                return isinstance(verdict, ToRecord)
+                payment, new_invoice = fulfilled
 
-    async def _follow_its_record(self, payment: Payment) -> Payment:
-        """If staff have entered a recorded payment anew, its refunds have to count against that entry."""
-        if not payment.is_recorded:
-            return payment
-        mirrored = await mirror.get(self._database, Invoice, payment.order_id)
-        if mirrored and situations.may_be_entered_anew(payment, mirrored):
-            invoice = await self._verifier.invoice_of(payment)
-            if invoice and (found := await self._verifier.entered_anew(payment, invoice)):
-                await self._recorder.commit(payment, invoice, found)
-                return await store.get(self._database, payment.id) or payment
+            if payment.is_recorded:
+                payment = await _follow_new_record(ctx, payment)
+            else:
+                decision = await _record(ctx, payment, new_invoice, is_repair=is_repair)
+                if isinstance(decision, Ending):
+                    return False
+
+            invoice = await mirror.get(ctx.database, Invoice, payment.order_id)
+            for subscription_id in invoice.plan_subscription_ids if invoice else ():
+                await activation.activate(ctx, subscription_id)
+            await _end_recorded(ctx, payment, invoice)
+            return isinstance(decision, ToRecord)
+
+
+# 1. Fetch
+
+
+async def fetch(ctx: Context, payment_id: str) -> Payment | None:
+    """Store what Primer says, and return the payment. A caller's or a webhook's word is never trusted."""
+    seen = await payment_facts.ask_primer(ctx, payment_id)
+    return seen and await store_reading(ctx, seen)
+
+
+async def store_reading(ctx: Context, seen: Payment) -> Payment:
+    now = ctx.clock.now()
+    async with ctx.database.transaction() as transaction:
+        held = await repository.lock_or_add(transaction, seen.id, now)
+        # Under the row's lock, so that an older reading of the disputes never replaces a newer one.
+        seen = await payment_facts.with_disputes(transaction, seen)
+        payment = seen.on_top_of(held)
+        if payment != held:
+            await repository.save_facts(transaction, payment, now)
+        if held and held.primer_status != payment.primer_status:
+            await findings.clear(transaction, [payment.id], _ABOUT_ONE_STATUS, now)
+        if _has_just_paid_a_checkout(seen, held):  # Its session would take further cards.
+            await jobs.enqueue(transaction, CLOSE_CHECKOUT, [seen.order_id], now, user_id=seen.user_id)
         return payment
 
-    async def _verify_and_record(self, placed: Placed, is_repair: bool) -> Verdict:
-        payment, new_invoice, rounds = placed.payment, placed.new_invoice, Rounds()
-        invoice: Invoice | None
-        while True:
-            if new_invoice and new_invoice.id == payment.order_id:
-                # Nothing can have been written to it before it was raised, and a later write is noticed.
-                history, invoice, new_invoice = self._intents.none_yet(new_invoice.id), new_invoice, None
-            else:
-                history = await self._intents.history(payment.order_id)
-                invoice = await self._verifier.invoice_of(payment)
-            look_elsewhere = is_repair or not await self._verifier.is_fresh(payment, history)
-            verdict = await self._verifier.verdict(payment, invoice, look_elsewhere=look_elsewhere)
-            if isinstance(verdict, ToRecord) and (refusal := rounds.refusal_that_stands()):
-                verdict = situations.review(payment, FindingKind.RECORDING_REFUSED, invoice, answer=refusal)
-            try:
-                match verdict:
-                    case Ending():
-                        if payment.has_failed:
-                            history.wait_for_any_write()  # Should ours land, it has to be undone.
-                        await self._ender.end_unrecorded(payment, verdict, invoice)
-                    case OnInvoice() if invoice:
-                        await self._recorder.commit(payment, invoice, verdict)
-                    case ToRecord(amount) if invoice:
-                        # What dates Chargebee takes is not verified, so a refusal is followed without one.
-                        await self._recorder.record(
-                            payment, invoice, amount, history, dated=not rounds.refusals
-                        )
-                return verdict
-            except (Refused, InDoubt) as setback:
-                rounds.note(setback)
 
-    async def ending_while_unpaid(self, payment: Payment) -> Ending | None:
-        """None while the payment may yet settle in the ordinary way."""
-        if payment.has_failed:
-            return Ending(State.DECLINED, payment.primer_status.lower())
-        if not self.is_overdue(payment) or payment.state is not State.RECEIVED:
-            return None
-        invoice = await self._verifier.invoice_of(payment)
-        return await self._verifier.review_if_ours(payment, FindingKind.UNSETTLED_PAYMENT, invoice)
+def _has_just_paid_a_checkout(seen: Payment, held: Payment | None) -> bool:
+    statuses = (AUTHORIZED, SETTLING, SETTLED)
+    is_news = held is None or held.primer_status not in statuses
+    return is_checkout_id(seen.order_id) and seen.primer_status in statuses and is_news
 
-    def is_overdue(self, payment: Payment) -> bool:
-        """It will not settle in full without a person."""
-        is_unfinished = not payment.is_settled and not payment.has_failed
-        is_old = self._fetcher.age_of(payment) > FOLLOW_FOR
-        return is_unfinished and (is_old or payment.primer_status == PARTIALLY_SETTLED)
 
-    async def run_job(self, payment_id: str) -> None:
-        with spending(Priority.PAYMENT):
-            payment = await self.fetch(payment_id)
-            if payment is None:
-                if await store.was_announced(self._database, payment_id):
-                    await store.mark_unknown_at_primer(self._database, payment_id)
-                    await self._reversals.note_unknown(self._database, payment_id)
-                    raise PaidupError("Primer announced this payment, but says that it does not know it")
-                raise NoSuchSubject("Primer has no such payment")
-            await self.advance(payment)
-            if self.is_overdue(payment):  # The finding `unsettled_payment` has taken over.
-                await self._stuck.clear(payment)
-            elif not payment.is_settled and not payment.has_failed:
-                await self._stuck.check(payment)
-        age = self._fetcher.age_of(payment)
-        if not payment.is_settled and not payment.has_failed and age <= FOLLOW_FOR:
-            # Its webhook may be lost, and the sweep lists only new payments. The older, the less often.
-            soonest, latest = _FOLLOW_EVERY_SECONDS
-            raise Later(f"it is {payment.primer_status}", min(latest, max(soonest, age.total_seconds() / 10)))
+# 2. Fulfil. Afterwards it is a payment for an invoice like any other, so a second one is a duplicate.
+
+
+async def _fulfil(
+    ctx: Context, payment: Payment, attempt: Attempt
+) -> tuple[Payment, Invoice | None] | Ending:
+    """Make the checkout's invoice the payment's order. Also returns that invoice, if this call raised it."""
+    history, checkout = attempt.history, await payment_facts.checkout_of(ctx, payment)
+    if checkout is None:
+        return payment, None
+    if checkout.invoice_id:
+        async with ctx.database.transaction() as transaction:
+            return await _set_order(ctx, transaction, payment, checkout.invoice_id), None
+    may_exist = bool(history.intents) or await fulfillment.may_have_forgotten(ctx, checkout, payment.paid_at)
+    raised = await fulfillment.find_raised(ctx, checkout) if may_exist else Raised()
+    if raised.invoice:
+        return await _commit_fulfilment(ctx, payment, checkout, raised, is_fresh=False), None
+
+    refusal = attempt.final_refusal()
+    plan_ids = await payment_facts.other_plans(ctx, ctx.database, checkout)
+    facts = replace(await payment_facts.for_checkout(ctx, payment, checkout, plan_ids), refusal=refusal)
+    if isinstance(decide(facts), ToFulfil) and (other := await existing_plans.end_lapsed(ctx, plan_ids)):
+        facts = replace(facts, other_plan_id=other.id)
+    decision = decide(facts)
+    repeating = None if isinstance(decision, Ending) else await fulfillment.repeatable(ctx, checkout, history)
+    if repeating is None:
+        fulfillment.wait_while_it_may_exist(checkout, history, raised)
+        if raised.subscription:
+            decision = decisions.not_fulfilled(
+                payment, checkout, "Chargebee made the subscription, but no invoice"
+            )
+    if isinstance(decision, Ending):
+        if history.intents:
+            await writes.give_up(ctx.database, history.intents[0])
+        return decision
+
+    async with ctx.database.transaction() as transaction:
+        await _check_still_to_fulfil(ctx, transaction, payment.id, checkout, plan_ids)
+        intent = await fulfillment.claim(ctx, transaction, checkout, history, repeating)
+    raised = await fulfillment.send(ctx, checkout, intent)
+    # The answer to a repeat is a replay, which may be out of date.
+    payment = await _commit_fulfilment(ctx, payment, checkout, raised, is_fresh=not intent.is_repeat)
+    return payment, None if intent.is_repeat else raised.invoice
+
+
+async def _check_still_to_fulfil(
+    ctx: Context, transaction: Sql, payment_id: str, checkout: Checkout, plan_ids: set[str]
+) -> None:
+    """Take the locks, and raise if anything that the decision rested on has changed."""
+    await collection_lock.lock_payer(transaction, checkout.user_id)
+    payment = await repository.lock(transaction, payment_id)
+    facts = await payment_facts.stored_for_checkout(ctx, transaction, payment, checkout)
+    if payment.order_id != checkout.id or not isinstance(decide(facts), ToFulfil):
+        raise RetryLater("another worker has moved the payment on", retry_in=0)
+    # In this order: the other plan's doubt ends in the commit that mirrors its subscription.
+    if checkout.kind is CheckoutKind.PLAN and await orders.is_another_plan_being_made(transaction, checkout):
+        raise RetryLater("another subscription is being made for this user", retry_in=2)
+    if await payment_facts.other_plans(ctx, transaction, checkout) - plan_ids:
+        raise RetryLater("the user has just got a subscription", retry_in=0)
+
+
+async def _commit_fulfilment(
+    ctx: Context, payment: Payment, checkout: Checkout, raised: Raised, *, is_fresh: bool
+) -> Payment:
+    assert raised.invoice is not None
+    resources = list(filter(None, (raised.subscription, raised.invoice)))
+    batch = await (sync.gather(ctx, fresh=resources) if is_fresh else sync.gather(ctx, hints=resources))
+    async with ctx.database.transaction() as transaction:
+        payment = await _set_order(ctx, transaction, payment, raised.invoice.id)
+        if not await orders.set_invoice_if_none(transaction, checkout.id, raised.invoice.id):
+            raise RetryLater("another worker has fulfilled the checkout", retry_in=0)
+        await writes.finish(transaction, checkout.id, Action.RAISE_INVOICE, checkout.id, IntentState.DONE)
+        await sync.post(ctx, transaction, batch)
+    ctx.telemetry.checkout(CheckoutOutcome.FULFILLED)
+    log.info("checkout_fulfilled", checkout_id=checkout.id, invoice_id=raised.invoice.id)
+    return payment
+
+
+async def _set_order(ctx: Context, transaction: Sql, payment: Payment, invoice_id: str) -> Payment:
+    """Point the payment at the invoice, unless an operator has attached it to another meanwhile."""
+    await repository.place(transaction, payment.id, payment.order_id, invoice_id, ctx.clock.now())
+    return await repository.lock(transaction, payment.id)
+
+
+# 3. Record
+
+
+async def _record(
+    ctx: Context, payment: Payment, new_invoice: Invoice | None, *, is_repair: bool
+) -> Decision | None:
+    """Put the payment on its invoice, or end it if it does not belong there."""
+    # An invoice that has just been raised needs no reading: nothing was written to it before.
+    unread = [new_invoice] if new_invoice and new_invoice.id == payment.order_id else []
+
+    async def step(attempt: Attempt) -> Decision | None:
+        invoice = unread.pop() if unread else await payment_facts.invoice_of(ctx, payment)
+        is_fresh = not is_repair and await payment_facts.is_fresh(ctx, payment, attempt.history)
+        facts = await payment_facts.read(ctx, payment, invoice, is_fresh=is_fresh)
+        if isinstance(decide(facts), ToRecord):
+            facts = replace(facts, refusal=attempt.final_refusal())
+        match decision := decide(facts):
+            case ToRecord(amount) if invoice:
+                await _send_record(ctx, payment, invoice, amount, attempt)
+            case OnInvoice() if invoice:
+                await _commit_record(ctx, payment, invoice, decision)
+            case Ending():
+                if payment.has_failed:
+                    attempt.history.wait_for_any_write()  # Should our record land, it has to be undone.
+                await _end_unrecorded(ctx, payment, decision, invoice)
+        return decision
+
+    return await ctx.writes.execute(payment.order_id, step, is_new=bool(unread))
+
+
+async def _send_record(
+    ctx: Context, payment: Payment, invoice: Invoice, amount: int, attempt: Attempt
+) -> None:
+    date = None
+    # Which dates Chargebee takes is not verified, so the try after a refusal has none.
+    if payment.paid_at and not attempt.refusals:
+        date = min(payment.paid_at, ctx.chargebee.transport.last_answered_at)
+    parameters = forms.payment(payment.id, amount, payment.currency, date)
+    earlier = attempt.history.unanswered(Action.RECORD_PAYMENT, payment.id)
+    if earlier and earlier.parameters["transaction[amount]"] != parameters["transaction[amount]"]:
+        earlier = None
+
+    async with ctx.database.transaction() as transaction:
+        payment = await repository.lock(transaction, payment.id)
+        if payment.is_recorded or payment.has_failed or payment.order_id != invoice.id:
+            raise RetryLater("another worker has moved the payment on", retry_in=0)
+        intent = await ctx.writes.claim(
+            transaction, attempt.history, Action.RECORD_PAYMENT, payment.id, parameters, earlier
+        )
+        await repository.move(transaction, payment.id, State.VERIFIED, ctx.clock.now())
+        # Before the write: the poller may see the paid invoice first, and must know of any refunds.
+        await invoice_repository.put_tender(
+            transaction, payment.tender(amount, completes=amount == invoice.amount_due)
+        )
+
+    invoice, transaction_id = await ctx.writes.send(
+        intent,
+        partial(ctx.chargebee.record_payment, invoice.id),
+        lambda reply: (read_wrapped(reply, Invoice), read_wrapped(reply, Transaction).id),
+    )
+    # Less than was sent, if someone else paid a part in between.
+    applied = {link.txn_id: link.applied_amount for link in invoice.linked_payments}.get(
+        transaction_id, amount
+    )
+    await _commit_record(ctx, payment, invoice, OnInvoice(transaction_id, applied, amount - applied))
+
+
+async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, record: OnInvoice) -> None:
+    """Mark the payment recorded, and grant the invoice's credits, in one commit."""
+    batch = await sync.gather(ctx, fresh=[invoice])
+    async with ctx.database.transaction() as transaction:
+        now = ctx.clock.now()
+        await repository.mark_recorded_if_unchanged(
+            transaction, payment, invoice, record.transaction_id, record.amount, now
+        )
+        payment = await repository.lock(transaction, payment.id)
+        if payment.order_id != invoice.id:
+            raise RetryLater("the payment has been attached to another invoice", retry_in=0)
+        if record.excess:
+            await findings.report(transaction, decisions.excess(payment, invoice, record), now)
+        is_our_record = await writes.finish(
+            transaction, invoice.id, Action.RECORD_PAYMENT, payment.id, IntentState.DONE
+        )
+        await invoice_repository.put_tender(transaction, payment.tender())
+        await sync.post(ctx, transaction, batch, also=[invoice.id], payment_id=payment.id)
+    if is_our_record and invoice.is_paid and payment.paid_at:
+        ctx.telemetry.credited((ctx.clock.now() - payment.paid_at).total_seconds())
+    log.info("payment_recorded", transaction_id=record.transaction_id, amount=record.amount)
+
+
+async def _follow_new_record(ctx: Context, payment: Payment) -> Payment:
+    """Note it if staff have recorded the payment again by hand."""
+    mirrored = await mirror.get(ctx.database, Invoice, payment.order_id)
+    if mirrored and decisions.may_be_rerecorded(payment, mirrored):
+        invoice = await payment_facts.invoice_of(ctx, payment)
+        decision = decide(await payment_facts.read(ctx, payment, invoice))
+        if invoice and isinstance(decision, OnInvoice):
+            await _commit_record(ctx, payment, invoice, decision)
+            return await repository.get(ctx.database, payment.id) or payment
+    return payment
+
+
+async def _take_back_credits(ctx: Context, payment: Payment) -> None:
+    """Count a recorded payment's refunds and disputes. It takes no user lock, so the credits go at once."""
+    batch = await sync.gather(ctx)
+    await batch.add_old_evidence([payment.order_id])
+    async with ctx.database.transaction() as transaction:
+        payment = await repository.lock(transaction, payment.id)
+        await invoice_repository.put_tender(transaction, payment.tender())
+        await sync.post(ctx, transaction, batch, also=[payment.order_id], payment_id=payment.id)
+
+
+# 5. End. Step 4 is `subscriptions/activation.py`.
+
+
+async def _end_recorded(ctx: Context, payment: Payment, invoice: Invoice | None) -> None:
+    is_record_deleted = await payment_facts.is_record_deleted(ctx, payment, invoice)
+    async with ctx.database.transaction() as transaction:
+        payment = await repository.lock(transaction, payment.id)
+        status = await invoice_repository.status_of(transaction, payment.order_id)
+        facts = await payment_facts.once_recorded(
+            ctx, transaction, payment, status, is_record_deleted=is_record_deleted
+        )
+        if status is None or not isinstance(ending := decide(facts), Ending):
+            raise RuntimeError(f"payment {payment.id} is recorded, but its invoice is not mirrored")
+        await _end(ctx, transaction, payment, ending, status.revision)
+
+
+async def _end_unrecorded(
+    ctx: Context, payment: Payment, ending: Ending, invoice: Invoice | None = None
+) -> None:
+    # An invoice that something else has paid still earns its credits.
+    batch = await sync.gather(ctx, fresh=[invoice] if invoice else [])
+    async with ctx.database.transaction() as transaction:
+        current = await repository.lock(transaction, payment.id)
+        if current.is_recorded or _basis(current) != _basis(payment):
+            raise RetryLater("another worker has moved the payment on", retry_in=0)
+        was_claimed = current.state is State.VERIFIED
+        if was_claimed:
+            await writes.finish(
+                transaction, payment.order_id, Action.RECORD_PAYMENT, payment.id, IntentState.REFUSED
+            )
+            await invoice_repository.remove_tender(transaction, payment.id)
+        await sync.post(ctx, transaction, batch, also=[payment.order_id] if was_claimed else [])
+        status = await invoice_repository.status_of(transaction, payment.order_id)
+        await _end(ctx, transaction, current, ending, status.revision if status else None)
+
+
+async def _end(
+    ctx: Context, transaction: Sql, payment: Payment, ending: Ending, revision: int | None
+) -> None:
+    """Store the ending and its findings, and enqueue the work that follows from it."""
+    now = ctx.clock.now()
+    await repository.move(transaction, payment.id, ending.state, now, ending.reason, revision)
+    raised = {finding.kind for finding in ending.findings}
+    await findings.clear(transaction, [payment.id], PAYMENT_FINDINGS - raised, now)
+    for finding in ending.findings:
+        await findings.report(transaction, finding, now)
+    if payment.has_reversals and ending.state is not State.FOREIGN:
+        for finding in disputes.dispute_findings(payment) if payment.disputes else ():
+            await findings.report_or_clear(transaction, finding, finding.amount, now)
+        if payment.is_recorded:
+            await jobs.enqueue(transaction, SETTLE_RETURNS, [payment.order_id], now, user_id=payment.user_id)
+    if (payment.state, payment.reason) != (ending.state, ending.reason):
+        await collection_lock.wake_dunning(transaction, payment.order_id, now)
+        if ending.reason == FindingKind.CUSTOMER_MISMATCH and is_id(payment.user_id):
+            await customer_changes.follow_later(transaction, payment.user_id, now)  # It may have been merged.
+        log.info("payment_ended", state=ending.state, reason=ending.reason)
+
+
+def _basis(payment: Payment) -> tuple[str, str, str]:
+    """Return what a decision rests on. Primer can change the first, and an operator the others."""
+    return (payment.primer_status, payment.order_id, payment.user_id)

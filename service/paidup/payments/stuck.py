@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from paidup.findings import store as findings
+from paidup.context import Context
+from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.infra.clock import Clock
-from paidup.infra.database import Database
 from paidup.invoices import mirror
-from paidup.payments import store
-from paidup.payments.payment import Payment, State
-from paidup.payments.situations import facts_of
-from paidup.payments.verifying import Verifier
+from paidup.payments import facts as payment_facts
+from paidup.payments import repository
+from paidup.payments.decisions import evidence_of
+from paidup.payments.model import Payment, State
 from paidup.providers.errors import Unreadable
 from paidup.providers.primer import deadlines
-from paidup.providers.primer.client import Primer
 from paidup.providers.primer.records import AUTHORIZED, SETTLING
 from paidup.providers.primer.webhooks import CAPTURE_FAILED, WORKFLOW_FAILED
 
@@ -42,67 +40,64 @@ def why_stuck(
     return None
 
 
-class StuckPayments:
-    def __init__(self, database: Database, primer: Primer, verifier: Verifier, clock: Clock) -> None:
-        self._database = database
-        self._primer = primer
-        self._verifier = verifier
-        self._clock = clock
+async def check(ctx: Context, payment: Payment) -> None:
+    """For one that has just been fetched. Fetching any other status clears the finding."""
+    status, now = payment.primer_status, ctx.primer.transport.last_answered_at
+    events = await repository.stored_events(ctx.database, payment.id, "")
+    failures = [(event_type, at) for event_type, _, at in events if event_type in _FAILURES]
+    # By the shortest deadline and the earliest start, which spares most payments a second request.
+    if not why_stuck(status, "PAYMENT_CARD", payment.primer_created_at, failures, now):
+        return
+    standing = await findings.unresolved(ctx.database, [payment.id])
+    if any(finding.kind is FindingKind.STUCK_PAYMENT for finding, _ in standing):
+        return
+    if await _is_ours(ctx, payment):
+        method_type, since = await _method_and_last_change(ctx, payment)
+        if why := why_stuck(status, method_type, since, failures, now):
+            await _report(ctx, payment, why=why, method=method_type, since=since)
 
-    async def check(self, payment: Payment) -> None:
-        """For one that has just been fetched. Fetching any other status clears the finding."""
-        status, now = payment.primer_status, self._primer.transport.last_answered_at
-        events = await store.stored_events(self._database, payment.id, "")
-        failures = [(event_type, at) for event_type, _, at in events if event_type in _FAILURES]
-        # By the shortest deadline and the earliest start, which spares most payments a second request.
-        if not why_stuck(status, "PAYMENT_CARD", payment.primer_created_at, failures, now):
-            return
-        standing = await findings.standing(self._database, [payment.id])
-        if any(finding.kind is FindingKind.STUCK_PAYMENT for finding, _ in standing):
-            return
-        if await self._is_ours(payment):
-            method_type, since = await self._method_and_last_change(payment)
-            if why := why_stuck(status, method_type, since, failures, now):
-                await self._report(payment, why=why, method=method_type, since=since)
 
-    async def clear(self, payment: Payment) -> None:
-        await findings.clear(self._database, [payment.id], [FindingKind.STUCK_PAYMENT], self._clock.now())
+async def clear(ctx: Context, payment: Payment) -> None:
+    await findings.clear(ctx.database, [payment.id], [FindingKind.STUCK_PAYMENT], ctx.clock.now())
 
-    async def _method_and_last_change(self, payment: Payment) -> tuple[str | None, datetime]:
-        try:
-            details = await self._primer.details(payment.id)
-        except Unreadable:  # It must not end the job that waits to credit the payment.
-            details = None
-        if details is None:
-            return None, payment.primer_created_at
-        return details.method_type, details.changed_at or payment.primer_created_at
 
-    async def _is_ours(self, payment: Payment) -> bool:
-        """A Primer account can be shared, and another system may capture days later."""
-        if await mirror.knows_user(self._database, payment.user_id):
-            return True
-        if payment.reason == _NOT_OURS:
-            return False
-        invoice = await self._verifier.invoice_of(payment)
-        ending = await self._verifier.review_if_ours(payment, FindingKind.STUCK_PAYMENT, invoice)
-        if ending.state is not State.FOREIGN:
-            return True
-        async with self._database.transaction() as transaction:
-            current = await store.lock(transaction, payment.id)
-            if current.state is State.RECEIVED and current.paid_at is None:
-                await store.move(transaction, payment.id, State.RECEIVED, self._clock.now(), _NOT_OURS)
+async def _method_and_last_change(ctx: Context, payment: Payment) -> tuple[str | None, datetime]:
+    try:
+        details = await ctx.primer.details(payment.id)
+    except Unreadable:  # It must not end the job that waits to credit the payment.
+        details = None
+    if details is None:
+        return None, payment.primer_created_at
+    return details.method_type, details.changed_at or payment.primer_created_at
+
+
+async def _is_ours(ctx: Context, payment: Payment) -> bool:
+    """A Primer account can be shared, and another system may capture days later."""
+    if await mirror.knows_user(ctx.database, payment.user_id):
+        return True
+    if payment.reason == _NOT_OURS:
         return False
+    if await payment_facts.invoice_of(ctx, payment) or await payment_facts.is_known_customer(
+        ctx, payment.user_id
+    ):
+        return True
+    async with ctx.database.transaction() as transaction:
+        current = await repository.lock(transaction, payment.id)
+        if current.state is State.RECEIVED and current.paid_at is None:
+            await repository.move(transaction, payment.id, State.RECEIVED, ctx.clock.now(), _NOT_OURS)
+    return False
 
-    async def _report(self, payment: Payment, **evidence: object) -> None:
-        finding = findings.Finding(
-            FindingKind.STUCK_PAYMENT,
-            payment.id,
-            user_id=payment.user_id or None,
-            payment_id=payment.id,
-            amount=payment.amount,
-            currency=payment.currency,
-            evidence=evidence | facts_of(payment, None),
-        )
-        async with self._database.transaction() as transaction:
-            if (await store.lock(transaction, payment.id)).primer_status == payment.primer_status:
-                await findings.report(transaction, finding, self._clock.now())
+
+async def _report(ctx: Context, payment: Payment, **evidence: object) -> None:
+    finding = findings.Finding(
+        FindingKind.STUCK_PAYMENT,
+        payment.id,
+        user_id=payment.user_id or None,
+        payment_id=payment.id,
+        amount=payment.amount,
+        currency=payment.currency,
+        evidence=evidence | evidence_of(payment, None),
+    )
+    async with ctx.database.transaction() as transaction:
+        if (await repository.lock(transaction, payment.id)).primer_status == payment.primer_status:
+            await findings.report(transaction, finding, ctx.clock.now())

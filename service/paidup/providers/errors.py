@@ -1,13 +1,13 @@
 """What a call to a provider can end in."""
 
-from paidup.infra.errors import ErrorFamily, Fatal, Later, PaidupError
+from paidup.infra.errors import ErrorFamily, Fatal, PaidupError, RetryLater
 
 
 class ProviderError(PaidupError):
     pass
 
 
-class NotSent(Later, ProviderError):
+class NotSent(RetryLater, ProviderError):
     """The request never left: an open circuit, a spent budget, or no connection."""
 
     family = ErrorFamily.PROVIDER_DOWN
@@ -21,7 +21,7 @@ class BudgetUnknown(NotSent):
     family = ErrorFamily.REDIS
 
 
-class Unavailable(Later, ProviderError):
+class Unavailable(RetryLater, ProviderError):
     """The provider is down or throttling, or does not accept our key. No fault of this request."""
 
     family = ErrorFamily.PROVIDER_DOWN

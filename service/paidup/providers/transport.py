@@ -27,7 +27,7 @@ from paidup.providers.errors import (
     Unavailable,
     Unreadable,
 )
-from paidup.providers.watch import Condition, Watch
+from paidup.providers.metrics import CallMetrics, Condition
 
 log = structlog.get_logger()
 
@@ -75,7 +75,7 @@ class Transport:
         *,
         read_only: bool = False,
     ) -> None:
-        self.watch = Watch(provider, telemetry)
+        self.watch = CallMetrics(provider, telemetry)
         self._read_only = read_only
         self.provider = provider
         self.timeout_seconds = timeout_seconds

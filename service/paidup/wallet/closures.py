@@ -7,9 +7,9 @@ from datetime import datetime
 import asyncpg
 
 from paidup.infra.database import Sql
-from paidup.wallet import store, transfers
-from paidup.wallet.model import EntryKind, Lot, Taking, Wallet
-from paidup.wallet.store import Memo
+from paidup.wallet import repository, transfers
+from paidup.wallet.model import ClawbackDraw, EntryKind, Lot, Wallet
+from paidup.wallet.repository import Memo
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Loss:
 
 async def close(transaction: Sql, user_id: str, why: str, now: datetime) -> None:
     lot_ids = [row[0] for row in await transaction.fetch("SELECT id FROM lots WHERE user_id = $1", user_id)]
-    await store.change(transaction, user_id, lot_ids, now, Wallet.close, lambda _: Memo(why))
-    await _set_closed_through(transaction, user_id, await store.next_position(transaction))
+    await repository.change(transaction, user_id, lot_ids, now, Wallet.close, lambda _: Memo(why))
+    await _set_closed_through(transaction, user_id, await repository.next_position(transaction))
 
 
 async def is_closed(sql: Sql, user_id: str) -> bool:
@@ -52,7 +52,7 @@ async def reopen(transaction: Sql, user_id: str, why: str, now: datetime) -> Non
     closed_through = await _closed_through(transaction, user_id)
     if not closed_through:
         return
-    await store.post_expiries(transaction, user_id, now)
+    await repository.post_expiries(transaction, user_id, now)
     loss = await loss_of(transaction, user_id)
     histories = await _histories(transaction, user_id, closed_through)
     lot_ids = [row[0] for row in await transaction.fetch("SELECT id FROM lots WHERE user_id = $1", user_id)]
@@ -65,7 +65,7 @@ async def reopen(transaction: Sql, user_id: str, why: str, now: datetime) -> Non
             {key: lost for key, lost in loss.forfeited.items() if key in wallet.lots}, loss.forgiven
         )
 
-    await store.change(transaction, user_id, lot_ids, now, act, lambda _: Memo(why))
+    await repository.change(transaction, user_id, lot_ids, now, act, lambda _: Memo(why))
     await _set_closed_through(transaction, user_id, 0)
 
 
@@ -120,19 +120,19 @@ async def _histories(sql: Sql, user_id: str, closed_through: int) -> dict[int, L
             continue
         lot.given += credits
         if entry["kind"] == EntryKind.CLAWBACK:
-            drawn = [Taking(-moved, lender) for lender, moved in _moves_of(entry).items()]
+            drawn = [ClawbackDraw(-moved, lender) for lender, moved in _moves_of(entry).items()]
             debt = -credits - sum(taking.credits for taking in drawn)
-            lot.takings += [*drawn, Taking(debt)] if debt else drawn
+            lot.takings += [*drawn, ClawbackDraw(debt)] if debt else drawn
         elif entry["kind"] == EntryKind.RESTORE:
             _drop_latest(lot.takings, credits)
     return lots
 
 
-def _drop_latest(takings: list[Taking], credits: int) -> None:
+def _drop_latest(takings: list[ClawbackDraw], credits: int) -> None:
     while credits > 0 and takings:
         taking = takings.pop()
         if taking.credits > credits:
-            takings.append(Taking(taking.credits - credits, taking.lot_id))
+            takings.append(ClawbackDraw(taking.credits - credits, taking.lot_id))
         credits -= taking.credits
 
 

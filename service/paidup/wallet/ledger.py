@@ -7,9 +7,9 @@ from datetime import datetime
 import asyncpg
 
 from paidup.infra.database import Sql
-from paidup.wallet import store
+from paidup.wallet import repository
 from paidup.wallet.model import Entry, EntryKind, Wallet
-from paidup.wallet.store import Memo
+from paidup.wallet.repository import Memo
 
 # What earns credits, and which part of it: an invoice's id and one of its lines, for instance.
 Source = tuple[str, str]
@@ -42,7 +42,9 @@ async def settle(
     """
     rows = await transaction.fetch(
         "SELECT * FROM lots WHERE source_id = ANY($1) AND source_kind = $2 AND user_id = $3",
-        *(list(source_ids), source_kind, user_id),
+        list(source_ids),
+        source_kind,
+        user_id,
     )
     held: dict[Source, asyncpg.Record] = {(row["source_id"], row["source_part"]): row for row in rows}
     changes: dict[int, tuple[int, Earning]] = {}
@@ -51,7 +53,7 @@ async def settle(
         earning = earnings.get(source) or Earning(0, expires_at=held[source]["expires_at"])
         if row is None and earning.credits:
             paid = (earning.paid_amount, earning.paid_currency)
-            lot_id = await store.open_lot(
+            lot_id = await repository.open_lot(
                 transaction, user_id, (source_kind, *source), now, earning.expires_at, paid
             )
             changes[lot_id] = (earning.credits, earning)
@@ -78,7 +80,7 @@ async def settle(
         )
 
     takes = any(difference < 0 for difference, _ in changes.values())
-    await store.change(transaction, user_id, changes, now, act, memo_of, takes=takes)
+    await repository.change(transaction, user_id, changes, now, act, memo_of, takes=takes)
     return True
 
 
@@ -88,7 +90,8 @@ async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str])
     for source_id, part, credits in await sql.fetch(
         """SELECT source_id, source_part, given FROM lots
            WHERE source_id = ANY($1) AND source_kind = $2 AND given <> 0""",
-        *(list(source_ids), source_kind),
+        list(source_ids),
+        source_kind,
     ):
         given.setdefault(source_id, {})[part] = credits
     return given

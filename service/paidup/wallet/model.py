@@ -25,7 +25,7 @@ class EntryKind(StrEnum):
     TRANSFER_IN = "transfer_in"
 
 
-class Taking(msgspec.Struct, frozen=True, omit_defaults=True):
+class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
     """Part of a clawback: from a lot, or set against credits that had expired, or else left as debt."""
 
     credits: int
@@ -40,7 +40,7 @@ class Lot:
     given: int = 0
     remaining: int = 0
     expired: int = 0
-    takings: list[Taking] = field(default_factory=list)
+    takings: list[ClawbackDraw] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Wallet:
             if repaid:
                 credits -= repaid
                 self._add(self.lots[taking.lot_id] if taking.lot_id else spare, repaid)
-                takings.append(Taking(repaid, lot.id))
+                takings.append(ClawbackDraw(repaid, lot.id))
             if repaid < taking.credits:
                 takings.append(msgspec.structs.replace(taking, credits=taking.credits - repaid))
         lot.takings = takings
@@ -175,16 +175,16 @@ class Wallet:
     def _claw_back(self, lot: Lot, credits: int) -> None:
         if skipped := min(credits, lot.expired):
             lot.expired -= skipped
-            lot.takings.append(Taking(skipped, expired=True))
+            lot.takings.append(ClawbackDraw(skipped, expired=True))
         wanted = taken = credits - skipped
         others = sorted(self.lots.values(), key=_spending_order)
         for source in (lot, *others):
             if drawn := min(wanted, source.remaining):
                 self._move(source, -drawn)
-                lot.takings.append(Taking(drawn, source.id))
+                lot.takings.append(ClawbackDraw(drawn, source.id))
                 wanted -= drawn
         if wanted:
-            lot.takings.append(Taking(wanted))
+            lot.takings.append(ClawbackDraw(wanted))
         self.balance -= taken
         if taken:
             self._post(EntryKind.CLAWBACK, lot.id, -taken)

@@ -8,9 +8,9 @@ import asyncpg
 import msgspec
 
 from paidup.infra.database import Sql
-from paidup.wallet import store
+from paidup.wallet import repository
 from paidup.wallet.model import Wallet
-from paidup.wallet.store import Memo
+from paidup.wallet.repository import Memo
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ async def transfer(
     prefix: str = "",
 ) -> Transfer:
     """The caller holds both locks. The lots themselves move, so a clawback or reversal still finds them."""
-    balance = await store.post_expiries(transaction, from_user_id, now)
+    balance = await repository.post_expiries(transaction, from_user_id, now)
     rows = await transaction.fetch(
         "SELECT id, remaining FROM lots WHERE user_id = $1 AND (has_credits OR id <> ALL($2))",
         from_user_id,
@@ -46,12 +46,14 @@ async def transfer(
     )
     remainders = {row["id"]: row["remaining"] for row in rows if row["remaining"]}
     why_out = Memo(f"{prefix}Moved to {to_user_id}: the customers were merged")
-    await store.change(transaction, from_user_id, remainders, now, Wallet.transfer_out, lambda _: why_out)
+    await repository.change(
+        transaction, from_user_id, remainders, now, Wallet.transfer_out, lambda _: why_out
+    )
     await transaction.execute(
         "UPDATE lots SET user_id = $2 WHERE id = ANY($1)", [row["id"] for row in rows], to_user_id
     )
     why_in = Memo(f"{prefix}Moved from {from_user_id}: the customers were merged")
-    await store.change(
+    await repository.change(
         transaction,
         to_user_id,
         remainders,
@@ -64,7 +66,7 @@ async def transfer(
         """INSERT INTO wallet_transfers (position, from_user_id, to_user_id, credits, closed_through,
                                          created_at)
            SELECT $1, user_id, $3, $4, closed_through, $5 FROM wallets WHERE user_id = $2 RETURNING *""",
-        await store.next_position(transaction),
+        await repository.next_position(transaction),
         from_user_id,
         to_user_id,
         balance,

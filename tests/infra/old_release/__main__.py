@@ -10,8 +10,8 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from paidup.demo.servers import LocalServers
-from paidup.sandbox import Sandbox
+from paidup.devtools.sandbox import Sandbox
+from paidup.devtools.servers.local import LocalServers
 from tests.infra.old_release import saved
 from tests.support.standalone import forget_own_variables
 

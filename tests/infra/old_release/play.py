@@ -5,11 +5,11 @@ import json
 import sys
 from types import SimpleNamespace
 
+from paidup.sandbox import SandboxControl
+from paidup.wallet.expiry import expire_credits
 from stories import RIGHT, SURVIVOR, WRONG
 
 from paidup.infra import logs
-from paidup.sandbox import SandboxControl
-from paidup.wallet.expiry import expire_credits
 from tests.support.world import BANK_TRANSFER, DAY, World, stock_catalog
 from tests.test_worked_examples import EXAMPLES, PLANS, Example, cents
 

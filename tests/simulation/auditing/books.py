@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from paidup.sandbox import SandboxControl
+from paidup.devtools.sandbox import SandboxControl
 
 KINDS = ("payment", "customer", "item", "item_price", "subscription", "invoice", "transaction", "credit_note")
 

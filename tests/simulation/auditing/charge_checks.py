@@ -8,6 +8,8 @@ from tests.simulation.auditing.report import Complaint
 
 # By then Primer lists a payment, whatever became of its webhook.
 LISTED_AFTER = timedelta(minutes=5)
+# A charge this soon after a decline was on its way already.
+AT_ONCE = timedelta(seconds=5)
 
 
 def is_charge(payment):
@@ -66,7 +68,7 @@ def _has_paid_again(books, decline, before):
     """A card that was called expired and has paid since was renewed. A stolen one stays stolen."""
     return decline["statusReason"].get("code") == "EXPIRED_CARD" and any(
         it["status"] == "SETTLED"
-        and not is_charge(it)
+        and (not is_charge(it) or _time(it, "date") < _time(decline, "date") + AT_ONCE)
         and it["paymentMethod"].get("paymentMethodToken") == _token(decline)
         and _time(decline, "date") < _time(it, "date") <= before
         for it in books.payments.values()

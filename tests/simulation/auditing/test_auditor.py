@@ -36,7 +36,9 @@ def test_it_imports_nothing_of_the_service_but_the_sandbox_client():
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names])
     }
     ours = {name for name in modules if name.startswith(("paidup", "tests"))}
-    assert {name for name in ours if not name.startswith("tests.simulation.auditing")} == {"paidup.sandbox"}
+    assert {name for name in ours if not name.startswith("tests.simulation.auditing")} == {
+        "paidup.devtools.sandbox"
+    }
 
 
 async def test_an_eventful_honest_history_is_clean(world, control, journal, audited):

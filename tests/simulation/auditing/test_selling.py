@@ -4,9 +4,10 @@ import uuid
 
 import pytest
 
-from paidup.findings import store as findings
+from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.findings.store import Finding
+from paidup.findings.repository import Finding
+from paidup.reconciliation import repair
 from tests.simulation.auditing import Journal, audit
 from tests.support.renewing import Subscriber
 
@@ -128,7 +129,7 @@ async def test_a_record_that_has_left_its_invoice_in_silence_is_lost(world, comp
     await world.staff(f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": link["txn_id"]})
     await world.poll()
     assert f"but 0 on invoice {invoice_id}" in await complaints("lost")
-    await world.app.recovery.replay(invoice_id, apply=True)
+    await repair.replay(world.app, invoice_id, apply=True)
     assert await complaints() == ""
 
 

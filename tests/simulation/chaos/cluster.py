@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from paidup.demo.processes import stop
-from paidup.demo.replica import HOST, Replica, environment_for
-from paidup.demo.servers import LocalServers
+from paidup.devtools.demo.replica import Replica, environment_for
+from paidup.devtools.sandbox import Sandbox, SandboxControl
+from paidup.devtools.servers.local import LocalServers
+from paidup.devtools.servers.processes import HOST, stop
 from paidup.infra.database import Database
 from paidup.infra.tasks import running
-from paidup.sandbox import Sandbox, SandboxControl
 from tests.support.client import TOKEN, Client
 from tests.support.relay import Relay
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import signal
 
 from redis.asyncio import Redis
 
-from paidup.demo.processes import stop
+from paidup.devtools.servers.processes import stop
 from tests.support.waiting import eventually
 
 OUTAGE_SECONDS = 5
@@ -100,7 +100,16 @@ async def hang_providers(cluster):
 DISTURBANCES = {
     disturb.__name__.replace("_", "-"): disturb
     for disturb in (
-        *(kill_leader, kill_all, freeze_leader, rolling_restart, restart_postgres, crash_postgres),
-        *(flush_redis, kill_redis, hang_postgres, hang_redis, hang_providers),
+        kill_leader,
+        kill_all,
+        freeze_leader,
+        rolling_restart,
+        restart_postgres,
+        crash_postgres,
+        flush_redis,
+        kill_redis,
+        hang_postgres,
+        hang_redis,
+        hang_providers,
     )
 }

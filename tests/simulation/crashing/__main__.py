@@ -6,7 +6,7 @@ from collections import Counter
 
 import uvloop
 
-from paidup.demo.servers import LocalServers
+from paidup.devtools.servers.local import LocalServers
 from tests.simulation.crashing.flows import FLOWS
 from tests.simulation.crashing.trial import points_of, stop_and_recover
 from tests.simulation.crashing.tripwire import AFTER, BEFORE, COMMIT, READ, WRITE

@@ -4,7 +4,7 @@ import asyncio
 from unittest.mock import patch
 
 from paidup.jobs import workers
-from paidup.jobs.store import Queue
+from paidup.jobs.kinds import Queue
 from tests.simulation.auditing import Journal
 
 

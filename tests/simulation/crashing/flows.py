@@ -1,5 +1,7 @@
 """The pieces of business that are stopped part-way."""
 
+from paidup.dunning import service as dunning
+from paidup.payments import sweep
 from tests.simulation.crashing.flow import Flow, work_in_order
 from tests.support.world import DAY
 
@@ -29,7 +31,7 @@ class SweptPurchase(Flow):
         await world.pay(await world.invoice(), webhook=False)
 
     async def act(self, world):
-        await world.app.sweep.run()
+        await sweep.sweep(world.app)
         await work_in_order(world)
 
 
@@ -172,7 +174,7 @@ class Renewal(Lagging):
         await world.control.plan_charges("user-1", self.outcomes)
 
     async def act(self, world):
-        await world.app.dunning.sweep()
+        await dunning.sweep_renewals(world.app)
         await work_in_order(world)
 
 

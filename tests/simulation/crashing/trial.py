@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import grpc
 from redis.asyncio import Redis
 
-from paidup.infra.errors import Later
-from paidup.sandbox import Sandbox, SandboxControl
+from paidup.devtools.sandbox import Sandbox, SandboxControl
+from paidup.infra.errors import RetryLater
 from tests.simulation.auditing import audit
 from tests.simulation.crashing.tripwire import Tripwire
 from tests.support.databases import scratch_database
@@ -53,7 +53,7 @@ async def stop_and_recover(flow_type, servers, side, point):
 async def _act(flow, world, tripwire):
     try:
         await flow.act(world)
-    except (Later, grpc.aio.AioRpcError):
+    except (RetryLater, grpc.aio.AioRpcError):
         if not tripwire.has_tripped:
             raise
 

@@ -29,14 +29,18 @@ GUARDS = {
     ],
     "posting-the-difference": [Edit(_SOURCE + "wallet/ledger.py", "row = held.get(source)", "row = None")],
     "read-before-repeat": [
-        Edit(_SOURCE + "payments/verifying.py", "or await self._find_on_invoice(payment, invoice)", ""),
-        Edit(_SOURCE + "payments/verifying.py", "ToRecord) and look_elsewhere:", "ToRecord) and False:"),
+        Edit(
+            _SOURCE + "payments/facts.py",
+            "if record := await _find_on_invoice(ctx, payment, invoice):",
+            "if False:",
+        ),
+        Edit(_SOURCE + "payments/facts.py", "if is_fresh or not", "if True or not"),
     ],
-    "intent-number": [Edit(_SOURCE + "payments/intents.py", 'if outcome != "INSERT 0 1":', "if False:")],
-    "cursor-fence": [Edit(_SOURCE + "billing/cursor.py", "WHERE term = $1", "WHERE term >= $1", times=3)],
+    "intent-number": [Edit(_SOURCE + "providers/writes.py", 'if outcome != "INSERT 0 1":', "if False:")],
+    "cursor-fence": [Edit(_SOURCE + "invoices/cursor.py", "WHERE term = $1", "WHERE term >= $1", times=3)],
     "trailing-pass": [
         Edit(
-            _SOURCE + "billing/poller.py",
+            _SOURCE + "invoices/poller.py",
             "if settled_until - position.trailing >= self._settle / TRAILING_PASSES_PER_SETTLE:",
             "if False:",
         )
@@ -52,8 +56,8 @@ GUARDS = {
         )
     ],
     "waiting-for-a-charge": [
-        Edit(_SOURCE + "renewals/outlook.py", "own_charge(case) or hindrance(case)", "hindrance(case)"),
-        Edit(_SOURCE + "renewals/outlook.py", "it.awaits_its_answer(case.now)", "False"),
+        Edit(_SOURCE + "dunning/policy.py", "own_charge(case) or block_reason(case)", "block_reason(case)"),
+        Edit(_SOURCE + "dunning/policy.py", "it.awaits_its_answer(case.now)", "False"),
     ],
 }
 

@@ -8,11 +8,12 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
-from paidup.billing import cursor
-from paidup.infra.errors import Later
-from paidup.jobs.store import Queue
-from paidup.renewals import charges
-from paidup.wallet import store as wallets
+from paidup.dunning import charges
+from paidup.dunning import service as dunning
+from paidup.infra.errors import RetryLater
+from paidup.invoices import cursor
+from paidup.jobs.kinds import Queue
+from paidup.wallet import repository as wallets
 from tests.simulation.auditing import audit
 from tests.support.renewing import Subscriber
 from tests.support.waiting import eventually
@@ -64,7 +65,7 @@ async def test_two_workers_that_both_read_before_either_writes(make_world, check
     await slow.app.redis.flushall()
     await quick.run_saga(second)
     await slow.control.release_holds()
-    with suppress(Later):
+    with suppress(RetryLater):
         await stale
     await slow.run_saga(first)
     await quick.settle()
@@ -141,7 +142,7 @@ async def test_a_charge_whose_answer_is_lost_and_that_no_search_shows_yet(make_w
     await world.control.configure(primer_list_lag_seconds=60)
     await world.control.add_fault("primer", "lost_reply", method="POST", path="/payments")
     await world.collect()
-    await world.app.dunning.renew((await charges.of_user(world.database, "user-1"))[0].invoice_id)
+    await dunning.renew_invoice(world.app, (await charges.of_user(world.database, "user-1"))[0].invoice_id)
     for _ in range(2):
         await world.advance(100)
         await world.settle()

@@ -17,7 +17,7 @@ import asyncpg
 import redis
 import uvloop
 
-from paidup.demo.servers import LocalServers
+from paidup.devtools.servers.local import LocalServers
 from paidup.infra import logs
 from tests.simulation.simulating import failures, mix
 from tests.simulation.simulating.site import Site

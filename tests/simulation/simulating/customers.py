@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import grpc
 
-from paidup.sandbox import SandboxError
+from paidup.devtools.sandbox import SandboxError
 from tests.simulation.auditing.journal import FAILED
 from tests.support.world import DAY
 

@@ -2,7 +2,9 @@
 
 import math
 
-from paidup.operations import accounts
+from paidup.admin import customers as customer_admin
+from paidup.invoices import backfill
+from paidup.reconciliation import repair
 from tests.simulation.simulating import (
     cards,
     customers,
@@ -59,15 +61,17 @@ async def _do_what_only_an_operator_can(site):
     """For what only a reconciliation would find. A wider repair would hide the service's own faults."""
     app = site.leader.app
     if site.met["drop_events"]:
-        await app.backfill.run()
+        await backfill.run(app)
         await site.rest(400)
     for customer in site.customers:
         for invoice_id in filter(None, [customer.merged_invoice_id, *customer.unannounced_invoice_ids]):
-            await app.recovery.replay(invoice_id, apply=True)
+            await repair.replay(app, invoice_id, apply=True)
     await site.rest(700)
     # The service asks where a merge looks just like a move. The operator knows which it was.
     asked = "SELECT subject FROM findings WHERE kind = 'customer_emptied' AND state = 'open'"
     gone = {customer.user_id for customer in site.customers if customer.is_gone}
     for [user_id] in await site.look_up(asked):
         if user_id in site.journal.merges and (into := site.journal.account_of(user_id)) not in gone:
-            await accounts.merge(app.database, app.chargebee, app.clock, user_id, into, ON_CALL, apply=True)
+            await customer_admin.merge(
+                app.database, app.chargebee, app.clock, user_id, into, ON_CALL, apply=True
+            )

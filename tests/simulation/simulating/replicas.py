@@ -4,10 +4,10 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
-from paidup.billing import cursor
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import PaidupError
-from paidup.jobs import store as jobs
+from paidup.invoices import cursor
+from paidup.jobs import repository as jobs
 from paidup.providers.circuit import Circuit
 from paidup.providers.errors import BudgetSpent
 

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import asyncpg
 from dateutil.relativedelta import relativedelta
 
-from paidup.jobs.store import Queue
-from paidup.sandbox import Sandbox, SandboxControl
+from paidup.devtools.sandbox import Sandbox, SandboxControl
+from paidup.jobs.kinds import Queue
 from tests.simulation.auditing import Journal, audit
 from tests.simulation.simulating import weather
 from tests.simulation.simulating.replicas import Replica

@@ -2,8 +2,8 @@
 
 import typing
 
+from paidup.devtools.sandbox.switches import Switches
 from paidup.providers.chargebee import forms
-from paidup.sandbox.switches import Switches
 from tests.simulation.simulating import failures, mix, weather
 from tests.simulation.simulating.site import Site
 

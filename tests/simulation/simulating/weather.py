@@ -3,8 +3,8 @@
 import typing
 from dataclasses import dataclass
 
-from paidup.sandbox.faults import FaultKind
-from paidup.sandbox.switches import Switches
+from paidup.devtools.sandbox.faults import FaultKind
+from paidup.devtools.sandbox.switches import Switches
 
 # Each lag stays within what the service allows for: five minutes, or three for Primer's search.
 PASSING = {

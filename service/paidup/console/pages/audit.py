@@ -1,10 +1,10 @@
 from aiohttp import web
 
-from paidup.console.visit import PAGE_SIZE, Visit
+from paidup.console.request import PAGE_SIZE, ConsoleRequest
 from paidup.infra import audit
 
 
-async def show(visit: Visit) -> web.Response:
+async def show(visit: ConsoleRequest) -> web.Response:
     found = await audit.latest(
         visit.database,
         PAGE_SIZE + 1,

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from paidup.console.visit import Visit
-from paidup.operations.monitoring import heartbeat
+from paidup.console.request import ConsoleRequest
+from paidup.monitoring import heartbeat
 
 STEPS, MINUTES_EACH = 36, 10
 # A chart's title, the counts that are good news, the name of the bad news, and its counts.
@@ -34,8 +34,8 @@ class Chart:
     bars: list[tuple[int, int]]
 
 
-async def show(visit: Visit) -> web.Response:
-    overview = await visit.operations.monitor.overview()
+async def show(visit: ConsoleRequest) -> web.Response:
+    overview = await visit.console.monitor.overview()
     history = await heartbeat.activity_over_time(visit.database, STEPS, MINUTES_EACH)
     charts = [
         Chart(

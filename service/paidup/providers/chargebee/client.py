@@ -10,13 +10,13 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from paidup.infra.clock import Clock
-from paidup.infra.codec import to_json
-from paidup.infra.errors import Later, ReadOnly
+from paidup.infra.database import to_json
+from paidup.infra.errors import ReadOnly, RetryLater
 from paidup.infra.settings import Settings
 from paidup.infra.telemetry import Telemetry
 from paidup.providers.budget import Gate, Priority, spending
-from paidup.providers.chargebee import forms, reading
-from paidup.providers.chargebee.paths import fits_a_path, path_of
+from paidup.providers.chargebee import forms, responses
+from paidup.providers.chargebee.forms import fits_a_path, path_of
 from paidup.providers.chargebee.records import (
     CatalogEntry,
     CreditNote,
@@ -25,9 +25,8 @@ from paidup.providers.chargebee.records import (
     Event,
     Invoice,
     R,
-    Snapshots,
 )
-from paidup.providers.errors import CallFailed, NotSent, ProviderError, Rejected, Unreadable
+from paidup.providers.errors import NotSent, ProviderError, Rejected, Unreadable
 from paidup.providers.transport import Parameters, Transport
 from paidup.providers.wire import Page, decode
 
@@ -69,12 +68,11 @@ class Chargebee:
         self, settings: Settings, budget: Gate, clock: Clock, telemetry: Telemetry | None = None
     ) -> None:
         credentials = base64.b64encode(f"{settings.chargebee_api_key.get_secret_value()}:".encode()).decode()
-        self._cancel_reason = settings.chargebee_cancel_reason
         self.transport = Transport(
             "Chargebee",
             settings.chargebee_base_url,
             {"Authorization": f"Basic {credentials}"},
-            reading.read_error,
+            responses.read_error,
             budget,
             clock,
             settings.provider_timeout_seconds,
@@ -93,11 +91,11 @@ class Chargebee:
         for _ in range(MAX_LINE_PAGES):
             if not isinstance(resource, Document) or not resource.line_items_next_offset:
                 return resource
-            more: Any = reading.read_wrapped(
+            more: Any = responses.read_wrapped(
                 await self._get(path, {"line_items_offset": resource.line_items_next_offset}), kind
             )
             if more.version != resource.version:
-                raise Later(f"{kind.NAME} {resource_id} changed while its lines were being read")
+                raise RetryLater(f"{kind.NAME} {resource_id} changed while its lines were being read")
             resource = replace(more, line_items=resource.line_items + more.line_items)
         raise Unreadable(f"Chargebee's {kind.NAME} {resource_id} has over {MAX_LINE_PAGES} pages of lines")
 
@@ -114,11 +112,11 @@ class Chargebee:
             raise
         if has_slash and kind.NAME not in decode(body, dict[str, Raw], "Chargebee's reply"):
             return None
-        resource = reading.read_wrapped(body, kind)
+        resource = responses.read_wrapped(body, kind)
         return None if has_slash and resource.id != resource_id else resource
 
     async def retrieve_event(self, event_id: str) -> Event:
-        return reading.read_event(await self._get(path_of("events", event_id)))
+        return responses.read_event(await self._get(path_of("events", event_id)))
 
     def events(self, after: int, before: int | None) -> AsyncIterator[Page[Raw]]:
         """Oldest first. The rows are left unread, so that a bad one spoils no other."""
@@ -160,7 +158,7 @@ class Chargebee:
             rows: list[R | Unreadable] = []
             for raw in page.rows:
                 try:
-                    row = reading.read_wrapped(raw, kind)
+                    row = responses.read_wrapped(raw, kind)
                 except Unreadable as error:
                     rows.append(error)
                     continue
@@ -227,13 +225,13 @@ class Chargebee:
     ) -> Estimate | None:
         path = path_of("customers", user_id, "create_subscription_for_items_estimate")
         form = forms.subscription_estimate(price_id, quantity, aligns_later=aligns_later)
-        return reading.read_estimate(await self.transport.post(path, form))
+        return responses.read_estimate(await self.transport.post(path, form))
 
     async def estimate_charge(
         self, user_id: str, price_id: str, quantity: int, currency: str
     ) -> Estimate | None:
         form = forms.charge_estimate(user_id, price_id, quantity, currency)
-        return reading.read_estimate(await self.transport.post("/estimates/create_invoice_for_items", form))
+        return responses.read_estimate(await self.transport.post("/estimates/create_invoice_for_items", form))
 
     async def create_subscription(self, user_id: str, parameters: Parameters, key: str) -> WriteResult:
         return await self._write(path_of("customers", user_id, "subscription_for_items"), parameters, key)
@@ -241,38 +239,18 @@ class Chargebee:
     async def create_invoice(self, parameters: Parameters, key: str) -> WriteResult:
         return await self._write("/invoices/create_for_charge_items_and_charges", parameters, key)
 
-    async def cancel_subscription(self, subscription_id: str, *, at_once: bool) -> Snapshots:
-        """Only a refusal shows that the site demands a reason, or that the subscription has a contract."""
-        path = path_of("subscriptions", subscription_id, "cancel_for_items")
-        form = dict(forms.CANCEL_AT_ONCE if at_once else forms.CANCEL_WITH_THE_TERM)
-        if self._cancel_reason:
-            form["cancel_reason_code"] = self._cancel_reason
-        # A contract is never broken off: that can raise a fee.
-        if_demanded = {"cancel_reason_code": forms.FALLBACK_REASON}
-        if not at_once:
-            if_demanded["contract_term_cancel_option"] = "end_of_contract_term"
-        while True:
-            try:
-                return await self._change(path, form)
-            except Rejected as rejection:
-                name = rejection.parameter
-                if name in form or name not in if_demanded:
-                    raise
-                form[name] = if_demanded[name]
-                if name == "contract_term_cancel_option":
-                    del form["cancel_option"]
+    async def cancel_subscription(
+        self, subscription_id: str, parameters: Parameters, key: str
+    ) -> WriteResult:
+        return await self._write(
+            path_of("subscriptions", subscription_id, "cancel_for_items"), parameters, key
+        )
 
-    async def remove_scheduled_cancellation(self, subscription_id: str, cycles: int | None) -> Snapshots:
-        """`cycles` follow the present term. Without it, the plan's own count applies."""
+    async def remove_scheduled_cancellation(
+        self, subscription_id: str, parameters: Parameters, key: str
+    ) -> WriteResult:
         path = path_of("subscriptions", subscription_id, "remove_scheduled_cancellation")
-        return await self._change(path, {} if cycles is None else {"billing_cycles": cycles})
-
-    async def _change(self, path: str, form: Parameters) -> Snapshots:
-        """An answer that cannot be read leaves the outcome unknown, as a lost one does."""
-        try:
-            return reading.read_snapshots(await self.transport.post(path, form))
-        except Unreadable as error:
-            raise CallFailed(str(error)) from error
+        return await self._write(path, parameters, key)
 
     async def _get(self, path: str, query: Parameters | None = None) -> bytes:
         return (await self.transport.get(path, query)).body
@@ -281,7 +259,7 @@ class Chargebee:
         position: dict[str, str] = {}
         while True:
             reply = await self.transport.get(path_of(collection), {**query, "limit": PAGE_SIZE, **position})
-            listing = decode(reply.body, reading.Listing, f"Chargebee's list of {collection}")
+            listing = decode(reply.body, responses.Listing, f"Chargebee's list of {collection}")
             yield Page(listing.list, not listing.next_offset, reply.served_at)
             if not listing.next_offset:
                 return
@@ -298,13 +276,13 @@ class Chargebee:
                 )
         except (NotSent, ReadOnly) as error:
             return WriteResult(Outcome.NOT_SENT, error=error)
-        except (ProviderError, Later) as error:
+        except (ProviderError, RetryLater) as error:
             return WriteResult(Outcome.UNKNOWN, error=error)
         failure = self.transport.failure_of(reply)
         if failure is None:
             return WriteResult(Outcome.DONE, reply.body)
         # A 5xx without Chargebee's own body comes from a proxy, which may only have given up waiting.
-        code, _ = reading.read_error(reply.body)
+        code, _ = responses.read_error(reply.body)
         ended = reply.status in (401, 403, 429) or bool(code)
         replayed = reply.headers.get("chargebee-idempotency-replayed") == "true"
         return WriteResult(

@@ -1,6 +1,11 @@
-"""What paidup's requests to Chargebee say."""
+"""What paidup's requests to Chargebee say.
 
+Puts ids into Chargebee's paths. It finds an id with a slash only if that slash is left unescaped.
+"""
+
+from collections.abc import Collection
 from datetime import datetime
+from urllib.parse import quote
 
 from paidup.infra.clock import to_unix
 from paidup.providers import currencies
@@ -14,8 +19,6 @@ CANCEL_AT_ONCE = {
     "credit_option_for_current_term_charges": "none",
     "account_receivables_handling": "no_action",
 }
-
-
 # For a site that demands a reason code, where none is set. Chargebee's own lists have it.
 FALLBACK_REASON = "Other"
 # Under calendar billing the first term is then whole, and costs what was quoted.
@@ -97,3 +100,24 @@ def refund(
     elif isinstance(on, Invoice) and is_chargeback:  # Deprecated, and perhaps refused beside the other.
         parameters["credit_note[reason_code]"] = "chargeback"
     return parameters
+
+
+def fits_a_path(resource_id: str) -> bool:
+    """False if a server could tidy it into another id, as `a/../b` and `b/` both become `b`."""
+    return not {"", ".", ".."}.intersection(resource_id.split("/"))
+
+
+def path_of(*segments: str) -> str:
+    return "".join(f"/{quote(segment, safe='/' if fits_a_path(segment) else '')}" for segment in segments)
+
+
+def cancellation(*, at_once: bool, reason: str | None, demanded: Collection[str]) -> Parameters:
+    """`demanded` are parameters that Chargebee has refused: only that shows a required reason, or a contract."""
+    form = dict(CANCEL_AT_ONCE if at_once else CANCEL_WITH_THE_TERM)
+    if reason or "cancel_reason_code" in demanded:
+        form["cancel_reason_code"] = reason or FALLBACK_REASON
+    # A contract is never broken off: that can raise a fee.
+    if "contract_term_cancel_option" in demanded and not at_once:
+        del form["cancel_option"]
+        form["contract_term_cancel_option"] = "end_of_contract_term"
+    return form

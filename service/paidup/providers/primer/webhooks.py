@@ -24,8 +24,17 @@ _SCALARS = (str, int, float)
 _PAYMENT_FIELDS = ("status", "orderId", "customerId", "amount", "currencyCode", "dateUpdated")
 # Primer has no API for disputes, so these are all that will ever be known of one.
 _DISPUTE_FIELDS = (
-    *("type", "status", "processorDisputeId", "paymentId", "orderId", "transactionId"),
-    *("amount", "currency", "receivedAt", "challengeRequiredBy", "reasonCode"),
+    "type",
+    "status",
+    "processorDisputeId",
+    "paymentId",
+    "orderId",
+    "transactionId",
+    "amount",
+    "currency",
+    "receivedAt",
+    "challengeRequiredBy",
+    "reasonCode",
 )
 
 

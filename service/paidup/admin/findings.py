@@ -1,0 +1,78 @@
+"""An operator's word on findings. It moves no money and changes no balance."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from paidup.findings import repository as findings
+from paidup.findings.repository import FindingState, StoredFinding
+from paidup.infra import audit
+from paidup.infra.audit import AuditEntry, Operator
+from paidup.infra.database import Database, Sql
+from paidup.infra.errors import PaidupError
+
+Closing = Literal[FindingState.RESOLVED, FindingState.DISMISSED]
+
+
+class NoSuchFinding(PaidupError):
+    def __init__(self, numbers: Collection[int]) -> None:
+        super().__init__(f"There is no finding {', '.join(map(str, sorted(numbers)))}. Nothing was changed.")
+        self.numbers = numbers
+
+
+@dataclass(frozen=True)
+class Change:
+    number: int
+    kind: str
+    before: FindingState
+    after: FindingState
+
+
+async def close(
+    database: Database, numbers: Collection[int], state: Closing, by: Operator, now: datetime
+) -> list[Change]:
+    """All or none. One that has closed itself is left so: dismissing it would hide the gap's return."""
+    async with database.transaction() as transaction:
+        found = await findings.lock(transaction, numbers)
+        if missing := set(numbers) - {finding.number for finding in found}:
+            raise NoSuchFinding(missing)
+        changes = []
+        for finding in found:
+            after = finding.state if finding.state is FindingState.GONE else state
+            changes.append(Change(finding.number, finding.kind, finding.state, after))
+            if after is not finding.state:
+                await findings.close(transaction, finding.number, after, now)
+                await audit.record(
+                    transaction,
+                    by,
+                    findings.AUDIT_ACTIONS[after],
+                    str(finding.number),
+                    finding.user_id,
+                    _as_it_stands(finding, finding.state),
+                    _as_it_stands(finding, after),
+                    now,
+                )
+        return changes
+
+
+def _as_it_stands(finding: StoredFinding, state: FindingState) -> dict[str, object]:
+    """With the amount, because the finding's own changes whenever the gap is seen again."""
+    return {
+        "state": state,
+        "kind": finding.kind,
+        "subject": finding.subject,
+        "amount": finding.amount,
+        "currency": finding.currency,
+    }
+
+
+async def with_history(sql: Sql, number: int) -> tuple[StoredFinding, list[AuditEntry]]:
+    """The finding, and what operators have done to it or to its payment, oldest first."""
+    finding = await findings.get(sql, number)
+    if finding is None:
+        raise PaidupError(f"There is no finding {number}.")
+    entries = await audit.history(sql, str(number), findings.AUDIT_ACTIONS.values())
+    if finding.payment_id:
+        entries += await audit.history(sql, finding.payment_id)
+    return finding, sorted(entries, key=lambda entry: entry.id)

@@ -1,0 +1,206 @@
+"""The RPCs, as functions from request to response, whatever carries them."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+from opentelemetry.trace import SpanKind
+
+from paidup.api import fields, messages
+from paidup.api.auth import Caller
+from paidup.api.errors import InvalidArgument
+from paidup.checkout import catalog
+from paidup.checkout import service as checkout_service
+from paidup.checkout.estimates import Estimates
+from paidup.checkout.service import Order
+from paidup.context import Context
+from paidup.infra.batcher import Batcher
+from paidup.infra.call_limit import HOUR_MS, CallLimit
+from paidup.infra.settings import ServeSettings
+from paidup.payments.submissions import Submissions
+from paidup.reports.usage import UnknownPosition, Usage, read_entries, read_usages
+from paidup.subscriptions import service as subscriptions
+from paidup.v1 import billing_pb2 as api
+from paidup.wallet import errors
+from paidup.wallet import service as wallet
+from paidup.wallet.service import GroupedSpends, Spend
+
+MAX_SUBMIT_SECONDS = 10
+
+
+@dataclass(slots=True)
+class Call:
+    caller: Caller
+    seconds_left: float | None
+
+
+class Calls:
+    def __init__(self, ctx: Context, settings: ServeSettings, submissions: Submissions) -> None:
+        self._ctx = ctx
+        self.read_only = settings.read_only
+        self._submissions = submissions
+        self._estimates = Estimates(ctx)
+        redis, clock = ctx.redis, ctx.clock
+        # Counted apart, so that a user's browser cannot use up the turns of the backend.
+        self._user_limit = CallLimit(redis, "user", settings.user_calls_per_minute, clock)
+        self._service_limit = CallLimit(redis, "service", settings.service_calls_per_user_per_minute, clock)
+        # Refused calls count here too: at the rate above, two users could keep all others from buying.
+        self._shop_limit = CallLimit(redis, "shop", 3 * settings.checkouts_per_hour, clock, HOUR_MS)
+        self._usages: Batcher[str, Usage] = Batcher(
+            lambda users: read_usages(ctx.database, users, clock.now())
+        )
+        self._spends = GroupedSpends(ctx.database, clock)
+
+    async def get_current_usage(
+        self, request: api.GetCurrentUsageRequest, _: Call
+    ) -> api.GetCurrentUsageResponse:
+        return api.GetCurrentUsageResponse(usage=await self._usage(fields.id_of("user_id", request.user_id)))
+
+    async def spend_credits(self, request: api.SpendCreditsRequest, _: Call) -> api.SpendCreditsResponse:
+        wanted = Spend(
+            fields.id_of("user_id", request.user_id),
+            fields.credits(request.credits),
+            fields.id_of("idempotency_key", request.idempotency_key),
+            fields.text("description", request.description),
+            request.allow_debt,
+        )
+        receipt = await self._spends.spend(wanted)
+        return api.SpendCreditsResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
+
+    async def reverse_spend(self, request: api.ReverseSpendRequest, _: Call) -> api.ReverseSpendResponse:
+        user_id = fields.id_of("user_id", request.user_id)
+        entry = fields.optional_id("entry_id", request.entry_id)
+        key = fields.optional_id("idempotency_key", request.idempotency_key)
+        reason = fields.text("reason", request.reason)
+        if not entry and not key:
+            raise InvalidArgument("entry_id and idempotency_key are both empty; one is needed")
+        entry_id = fields.entry_number(entry, errors.NoSuchSpend) if entry else None
+        receipt = await wallet.reverse_spend(
+            self._ctx.database, user_id, entry_id, key, reason, self._ctx.clock.now()
+        )
+        return api.ReverseSpendResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
+
+    async def grant_credits(self, request: api.GrantCreditsRequest, _: Call) -> api.GrantCreditsResponse:
+        receipt = await wallet.grant(
+            self._ctx.database,
+            fields.id_of("user_id", request.user_id),
+            fields.credits(request.credits),
+            fields.id_of("idempotency_key", request.idempotency_key),
+            fields.required_text("reason", request.reason),
+            fields.moment("expires_at", request.expires_at) if request.HasField("expires_at") else None,
+            self._ctx.clock.now(),
+            operator=fields.optional_id("operator", request.operator) or wallet.UNNAMED_OPERATOR,
+            user_description=fields.text("description", request.description) or None,
+        )
+        return api.GrantCreditsResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
+
+    async def list_ledger_entries(
+        self, request: api.ListLedgerEntriesRequest, call: Call
+    ) -> api.ListLedgerEntriesResponse:
+        user_id = fields.id_of("user_id", request.user_id)
+        if request.page_size < 0:
+            raise InvalidArgument("page_size is negative")
+        before_id = fields.entry_number(request.page_token, UnknownPosition) if request.page_token else None
+        entries, has_more = await read_entries(self._ctx.database, user_id, request.page_size, before_id)
+        if call.caller.user_id is not None:
+            entries = [entry.for_its_user() for entry in entries]
+        return api.ListLedgerEntriesResponse(
+            entries=[messages.of_entry(entry) for entry in entries],
+            next_page_token=str(entries[-1].id) if has_more else "",
+        )
+
+    async def submit_paid_invoice(
+        self, request: api.SubmitPaidInvoiceRequest, call: Call
+    ) -> api.SubmitPaidInvoiceResponse:
+        user_id = fields.id_of("user_id", request.user_id)
+        payment_id = fields.optional_id("payment_id", request.payment_id)
+        invoice_id = fields.optional_id("invoice_id", request.invoice_id)
+        limit = self._limit_of(call)
+        seconds: float = MAX_SUBMIT_SECONDS
+        if call.seconds_left is not None:  # Leave time to read the answer and send it.
+            seconds = min(seconds, call.seconds_left * 0.8 - 0.1)
+        with (
+            structlog.contextvars.bound_contextvars(
+                user_id=user_id, payment_id=payment_id, invoice_id=invoice_id
+            ),
+            self._ctx.telemetry.span("SubmitPaidInvoice", SpanKind.SERVER) as span,
+        ):
+            span.set_attributes(
+                {"paidup.payment_id": payment_id or "", "paidup.invoice_id": invoice_id or ""}
+            )
+            if payment_id:
+                answer = await self._submissions.submit_payment(
+                    user_id, payment_id, invoice_id, seconds, limit
+                )
+            elif invoice_id:
+                answer = await self._submissions.submit_invoice(user_id, invoice_id, seconds, limit)
+            else:
+                raise InvalidArgument("payment_id and invoice_id are both empty; one is needed")
+        return api.SubmitPaidInvoiceResponse(
+            status=api.PaymentStatus.Value(f"PAYMENT_STATUS_{answer.status}"),
+            already_processed=answer.already_processed,
+            reason=answer.reason,
+            usage=await self._usage(user_id),
+        )
+
+    async def list_products(self, request: api.ListProductsRequest, _: Call) -> api.ListProductsResponse:
+        products = await catalog.products(self._ctx, fields.optional_currency(request.currency_code))
+        return api.ListProductsResponse(products=map(messages.of_product, products))
+
+    async def create_checkout(
+        self, request: api.CreateCheckoutRequest, call: Call
+    ) -> api.CreateCheckoutResponse:
+        user_id = fields.id_of("user_id", request.user_id)
+        key = fields.id_of("idempotency_key", request.idempotency_key)
+        order = Order.checked(
+            fields.optional_id("item_price_id", request.item_price_id),
+            request.quantity,
+            fields.optional_id("invoice_id", request.invoice_id),
+        )
+        with structlog.contextvars.bound_contextvars(user_id=user_id):
+            checkout = await checkout_service.create_checkout(
+                self._ctx, user_id, key, order, self._estimates, [self._limit_of(call), self._shop_limit]
+            )
+        response = api.CreateCheckoutResponse(
+            checkout_id=checkout.id,
+            client_token=checkout.client_token,
+            amount=checkout.amount,
+            currency_code=checkout.currency,
+        )
+        response.expires_at.FromDatetime(checkout.expires_at)
+        return response
+
+    async def cancel_subscription(
+        self, request: api.CancelSubscriptionRequest, call: Call
+    ) -> api.CancelSubscriptionResponse:
+        return api.CancelSubscriptionResponse(
+            usage=await self._change(partial(subscriptions.cancel, self._ctx), request, call)
+        )
+
+    async def resume_subscription(
+        self, request: api.ResumeSubscriptionRequest, call: Call
+    ) -> api.ResumeSubscriptionResponse:
+        return api.ResumeSubscriptionResponse(
+            usage=await self._change(partial(subscriptions.resume, self._ctx), request, call)
+        )
+
+    async def _change(
+        self,
+        change: Callable[[str, str], Awaitable[None]],
+        request: api.CancelSubscriptionRequest | api.ResumeSubscriptionRequest,
+        call: Call,
+    ) -> api.Usage:
+        user_id = fields.id_of("user_id", request.user_id)
+        subscription_id = fields.id_of("subscription_id", request.subscription_id)
+        await self._limit_of(call).admit(user_id)
+        await self._shop_limit.admit(user_id)
+        with structlog.contextvars.bound_contextvars(user_id=user_id, subscription_id=subscription_id):
+            await change(user_id, subscription_id)
+        return await self._usage(user_id)
+
+    def _limit_of(self, call: Call) -> CallLimit:
+        return self._service_limit if call.caller.user_id is None else self._user_limit
+
+    async def _usage(self, user_id: str) -> api.Usage:
+        return messages.of_usage(await self._usages.submit(user_id))

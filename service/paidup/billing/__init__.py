@@ -1,1 +1,0 @@
-"""The Chargebee poller and mirror, and what an invoice earns."""

@@ -1,0 +1,125 @@
+"""Whole numbers and dates as people and spreadsheets spell them. What could mean two things is refused."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import lru_cache
+
+from dateutil import parser
+
+from paidup.cli.files.tables import BadCell, quoted
+from paidup.infra.clock import as_utc, from_unix
+
+
+class DateOrder(StrEnum):
+    DAY_FIRST = "day-first"
+    MONTH_FIRST = "month-first"
+
+
+class DecimalMark(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+_PLAIN = re.compile(r"[-+]?\d{1,30}")
+_EXPONENT = re.compile(r"[-+]?\d([.,]\d+)?[eE][-+]?\d+")
+_SIGNED = re.compile(r"[-\u2212\u2013]\s?(.+)|\((.+)\)|(.+)-")
+_NUMBERS = {
+    mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})(?:{point}(\d+))?")
+    for mark, point, group in (
+        (DecimalMark.POINT, r"\.", r"[,\s'\u2019]"),
+        (DecimalMark.COMMA, ",", r"[.\s'\u2019]"),
+    )
+}
+_NEVER = {"", "never", "none", "null", "n/a", "-", "\\n"}
+_EARLIEST_YEAR = 2000
+_LONGEST_CELL = 60
+
+
+def whole_number(cell: str, mark: DecimalMark | None) -> int:
+    if _PLAIN.fullmatch(cell):
+        return int(cell)
+    if _EXPONENT.fullmatch(cell):
+        raise BadCell(f"{quoted(cell)} may have been rounded; format the column as whole numbers")
+    text = cell.removeprefix("'")
+    negative = _SIGNED.fullmatch(text)
+    digits = "".join(negative.groups("")) if negative else text.removeprefix("+")
+    readings = [
+        found
+        for each, pattern in _NUMBERS.items()
+        if mark in (None, each) and len(cell) <= _LONGEST_CELL and (found := pattern.fullmatch(digits))
+    ]
+    # None stands for a fraction.
+    values = {None if int(found[2] or 0) else int(re.sub(r"\D", "", found[1])) for found in readings}
+    if len(values) > 1:
+        raise BadCell(f"{quoted(cell)} may hold thousands or decimals; give --decimal-mark point or comma")
+    value = values.pop() if values else None
+    if value is None:
+        raise BadCell(f"{quoted(cell)} is not a whole number of credits" if cell else "the credits are empty")
+    return -value if negative else value
+
+
+@lru_cache(maxsize=4096)
+def expiry(cell: str, order: DateOrder | None) -> datetime | None:
+    """A date alone is its first moment, and a time without a zone is in UTC."""
+    text = cell.removeprefix("'")
+    if text.lower() in _NEVER:
+        return None
+    try:
+        moment = as_utc(_moment(text, order))
+    except BadCell:
+        raise
+    except (ValueError, ArithmeticError):  # dateutil lets the errors of `decimal` through.
+        raise BadCell(f"{quoted(cell)} is not a date; write it as 2027-01-31 or 2027-01-31T12:00Z") from None
+    # Some systems write 1970-01-01 or 0001-01-01 for "never". Read as given, the credits would be lost.
+    if moment.year < _EARLIEST_YEAR:
+        raise BadCell(f"{quoted(cell)} is too long ago for an expiry; leave the cell empty for never")
+    return moment
+
+
+def _moment(text: str, order: DateOrder | None) -> datetime:
+    if re.fullmatch(r"\d{10}(\d{3})?", text):
+        return from_unix(int(text) / (1000 if len(text) == 13 else 1))
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    if len(text) > _LONGEST_CELL or re.fullmatch(r"\d+([.,]\d+)?", text):
+        raise ValueError(text)  # Such as a spreadsheet's day number, whose epoch we cannot know.
+    if re.match(r"\d{4}\D", text):
+        return _parse(text, day_first=False)
+    if re.match(r"\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?!\d)", text):  # As spreadsheets write it: 31-Jan-27.
+        return _parse(text, day_first=True)
+    if order is not None:
+        return _in_order(text, order)
+    moment = _parse(text, day_first=True)
+    if moment != _parse(text, day_first=False) or str(moment.year) not in text:
+        raise BadCell(f"{quoted(text)} can be read as two dates; give --date-order day-first or month-first")
+    return moment
+
+
+def _in_order(text: str, order: DateOrder) -> datetime:
+    moment = _parse(text, day_first=order is DateOrder.DAY_FIRST)
+    # dateutil swaps day and month when it must. That is a sign that the file's other dates are misread.
+    first = re.match(r"(\d\d?)[-/.]\d", text)
+    if first and int(first[1]) != (moment.day if order is DateOrder.DAY_FIRST else moment.month):
+        raise BadCell(f"{quoted(text)} is not a {order} date")
+    return moment
+
+
+def _parse(text: str, *, day_first: bool) -> datetime:
+    # dateutil reads GMT+2 as POSIX does, two hours behind.
+    text = re.sub(r"(?:UTC|GMT)\s?(?=[-+]\d)", "", text)
+    # It also fills in what is missing, so a date is whole only if the filling makes no difference.
+    first, second = (
+        parser.parse(text, default=datetime(*filling, tzinfo=UTC), dayfirst=day_first, tzinfos=_offset)
+        for filling in ((2000, 1, 1), (2004, 3, 2))
+    )
+    if first != second:
+        raise ValueError(text)
+    return first
+
+
+def _offset(zone: str | None, seconds: int | None) -> int:
+    if zone and seconds is None:
+        raise BadCell(f"the time zone {quoted(zone)} is ambiguous; write an offset, such as +01:00")
+    return seconds or 0

@@ -1,0 +1,126 @@
+"""How every command runs and ends."""
+
+import asyncio
+import io
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO, TypeVar
+
+import msgspec
+import typer
+import uvloop
+
+from paidup.app import App
+from paidup.infra import logs, migrations
+from paidup.infra.database import Database
+from paidup.infra.errors import PaidupError, ReadOnly
+from paidup.infra.locks import redis_errors_wait
+from paidup.infra.settings import DatabaseSettings, Settings, load
+from paidup.invoices import cutover
+
+ALL_WELL, LEFT_TO_LOOK_AT, COULD_NOT_RUN = 0, 1, 2
+T = TypeVar("T")
+S = TypeVar("S", bound=DatabaseSettings)
+
+
+@contextmanager
+def plain_errors(*also: type[Exception]) -> Iterator[None]:
+    """An expected failure is a message and an exit status, not a traceback."""
+    expected: tuple[type[Exception], ...] = (PaidupError, *also)
+    try:
+        yield
+    except expected as error:
+        print(f"paidup: {error}", file=sys.stderr)
+        raise typer.Exit(COULD_NOT_RUN) from None
+
+
+def writing_whole(stream: TextIO) -> TextIO:
+    """The same stream, made to finish a write that the kernel has cut short.
+
+    Unbuffered, Python drops the rest of such a write. Closing uvloop's io_uring interrupts one a moment
+    later if it is waiting on a full pipe, as any signal does.
+    """
+    raw = getattr(stream, "buffer", None)
+    if not isinstance(raw, io.FileIO):
+        return stream
+    return open(raw.fileno(), "w", buffering=1, encoding=stream.encoding, errors=stream.errors, closefd=False)
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    return uvloop.run(work)
+
+
+def with_app(work: Callable[[App], Awaitable[T]], *, writes: bool, only_mirrors: bool = False) -> T:
+    """For a command that reaches the providers. One that `writes` may fix the cut-over, as a start does.
+
+    That cannot be undone, so check the command's arguments first. One that `only_mirrors` never fixes it.
+    """
+
+    async def session(settings: Settings) -> T:
+        if writes and only_mirrors and not await _is_cut_over(settings):
+            settings = settings.model_copy(update={"read_only": True})
+        async with App(settings) as app:
+            # The locks and the request budget are the service's own, so Redis is needed even for a preview.
+            with redis_errors_wait():
+                await app.redis.ping()
+            if writes:
+                await app.start()
+            else:
+                await check_schema(app.database)
+            return await work(app)
+
+    with plain_errors():
+        settings = quietly(load(Settings))
+        if writes and settings.read_only and not only_mirrors:
+            raise ReadOnly
+        return run(session(settings))
+
+
+def with_database(work: Callable[[Database, DatabaseSettings], Awaitable[T]]) -> T:
+    """For a command that needs only Postgres."""
+
+    async def session(settings: DatabaseSettings) -> T:
+        async with Database(settings) as database:
+            await check_schema(database)
+            return await work(database, settings)
+
+    with plain_errors():
+        return run(session(quietly(load(DatabaseSettings))))
+
+
+def quietly(settings: S) -> S:
+    logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "error", sys.stderr)
+    return settings
+
+
+async def _is_cut_over(settings: Settings) -> bool:
+    await migrations.migrate(settings)
+    async with Database(settings) as database:
+        return await cutover.start_from(database) is not None
+
+
+async def check_schema(database: Database) -> None:
+    if await migrations.pending(database, migrations.shipped()):
+        raise PaidupError("The database's schema is behind. Run `paidup migrate` first.")
+
+
+def nothing_changed(advice: str = "add --apply to act") -> str:
+    """The last words of a preview whose --apply would be refused while paidup is read-only."""
+    if load(DatabaseSettings).read_only:
+        advice = "paidup is read-only, so this waits until it may write"
+    return f"Nothing was changed; {advice}."
+
+
+def print_json(document: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(document)).decode())
+
+
+async def until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
+    """Cancel the work on SIGINT or SIGTERM, once, so that it can clean up undisturbed."""
+    task = asyncio.create_task(work)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    await asyncio.wait([task])
+    return None if task.cancelled() else task.result()

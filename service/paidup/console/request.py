@@ -1,0 +1,144 @@
+"""One request to the console: who makes it, what it asks, and the ways to answer."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, time
+from enum import StrEnum
+from typing import Protocol, TypeVar
+from urllib.parse import quote, unquote
+
+from aiohttp import web
+
+from paidup.console.render import ROOT, templates, url
+from paidup.context import Context
+from paidup.infra.audit import Operator
+from paidup.infra.clock import read_moment
+from paidup.infra.errors import PaidupError, ReadOnly, printable
+from paidup.infra.limits import MAX_DESCRIPTION_LENGTH, MAX_NUMBER, id_problem
+from paidup.infra.setting_values import Account
+from paidup.infra.settings import ServeSettings
+from paidup.monitoring.monitor import Monitor
+from paidup.reconciliation.repair import SERVICE
+
+PAGE_SIZE = 50
+_NOTICE = "paidup_notice"
+E = TypeVar("E", bound=StrEnum)
+T = TypeVar("T")
+
+
+class _HasId(Protocol):
+    @property
+    def id(self) -> object: ...
+
+
+Row = TypeVar("Row", bound=_HasId)
+
+
+@dataclass(frozen=True)
+class Console:
+    ctx: Context
+    settings: ServeSettings
+    monitor: Monitor
+
+
+def needed(value: T | None, what: str) -> T:
+    if value is None:
+        raise PaidupError(f"Give {what}.")
+    return value
+
+
+class ConsoleRequest:
+    def __init__(self, request: web.Request, console: Console) -> None:
+        self.request = request
+        self.console = console
+        self.ctx = console.ctx
+        self.database = console.ctx.database
+        self.now = console.ctx.clock.now()
+        # The query's of a GET, and the form's of a POST.
+        self.fields: Mapping[str, str] = request.query
+        self.account: Account | None = None
+        self.csrf = ""
+
+    def text(self, name: str) -> str:
+        return self.fields.get(name, "").strip()
+
+    def id(self, name: str) -> str | None:
+        value = self.text(name)
+        if value and (problem := id_problem(value)):
+            raise PaidupError(f"The {name} {problem}.")
+        return value or None
+
+    def number(self, name: str) -> int | None:
+        value = self.text(name)
+        if value and not (value.isascii() and value.isdecimal() and len(value) < len(str(MAX_NUMBER))):
+            raise PaidupError(f"The {name.replace('_', ' ')} must be a whole number.")
+        return int(value) if value else None
+
+    def choice(self, name: str, choices: type[E]) -> E | None:
+        value = self.text(name)
+        if value and value not in list(choices):
+            raise PaidupError(f"The {name.replace('_', ' ')} must be one of {', '.join(choices)}.")
+        return choices(value) if value else None
+
+    def moment(self, name: str, time_of_day: time) -> datetime | None:
+        return read_moment(self.text(name), time_of_day, self.now) if self.text(name) else None
+
+    def operator(self) -> Operator:
+        reason = self.text("reason")
+        if not 0 < len(reason) <= MAX_DESCRIPTION_LENGTH:
+            raise PaidupError(
+                f"Give a reason of 1 to {MAX_DESCRIPTION_LENGTH:,} characters. Nothing was changed."
+            )
+        return Operator(f"{needed(self.account, 'your name').name} (console)", printable(reason))
+
+    def applies(self) -> bool:
+        """Whether a repair is to act, and not only to be shown."""
+        if self.text("apply") and self.console.settings.read_only:
+            raise ReadOnly
+        return bool(self.text("apply"))
+
+    def repairer(self) -> Operator:
+        """A preview changes nothing, so it needs no reason."""
+        return self.operator() if self.applies() else SERVICE
+
+    def page(self, template: str, status: int = 200, **values: object) -> web.Response:
+        notice = unquote(self.request.cookies.get(_NOTICE, ""))
+        text = templates.get_template(f"{template}.html").render(
+            account=self.account,
+            may_act=self.account is not None and self.account.role == "operator",
+            is_read_only=self.console.settings.read_only,
+            csrf=self.csrf,
+            fields=self.fields,
+            notice=notice,
+            now=self.now,
+            **values,
+        )
+        response = web.Response(text=text, status=status, content_type="text/html")
+        if notice:
+            response.del_cookie(_NOTICE, path=ROOT)
+        return response
+
+    def older(self, before: object) -> str | None:
+        """This list's next page."""
+        return str(self.request.rel_url.update_query(before=str(before))) if before else None
+
+    def first_page(self, found: Sequence[Row], size: int) -> tuple[Sequence[Row], str | None]:
+        """The rows to show and the next page, from a read of one row more than `size`."""
+        return found[:size], self.older(len(found) > size and found[size - 1].id)
+
+    def go_to(self, location: str = url(), notice: str = "") -> web.Response:
+        response = web.Response(status=303, headers={"Location": location})
+        if notice:
+            self.set_cookie(response, _NOTICE, quote(notice), max_age=60)
+        return response
+
+    def set_cookie(self, response: web.Response, name: str, value: str, max_age: int | None = None) -> None:
+        # The port is plain HTTP behind a proxy, so only these headers tell how the browser reached us.
+        headers = self.request.headers
+        is_https = any(headers.get(it, "").startswith("https") for it in ("Origin", "X-Forwarded-Proto"))
+        response.set_cookie(
+            name, value, path=ROOT, max_age=max_age, httponly=True, samesite="Lax", secure=is_https
+        )
+
+
+Page = Callable[[ConsoleRequest], Awaitable[web.Response]]

@@ -1,1 +1,0 @@
-"""Local servers and the narrated demo."""

@@ -1,0 +1,1 @@
+"""The sandbox, the demo and local servers. The production image leaves this package out."""

@@ -1,0 +1,1 @@
+"""`paidup demo`: a real service and the sandbox, telling a short story."""

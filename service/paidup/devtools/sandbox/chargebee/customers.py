@@ -1,0 +1,93 @@
+"""Customers, and the credits and excess payments that they hold."""
+
+from paidup.devtools.sandbox.chargebee.params import MAX_NET_TERM_DAYS, Params
+from paidup.devtools.sandbox.chargebee.site import Site
+from paidup.devtools.sandbox.wire import Json, without_none
+
+
+def create_customer(site: Site, params: Params) -> Json:
+    customer_id = params.text("id", 50) or site.random_id("cus")
+    site.require_unused("customer", customer_id)
+    fields = (
+        {
+            "id": customer_id,
+            "auto_collection": "on",
+            "net_term_days": 0,
+            "allow_direct_debit": False,
+            "taxability": "taxable",
+            "card_status": "no_card",
+            "created_at": site.now,
+            "promotional_credits": 0,
+            "refundable_credits": 0,
+            "excess_payments": 0,
+            "unbilled_charges": 0,
+        }
+        | _editable_fields(params)
+        | without_none({"billing_address": _address(params)})
+    )
+    site.announce("customer_created", customer=customer_id)
+    return {"customer": site.create("customer", fields)}
+
+
+def update_customer(site: Site, params: Params, customer_id: str) -> Json:
+    customer = site.update("customer", customer_id, **_editable_fields(params))
+    site.announce("customer_changed", customer=customer_id)
+    return {"customer": customer}
+
+
+def update_billing_info(site: Site, params: Params, customer_id: str) -> Json:
+    """What is left out is erased."""
+    customer = site.update("customer", customer_id, billing_address=_address(params))
+    site.announce("customer_changed", customer=customer_id)
+    return {"customer": customer}
+
+
+def _address(params: Params) -> Json | None:
+    names = ("line1", "city", "zip", "state_code", "country")
+    given = without_none({name: params.text(f"billing_address[{name}]", 150) for name in names})
+    return given | {"object": "billing_address", "validation_status": "not_validated"} if given else None
+
+
+def delete_customer(site: Site, params: Params, customer_id: str) -> Json:
+    """Deletes the customer with everything that they own."""
+    customer = site.update("customer", customer_id, deleted=True)
+    subscription_ids = []
+    for resource in site.owned_by(customer_id):
+        kind, resource_id = resource["object"], resource["id"]
+        site.update(kind, resource_id, deleted=True)
+        if kind == "subscription":
+            subscription_ids.append(resource_id)
+        if site.switches.announce_customer_deletion_in_full:
+            owner = {"customer": customer_id} if kind == "subscription" else {}
+            site.announce(f"{kind}_deleted", **{kind: resource_id}, **owner)
+    del site.accounts[customer_id]
+    site.announce("customer_deleted", customer=customer_id, subscriptions=subscription_ids)
+    return {"customer": customer}
+
+
+def refresh_balances(site: Site, customer_id: str) -> None:
+    """Recounts what the customer holds. Call it after a note's or a payment's remainder changes."""
+    account = site.accounts[customer_id]
+    notes = _with_remainder(site, "credit_note", account.open_note_ids, "amount_available")
+    payments = _with_remainder(site, "transaction", account.excess_payment_ids, "amount_unused")
+    account.open_note_ids, account.excess_payment_ids = list(notes), list(payments)
+    balances = {"refundable_credits": sum(notes.values()), "excess_payments": sum(payments.values())}
+    if not balances.items() <= site.get("customer", customer_id).items():
+        site.update("customer", customer_id, **balances)
+
+
+def _with_remainder(site: Site, kind: str, ids: list[str], field: str) -> dict[str, int]:
+    return {each: row[field] for each in ids if (row := site.find(kind, each)) and row.get(field)}
+
+
+def _editable_fields(params: Params) -> Json:
+    return without_none(
+        {
+            "first_name": params.text("first_name", 150),
+            "last_name": params.text("last_name", 150),
+            "email": params.text("email", 70),
+            "auto_collection": params.choice("auto_collection", ("on", "off")),
+            "net_term_days": params.integer("net_term_days", 0, MAX_NET_TERM_DAYS),
+            "meta_data": params.json_object("meta_data"),
+        }
+    )

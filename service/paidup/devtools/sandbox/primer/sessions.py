@@ -1,0 +1,58 @@
+"""Client sessions: what a merchant hands to Primer's checkout."""
+
+import secrets
+
+import msgspec
+
+from paidup.devtools.sandbox.clock import DAY_SECONDS, Clock
+from paidup.devtools.sandbox.primer.errors import PrimerError, invalid_request
+from paidup.devtools.sandbox.primer.requests import ClientSession, SessionUpdate, read_body
+from paidup.devtools.sandbox.primer.times import timestamp
+from paidup.devtools.sandbox.switches import Switches
+from paidup.devtools.sandbox.wire import Json
+
+LIFETIME_MICROSECONDS = DAY_SECONDS * 1_000_000
+
+
+class Sessions:
+    def __init__(self, clock: Clock, switches: Switches) -> None:
+        self._switches = switches
+        self._clock = clock
+        self._sessions: dict[str, tuple[int, ClientSession]] = {}  # By token, with the time of expiry.
+
+    def create(self, session: ClientSession) -> Json:
+        if session.payment_method and session.payment_method.vault_on_success and not session.customer_id:
+            raise invalid_request("customerId", "is needed to vault a payment method")
+        token, expires_at = secrets.token_urlsafe(48), self._clock.microseconds() + LIFETIME_MICROSECONDS
+        self._sessions[token] = (expires_at, session)
+        fields: Json = msgspec.to_builtins(session)
+        return fields | {"clientToken": token, "clientTokenExpirationDate": timestamp(expires_at)}
+
+    def update(self, body: bytes) -> Json:
+        """Only the fields that are given change, and a null clears one."""
+        token = read_body(body, SessionUpdate).client_token
+        is_applied = self._switches.session_updates == "apply"
+        changes: Json = msgspec.json.decode(body) if is_applied else {"clientToken": token}
+        expires_at, session = self._live(token)
+        fields: Json = msgspec.to_builtins(session) | changes
+        del fields["clientToken"]
+        fields = {name: value for name, value in fields.items() if value is not None}
+        self._sessions[token] = (expires_at, read_body(msgspec.json.encode(fields), ClientSession))
+        return fields | {"clientToken": token, "clientTokenExpirationDate": timestamp(expires_at)}
+
+    def payable(self, token: str) -> ClientSession:
+        _, session = self._live(token)
+        if None in (session.order_id, session.amount, session.currency_code):
+            raise _refusal("A client session needs orderId, amount and currencyCode to be paid.")
+        return session
+
+    def _live(self, token: str) -> tuple[int, ClientSession]:
+        if token not in self._sessions:
+            raise _refusal("The client token is unknown.")
+        if self._clock.microseconds() >= self._sessions[token][0]:
+            raise _refusal("The client token has expired.")
+        return self._sessions[token]
+
+
+def _refusal(description: str) -> PrimerError:
+    return PrimerError(400, "ClientSessionValidationError", description)

@@ -1,0 +1,178 @@
+"""The probe's throw-away catalog and customers at Chargebee, and their removal."""
+
+import secrets
+import uuid
+from datetime import datetime, timedelta
+from urllib.parse import urlencode
+
+import msgspec
+
+from paidup.doctor.results import Result, Verdict, trouble
+from paidup.infra.clock import to_unix
+from paidup.infra.errors import PaidupError
+from paidup.providers.chargebee import forms
+from paidup.providers.chargebee.client import Chargebee
+from paidup.providers.chargebee.records import Invoice, ItemPrice, R, Subscription
+from paidup.providers.chargebee.responses import Listing, read_error, read_wrapped
+from paidup.providers.errors import Rejected
+from paidup.providers.transport import Parameters, Reply, path_of
+from paidup.providers.wire import Word, decode
+
+PREFIX = "paidup-probe"
+PRICE = 1000
+
+
+class _Price(msgspec.Struct):
+    currency_code: Word
+
+
+class _Row(msgspec.Struct):
+    item_price: _Price
+
+
+class Fixtures:
+    def __init__(self, chargebee: Chargebee) -> None:
+        self.name = f"{PREFIX}-{secrets.token_hex(4)}"
+        self._transport = chargebee.transport
+        self._currency: dict[str, str] = {}
+        # Collection and id. Noted before each is made, as a lost reply may hide that it was.
+        self._made: list[tuple[str, str]] = []
+
+    @property
+    def now(self) -> datetime:
+        return self._transport.last_answered_at
+
+    async def send(self, path: str, form: Parameters, key: str | None = None) -> Reply:
+        headers = {
+            "chargebee-idempotency-key": key or f"{PREFIX}-{uuid.uuid4()}",
+            # The site's e-mails and webhooks are not for these.
+            "chargebee-event-actions": "all-disabled",
+        }
+        return await self._transport.send("POST", path, form, headers)
+
+    def body_of(self, reply: Reply) -> bytes:
+        if failure := self._transport.failure_of(reply):
+            raise failure
+        return reply.body
+
+    async def post(self, path: str, form: Parameters, key: str | None = None) -> bytes:
+        return self.body_of(await self.send(path, form, key))
+
+    async def refusal_of(self, path: str, form: Parameters, key: str | None = None) -> Rejected | None:
+        try:
+            await self.post(path, form, key)
+        except Rejected as rejection:
+            return rejection
+        return None
+
+    async def get(self, kind: type[R], resource_id: str) -> R:
+        reply = await self._transport.send("GET", path_of(kind.COLLECTION, resource_id))
+        return read_wrapped(self.body_of(reply), kind)
+
+    async def rows(self, collection: str, query: Parameters) -> list[msgspec.Raw]:
+        reply = await self._transport.send("GET", f"/{collection}?{urlencode(query)}")
+        return decode(self.body_of(reply), Listing, f"Chargebee's list of {collection}").list
+
+    async def stock(self) -> None:
+        # A site with several currencies must be told one that it has.
+        for row in await self.rows("item_prices", {"limit": 1}):
+            self._currency = {
+                "currency_code": decode(row, _Row, "Chargebee's price").item_price.currency_code
+            }
+        name, nothing = self.name, {"name": self.name, "metadata": '{"credits":0}'}
+        await self._make("item_families", name, {"name": name})
+        item = {"type": "plan", "item_family_id": name, "enabled_for_checkout": "false"}
+        await self._make("items", name, {**nothing, **item, "enabled_in_portal": "false"})
+        monthly: Parameters = {
+            "pricing_model": "flat_fee",
+            "price": PRICE,
+            "period": 1,
+            "period_unit": "month",
+        }
+        await self._make(
+            "item_prices", self.price_id, {**nothing, **monthly, **self._currency, "item_id": name}
+        )
+
+    async def top_up_price(self) -> str:
+        name = f"{self.name}-top-up"
+        nothing = {"name": name, "metadata": '{"credits":0}'}
+        await self._make("items", name, {**nothing, "type": "charge", "item_family_id": self.name})
+        once: Parameters = {"pricing_model": "flat_fee", "price": PRICE, "item_id": name}
+        await self._make("item_prices", f"{name}-once", {**nothing, **once, **self._currency})
+        return f"{name}-once"
+
+    @property
+    def price_id(self) -> str:
+        return f"{self.name}-monthly"
+
+    async def _make(self, collection: str, resource_id: str, form: Parameters) -> None:
+        self._made.append((collection, resource_id))
+        try:
+            await self.post(path_of(collection), {"id": resource_id, **form})
+        except Rejected:
+            self._made.pop()
+            raise
+
+    async def customer(self, label: str) -> str:
+        """One for each experiment: credit that one leaves would pay the next one's invoice."""
+        form = {"first_name": "paidup probe", "last_name": "(safe to delete)", "auto_collection": "off"}
+        await self._make("customers", f"{self.name}-{label}", form)
+        return f"{self.name}-{label}"
+
+    async def parked_subscription(self, customer_id: str) -> Subscription:
+        form: Parameters = {
+            "id": customer_id,
+            "subscription_items[item_price_id][0]": self.price_id,
+            "start_date": to_unix(self.now + timedelta(days=365)),
+            "auto_collection": "off",
+        }
+        path = path_of("customers", customer_id, "subscription_for_items")
+        return read_wrapped(await self.post(path, form), Subscription)
+
+    async def invoice(self, label: str) -> Invoice:
+        form: Parameters = {
+            "customer_id": await self.customer(label),
+            "auto_collection": "off",
+            "charges[amount][0]": PRICE,
+            "charges[description][0]": self.name,
+            **self._currency,
+        }
+        return read_wrapped(await self.post("/invoices/create_for_charge_items_and_charges", form), Invoice)
+
+    def payment(
+        self, invoice: Invoice, reference: str = "a", *, in_part: bool = False, date: datetime | None = None
+    ) -> tuple[str, Parameters]:
+        """The request that the saga would send. A part leaves room for a duplicate to show."""
+        amount = (invoice.amount_due or 0) // (10 if in_part else 1)
+        form = forms.payment(f"{invoice.customer_id}-{reference}", amount, invoice.currency_code, date)
+        return path_of("invoices", invoice.id, "record_payment"), {
+            **form,
+            "comment": "Made by paidup's probe.",
+        }
+
+    async def clear(self) -> Result:
+        left, is_answering = [], True
+        for collection, resource_id in reversed(self._made):
+            why: str | None = "not tried"
+            try:
+                why = await self._delete(collection, resource_id) if is_answering else why
+            except PaidupError as error:
+                why, is_answering = trouble(error), False
+            if why:
+                left.append(f"{collection}/{resource_id}: {why}")
+        self._made.clear()
+        if left:
+            advice = "None of it gives credits. Delete it in Chargebee, in this order."
+            return Result("clean-up", Verdict.NOTE, "Left behind", advice, tuple(left))
+        return Result("clean-up", Verdict.OK, f"Deleted all that it made ({self.name}); its events remain")
+
+    async def _delete(self, collection: str, resource_id: str) -> str | None:
+        reply = await self.send(path_of(collection, resource_id, "delete"), {})
+        code = read_error(reply.body)[0]
+        if reply.status != 200:
+            return (
+                None if code == "resource_not_found" else f"Chargebee answered {reply.status} {code}".strip()
+            )
+        if collection == "item_prices" and read_wrapped(reply.body, ItemPrice).status == "archived":
+            return "archived, as it is still in use"
+        return None

@@ -1,0 +1,89 @@
+"""What a check or an experiment found.
+
+Keeps secrets out of the report, which people paste into tickets. Other programs' errors can quote them.
+"""
+
+import asyncio
+import base64
+import os
+import re
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from urllib.parse import unquote
+
+from paidup.infra.errors import describe
+
+_SECRET_NAME = re.compile(r"PAIDUP_\w*(KEY|SECRET|TOKEN)")
+_URL_NAME = re.compile(r"(PAIDUP_\w+|DATABASE|REDIS)_URL")
+# Not a URL parser: the URLs that get quoted are those that a parser misreads.
+_PASSWORD = re.compile(r"://[^:]*:(.+)@|password=([^&]+)")
+# Anything shorter is hidden only as a whole word, or it would spoil ordinary text.
+_LONG = 8
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    # Worth knowing, but nothing is broken.
+    NOTE = "note"
+    FAULT = "fault"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    verdict: Verdict
+    saw: str
+    # The fix for a fault; for an experiment, also how paidup copes.
+    advice: str = ""
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    checks: list[Result]
+    probe: list[Result] | None = None
+
+
+def skipped(why: str, *names: str) -> list[Result]:
+    return [Result(name, Verdict.SKIPPED, why) for name in names]
+
+
+async def attempt(name: str, check: Awaitable[Result], seconds: float, fix: str) -> Result:
+    """Whatever goes wrong is this check's fault to report, and stops no other."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await check
+    except Exception as error:
+        return Result(name, Verdict.FAULT, trouble(error), fix)
+
+
+def trouble(error: Exception) -> str:
+    return "No answer came in time" if isinstance(error, TimeoutError) else describe(error)
+
+
+def redacted(results: list[Result]) -> list[Result]:
+    patterns = [
+        re.escape(secret) if len(secret) >= _LONG else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        for secret in sorted(_secrets(), key=len, reverse=True)
+    ]
+
+    def hide(text: str) -> str:
+        return re.sub("|".join(patterns), "***", text) if patterns else text
+
+    return [replace(each, saw=hide(each.saw), details=tuple(map(hide, each.details))) for each in results]
+
+
+def _secrets() -> set[str]:
+    found: set[str] = set()
+    for name, value in os.environ.items():
+        if _SECRET_NAME.fullmatch(name.upper()):
+            for secret in filter(None, map(str.strip, value.split(","))):
+                found |= {secret, base64.b64encode(os.fsencode(f"{secret}:")).decode()}
+        elif _URL_NAME.fullmatch(name.upper()):
+            for match in _PASSWORD.finditer(value):
+                password = match[1] or match[2]
+                # An unescaped delimiter makes a part of it pass for a host, a port or a database.
+                found |= {password, unquote(password), *re.split(r"[@:/?#&=,\[\]]", password)}
+    return found - {""}

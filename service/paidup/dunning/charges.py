@@ -1,0 +1,179 @@
+"""The charges table: each attempt to take a renewal's money, with its own idempotency key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+
+import asyncpg
+import msgspec
+
+from paidup.dunning.declines import TOO_SMALL, Decline, is_small
+from paidup.infra.database import Sql, to_json
+from paidup.payments.cancellations import Reason
+
+# Primer's 90 s for the request, and the minute that its search can lag.
+RESEND_AFTER = timedelta(minutes=3)
+# Primer does not say how long it remembers a key. Past this, only a person ends the doubt.
+RESEND_WITHIN = timedelta(hours=1)
+# What a request's answer proves holds for its charge only if no other request was sent for that.
+_SENT_ONCE = "idempotency_key = $1 AND state = 'unknown' AND sent_at = created_at"
+
+
+class ChargeState(StrEnum):
+    # Claimed, and perhaps sent. Money may have moved.
+    UNKNOWN = "unknown"
+    PENDING = "pending"
+    PAID = "paid"
+    DECLINED = "declined"
+    # Primer made no payment of the request.
+    REFUSED = "refused"
+    # An operator has said that Primer has no payment for it, or that its pending one will take no money.
+    VOID = "void"
+
+
+@dataclass(frozen=True)
+class Charge:
+    invoice_id: str
+    number: int
+    idempotency_key: str
+    user_id: str
+    token: str
+    card: str
+    amount: int
+    currency: str
+    created_at: datetime
+    sent_at: datetime
+    state: ChargeState = ChargeState.UNKNOWN
+    payment_id: str | None = None
+    decline: Decline | None = None
+    was_received: bool = False
+    # By Primer's clock, so that it does not depend on when or how we heard.
+    ended_at: datetime | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """It has taken money, or may yet."""
+        return self.state in (ChargeState.UNKNOWN, ChargeState.PENDING, ChargeState.PAID)
+
+    @property
+    def was_declined_by_the_bank(self) -> bool:
+        """Not a processor that never answered, nor an amount that one may refuse for its size."""
+        timed_out = self.decline is not None and self.decline.reason == Reason.TIMED_OUT
+        is_declined = self.state is ChargeState.DECLINED and not timed_out
+        return is_declined and not is_small(self.amount, self.currency)
+
+    def awaits_its_answer(self, now: datetime) -> bool:
+        is_unfinished = self.state in (ChargeState.UNKNOWN, ChargeState.PENDING)
+        return is_unfinished and now < self.sent_at + RESEND_AFTER
+
+    def may_be_resent(self, now: datetime) -> bool:
+        is_in_time = self.sent_at + RESEND_AFTER <= now < self.created_at + RESEND_WITHIN
+        return self.state is ChargeState.UNKNOWN and not self.was_received and is_in_time
+
+    def stays_unknown(self, now: datetime) -> bool:
+        """No request for it is on its way, and none will be sent."""
+        return self.state is ChargeState.UNKNOWN and now >= self.created_at + RESEND_WITHIN + RESEND_AFTER
+
+
+def was_too_small(charges: Sequence[Charge], amount: int | None, approved_at: datetime | None) -> bool:
+    """Whether an invoice's last charge failed for its size, and neither that nor an approval is new."""
+    last = charges[-1] if charges else None
+    if last is None or last.decline is None or (approved_at and approved_at > last.created_at):
+        return False
+    return last.decline.reason == TOO_SMALL and last.amount == amount
+
+
+def _charge_of(row: asyncpg.Record) -> Charge:
+    return msgspec.convert({**row, "decline": msgspec.json.decode(row["decline"] or "null")}, Charge)
+
+
+async def of_user(sql: Sql, user_id: str, invoice_id: str | None = None) -> list[Charge]:
+    """Oldest first. Also those of `invoice_id`, which changes hands when customers are merged."""
+    rows = await sql.fetch(
+        "SELECT * FROM charges WHERE user_id = $1 OR invoice_id = $2 ORDER BY created_at, invoice_id, number",
+        user_id,
+        invoice_id,
+    )
+    return [_charge_of(row) for row in rows]
+
+
+async def unfinished(sql: Sql, invoice_id: str) -> Charge | None:
+    row = await sql.fetchrow(
+        "SELECT * FROM charges WHERE invoice_id = $1 AND state IN ('unknown', 'pending')", invoice_id
+    )
+    return None if row is None else _charge_of(row)
+
+
+async def add(transaction: Sql, charge: Charge) -> None:
+    await transaction.execute(
+        """INSERT INTO charges (invoice_id, number, idempotency_key, user_id, token, card, amount, currency,
+                                state, created_at, sent_at)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'unknown', $9, $9)""",
+        charge.invoice_id,
+        charge.number,
+        charge.idempotency_key,
+        charge.user_id,
+        charge.token,
+        charge.card,
+        charge.amount,
+        charge.currency,
+        charge.created_at,
+    )
+
+
+async def mark_sent(transaction: Sql, charge: Charge) -> None:
+    await transaction.execute(
+        "UPDATE charges SET sent_at = $2 WHERE idempotency_key = $1", charge.idempotency_key, charge.sent_at
+    )
+
+
+async def mark_received(sql: Sql, charge: Charge) -> None:
+    await sql.execute(
+        "UPDATE charges SET was_received = true WHERE idempotency_key = $1", charge.idempotency_key
+    )
+
+
+async def note_payment(
+    sql: Sql,
+    charge: Charge,
+    payment_id: str,
+    state: ChargeState,
+    decline: Decline | None = None,
+    ended_at: datetime | None = None,
+) -> bool:
+    """True if that is news. An outcome is never replaced."""
+    outcome = await sql.execute(
+        """UPDATE charges SET payment_id = $2, state = $3, decline = $4, ended_at = $5, was_received = true
+           WHERE idempotency_key = $1 AND state IN ('unknown', 'pending') AND state <> $3""",
+        charge.idempotency_key,
+        payment_id,
+        state,
+        decline and to_json(decline),
+        ended_at,
+    )
+    return outcome == "UPDATE 1"
+
+
+async def refuse_if_sent_once(sql: Sql, charge: Charge, decline: Decline) -> bool:
+    outcome = await sql.execute(
+        f"UPDATE charges SET state = 'refused', decline = $2, ended_at = sent_at WHERE {_SENT_ONCE}",
+        charge.idempotency_key,
+        to_json(decline),
+    )
+    return outcome == "UPDATE 1"
+
+
+async def withdraw_if_sent_once(sql: Sql, charge: Charge) -> None:
+    """It never reached Primer, so it was no attempt."""
+    await sql.execute(f"DELETE FROM charges WHERE {_SENT_ONCE}", charge.idempotency_key)
+
+
+async def void_if_unchanged(transaction: Sql, charge: Charge, now: datetime) -> bool:
+    outcome = await transaction.execute(
+        "UPDATE charges SET state = 'void', ended_at = $2 WHERE idempotency_key = $1 AND state = $3",
+        charge.idempotency_key,
+        now,
+        charge.state,
+    )
+    return outcome == "UPDATE 1"

@@ -1,0 +1,244 @@
+"""Matches the refunds that staff record in Chargebee to the payments that they returned.
+
+Primer's reversals need no matching: each belongs to its payment. A refund in Chargebee is only evidence,
+and may be a second sight of one of those.
+"""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from paidup.entitlements.model import (
+    AccountFacts,
+    Refund,
+    RefundMatch,
+    ReversalKind,
+    Tender,
+    TransactionFacts,
+)
+from paidup.entitlements.periods import DAY
+
+# A refund on an invoice that a payment never reached can be its reversal if entered from this long before
+# that until this long after: staff catch up with their books at a month's end.
+ENTERED_BEFORE_SECONDS, ENTERED_AFTER_SECONDS = 3 * DAY, 45 * DAY
+# Chargebee has no "card" among its offline methods, so a card payment's refund is entered as one of these.
+_CARD_METHODS = ("other", "chargeback")
+_RECORDED_KINDS = (ReversalKind.REFUND, ReversalKind.CHARGEBACK)
+BY_NAME = "reference"
+_UNREAD = TransactionFacts()
+
+
+def reference_digests(references: Iterable[str]) -> tuple[str, ...]:
+    """Digest each reference and its words. A reference is free text, and may hold a name."""
+    words = {
+        word for text in references for word in (text, text.rsplit("/", 2)[0], *re.findall(r"[\w-]+", text))
+    }
+    return tuple(sorted(map(_digest, words)))
+
+
+def _digest(word: str) -> str:
+    return hashlib.sha256(word.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Match:
+    invoice_id: str
+    note_id: str
+    match: RefundMatch
+    # Worth storing: no later fact could show that it is wrong.
+    is_final: bool = False
+    # It could as well be another payment's. It was given to this one, which takes fewer credits.
+    is_ambiguous: bool = False
+    # paidup entered it, on a note that was waiting to be paid out.
+    is_own: bool = False
+
+
+@dataclass
+class _Unmatched:
+    invoice_id: str
+    note_id: str
+    refund: Refund
+    facts: TransactionFacts
+    rest: int
+    # The payments whose money has reached its invoice, the nearest first.
+    cards: list[Tender] = field(default_factory=list)
+    offline_ids: list[str] = field(default_factory=list)
+
+
+def match_refunds(account: AccountFacts) -> list[Match]:
+    """Match by a name, a stored match, an offline payment's method, and then the amount.
+
+    What has no match is a refund of card money that Primer does not show.
+    """
+    matching = _Matching(account)
+    for rule in (
+        matching.by_name,
+        matching.as_stored,
+        matching.by_refunded_offline,
+        matching.by_method,
+        matching.by_refunded_card,
+        matching.by_amount,
+        matching.by_amount_elsewhere,
+        matching.by_what_is_left,
+    ):
+        for refund in matching.refunds:
+            if refund.rest:
+                rule(refund)
+    return matching.matches
+
+
+class _Matching:
+    def __init__(self, account: AccountFacts) -> None:
+        self.matches: list[Match] = []
+        self._account = account
+        self._invoices = {invoice.id: invoice for invoice in account.invoices}
+        self._cards = {tender.payment_id: tender for tender in account.tenders}
+        self._matched: Counter[str] = Counter()
+        self._applied: Counter[str] = Counter()
+        self._paid_by: dict[str, list[str]] = defaultdict(list)
+        for invoice in account.invoices:
+            for application in invoice.applications:
+                self._applied[application.transaction_id] += application.amount
+        self.refunds = []
+        for invoice_id, notes in sorted(account.live_notes().items()):
+            for note in notes:
+                for transfer in note.transfers:
+                    self._paid_by[transfer.invoice_id].append(invoice_id)
+                self.refunds += [
+                    _Unmatched(invoice_id, note.id, it, account.transactions.get(it.id, _UNREAD), it.amount)
+                    for it in note.refunds
+                ]
+        self.refunds.sort(key=lambda it: (it.refund.at, it.refund.id))
+        for refund in self.refunds:
+            self._find_payments(refund)
+
+    def by_name(self, refund: _Unmatched) -> None:
+        """Outranks a stored match, which can date from before the named payment's invoice was linked."""
+        if card := self._card_named_by(refund.facts):
+            self._give(refund, card.payment_id, BY_NAME, is_final=True)
+
+    def as_stored(self, refund: _Unmatched) -> None:
+        for stored in self._account.matches:
+            if stored.refund_id == refund.refund.id and (tender_id := self._tender_id(stored.tender_id)):
+                self._give(refund, tender_id, stored.matched_by, stored.amount)
+
+    def by_refunded_offline(self, refund: _Unmatched) -> None:
+        refunded_id = self._tender_id(refund.facts.refunded_transaction_id)
+        if refunded_id and refunded_id not in self._cards:
+            self._give(refund, refunded_id, "refunded_transaction", self._room_in(refunded_id), is_final=True)
+
+    def by_method(self, refund: _Unmatched) -> None:
+        """A bank transfer goes back by bank transfer."""
+        method = refund.facts.method
+        for offline_id in refund.offline_ids if method and method not in _CARD_METHODS else ():
+            if self._account.transactions.get(offline_id, _UNREAD).method == method:
+                self._give(refund, offline_id, "method", self._room_in(offline_id), is_final=True)
+
+    def by_refunded_card(self, refund: _Unmatched) -> None:
+        """Chargebee fills in the refunded payment by itself, so Primer has to bear it out."""
+        if card := self._cards.get(self._tender_id(refund.facts.refunded_transaction_id) or ""):
+            self._give(
+                refund, card.payment_id, "refunded_transaction", self._unexplained(card), is_final=True
+            )
+
+    def by_amount(self, refund: _Unmatched) -> None:
+        same = [card for card in refund.cards if self._has_reversal_of(card, refund.rest)]
+        if card := min(same, key=lambda it: bool(it.own_note_ids), default=None):
+            could_be_offline = refund.facts.method != "chargeback" and any(
+                self._room_in(offline_id) >= refund.rest for offline_id in refund.offline_ids
+            )
+            # paidup may have recorded this card's reversal itself, and another card's may yet come.
+            is_final = not (could_be_offline or card.own_note_ids)
+            self._give(refund, card.payment_id, "amount", is_final=is_final, is_ambiguous=could_be_offline)
+
+    def by_amount_elsewhere(self, refund: _Unmatched) -> None:
+        """Staff may have picked the wrong invoice."""
+        currency = self._invoices[refund.invoice_id].currency
+        for card in self._account.tenders:
+            delays = (refund.refund.at - it.at for it in card.reversals)
+            is_recent = any(-ENTERED_BEFORE_SECONDS <= delay <= ENTERED_AFTER_SECONDS for delay in delays)
+            is_alike = self._invoices[card.invoice_id].currency == currency
+            if is_recent and is_alike and self._has_reversal_of(card, refund.rest):
+                self._give(refund, card.payment_id, "amount", is_ambiguous=True)
+
+    def by_what_is_left(self, refund: _Unmatched) -> None:
+        has_choice = len(refund.cards) + sum(self._room_in(it) > 0 for it in refund.offline_ids) > 1
+        for card in refund.cards:
+            self._give(refund, card.payment_id, "payment", self._unexplained(card), is_ambiguous=has_choice)
+        for offline_id in refund.offline_ids:
+            self._give(refund, offline_id, "payment", self._room_in(offline_id))
+        if len(refund.cards) == 1:
+            self._give(refund, refund.cards[0].payment_id, "payment")
+        elif not refund.cards:  # Such as credit that no payment is behind.
+            self._give(refund, "", "payment")
+
+    def _give(
+        self,
+        refund: _Unmatched,
+        tender_id: str,
+        matched_by: str,
+        most: int | None = None,
+        *,
+        is_final: bool = False,
+        is_ambiguous: bool = False,
+    ) -> None:
+        amount = refund.rest if most is None else min(refund.rest, most)
+        if amount > 0:
+            refund.rest -= amount
+            is_own = self._is_own_record(refund, tender_id)
+            self._matched[tender_id] += 0 if is_own else amount
+            match = RefundMatch(refund.refund.id, tender_id, amount, matched_by)
+            self.matches.append(
+                Match(refund.invoice_id, refund.note_id, match, is_final, is_ambiguous, is_own)
+            )
+
+    def _is_own_record(self, refund: _Unmatched, tender_id: str) -> bool:
+        """paidup's reference is `payment/kind/number`, and counts the payment's records."""
+        if (card := self._cards.get(tender_id)) is None:
+            return False
+        numbers = range(1, len(self.refunds) + len(card.own_note_ids) + 1)
+        references = (f"{tender_id}/{kind}/{number}" for kind in _RECORDED_KINDS for number in numbers)
+        return any(_digest(it) in refund.facts.reference_digests for it in references)
+
+    def _find_payments(self, refund: _Unmatched) -> None:
+        """Those on its invoice, and on each invoice whose credit has paid that."""
+        reached = [refund.invoice_id]
+        for invoice_id in reached:
+            reached += [it for it in dict.fromkeys(self._paid_by[invoice_id]) if it not in reached]
+            being_recorded = [
+                card.payment_id
+                for card in self._account.tenders
+                if card.invoice_id == invoice_id and card.transaction_id is None
+            ]
+            applied = [self._tender_id(it.transaction_id) for it in self._invoices[invoice_id].applications]
+            for tender_id in filter(None, applied + being_recorded):
+                if (card := self._cards.get(tender_id)) and card not in refund.cards:
+                    refund.cards.append(card)
+                elif not card and tender_id not in refund.offline_ids:
+                    refund.offline_ids.append(tender_id)
+
+    def _tender_id(self, any_id: str | None) -> str | None:
+        """A transaction that passed for an offline payment can turn out to be a Primer payment's record."""
+        if any_id is None or any_id in self._cards:
+            return any_id
+        card = next((it for it in self._account.tenders if it.transaction_id == any_id), None)
+        if card := card or self._card_named_by(self._account.transactions.get(any_id, _UNREAD)):
+            return card.payment_id
+        return any_id if any_id in self._applied else None
+
+    def _card_named_by(self, facts: TransactionFacts) -> Tender | None:
+        named = (it for it in self._account.tenders if _digest(it.payment_id) in facts.reference_digests)
+        return next(named, None) if facts.reference_digests else None
+
+    def _room_in(self, offline_id: str) -> int:
+        return self._applied[offline_id] - self._matched[offline_id]
+
+    def _unexplained(self, card: Tender) -> int:
+        """What went back at Primer beyond the surplus, and has no staff record yet."""
+        return card.reversed_from_invoice - self._matched[card.payment_id]
+
+    def _has_reversal_of(self, card: Tender, amount: int) -> bool:
+        unexplained = self._unexplained(card)
+        return 0 < amount <= unexplained and amount in (unexplained, *(it.amount for it in card.reversals))

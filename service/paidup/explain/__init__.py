@@ -1,0 +1,1 @@
+"""`paidup explain`: a timeline and a verdict for any id."""

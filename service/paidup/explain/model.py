@@ -1,0 +1,194 @@
+"""What an explanation concludes.
+
+Everything that is known about one user, payment, invoice, subscription or checkout.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+
+from paidup.entitlements.model import CreditStatus
+from paidup.findings.repository import StoredFinding
+from paidup.infra.audit import AuditEntry
+from paidup.providers.chargebee.records import CreditNote
+from paidup.reconciliation.model import Plan
+from paidup.reconciliation.scope import Scope
+from paidup.reports.customers import ListedCharge, ListedCheckout
+from paidup.reports.renewals import UnpaidRenewal
+
+
+class Outcome(StrEnum):
+    """The most pressing first."""
+
+    UNVERIFIED = "unverified"
+    NOT_RECORDED = "not_recorded"
+    NOT_FULFILLED = "not_fulfilled"
+    CREDITS_MISSING = "credits_missing"
+    RETURN_NOT_APPLIED = "return_not_applied"
+    MERGE_NOT_APPLIED = "merge_not_applied"
+    PARKED = "parked"
+    CHARGE_UNKNOWN = "charge_unknown"
+    NEEDS_A_PERSON = "needs_a_person"
+    NEEDS_APPROVAL = "needs_approval"
+    DEAD_LETTER = "dead_letter"
+    NOT_OURS = "not_ours"
+    ZERO_CREDITS = "zero_credits"
+    UNKNOWN_ID = "unknown_id"
+
+    IN_FLIGHT = "in_flight"
+    IN_DEBT = "in_debt"
+    PENDING = "pending"
+    TO_BE_CHARGED = "to_be_charged"
+    CHECKOUT_OPEN = "checkout_open"
+    ABANDONED = "abandoned"
+    DECLINED = "declined"
+    NOT_PAID = "not_paid"
+    DISMISSED = "dismissed"
+    MERGED = "merged"
+    PAID_FOR_ANOTHER = "paid_for_another"
+    TAKEN_BACK = "taken_back"
+    CREDITED = "credited"
+    NOTHING_EARNED = "nothing_earned"
+    BEFORE_CUT_OVER = "before_cut_over"
+
+    @property
+    def rank(self) -> int:
+        return list(Outcome).index(self)
+
+    @property
+    def is_well(self) -> bool:
+        return self.rank >= Outcome.IN_FLIGHT.rank
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    # The id that it is about.
+    subject: str
+    words: str
+    # The safe next command's arguments, if there is anything to do.
+    command: tuple[str, ...] = ()
+
+
+def command_for(name: str, any_id: str, *options: str) -> tuple[str, ...]:
+    if any_id.startswith("-"):
+        return ("paidup", name, *options, "--", any_id)
+    return ("paidup", name, any_id, *options)
+
+
+class Kind(StrEnum):
+    USER = "user"
+    PAYMENT = "payment"
+    INVOICE = "invoice"
+    SUBSCRIPTION = "subscription"
+    CHECKOUT = "checkout"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Worth:
+    """What billing makes of an invoice."""
+
+    standing: CreditStatus
+    paid_before_start: bool
+    # Whether any of its lines is for something that gives credits.
+    offers_credits: bool
+    funded_subscription_ids: list[str]
+    unpriced_price_id: str | None
+    # The wallet that it earns for, which after a move is not its customer's.
+    user_id: str
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What has become of an invoice's credits."""
+
+    granted: int = 0
+    left: int = 0
+    used: int = 0
+    expired: int = 0
+    taken_back: int = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """A job that is waiting or running, or a dead letter."""
+
+    kind: str
+    subject: str
+    state: str
+    run_at: datetime
+    created_at: datetime
+    finished_at: datetime | None
+    dead_reason: str | None
+    last_error: str | None
+    error_family: str | None
+
+
+@dataclass(frozen=True)
+class Webhook:
+    event_type: str
+    payment_id: str
+    status: str | None
+    received_at: datetime
+
+
+@dataclass(frozen=True)
+class Posting:
+    """A ledger entry, or a run of spends within one day."""
+
+    kind: str
+    credits: int
+    count: int
+    balance_after: int | None
+    description: str
+    invoice_id: str | None
+    at: datetime
+
+
+@dataclass
+class Records:
+    """What only paidup knows."""
+
+    balance: int
+    fates: dict[str, Fate]
+    postings: list[Posting]
+    # Set if the ledger is too long to read, and `postings` hold only grants from before then.
+    postings_since: datetime | None
+    webhooks: list[Webhook]
+    work: list[Work]
+    findings: list[StoredFinding]
+    audit: list[AuditEntry]
+    checkouts: list[ListedCheckout]
+    charges: list[ListedCharge]
+    # The customer that the user was merged into, or else the user.
+    current_id: str
+
+
+@dataclass
+class Reading:
+    """What the providers say, with paidup's copy standing in for one that does not answer."""
+
+    kind: Kind
+    id: str
+    scope: Scope
+    # What a repair would do. Without Chargebee there is none.
+    plan: Plan | None = None
+    worths: dict[str, Worth] = field(default_factory=dict)
+    notes: list[CreditNote] = field(default_factory=list)
+    # Payments that Primer has named in a webhook or a list, and that nobody has been able to fetch.
+    unfetched: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Case:
+    reading: Reading
+    records: Records
+    # By invoice: those that are being collected.
+    renewals: dict[str, UnpaidRenewal]
+    now: datetime
+    cut_over: datetime | None
+    parked_after_days: int
+    read_only: bool
+    # Whether both providers were read in full.
+    is_complete: bool

@@ -1,0 +1,224 @@
+"""Reads paidup's own side of a case. However long a user's history is, every read has a bound."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from datetime import datetime
+
+import asyncpg
+import msgspec
+
+from paidup.customers import repository as customer_repository
+from paidup.entitlements.model import CreditStatus, Terms
+from paidup.explain.model import Fate, Kind, Posting, Reading, Records, Webhook, Work, Worth
+from paidup.findings import repository as findings
+from paidup.findings.repository import AUDIT_ACTIONS, StoredFinding
+from paidup.infra import audit
+from paidup.infra.audit import DETACH, AuditEntry
+from paidup.infra.database import Sql
+from paidup.invoices.credits import SOURCE_KIND
+from paidup.jobs.kinds import (
+    ACTIVATE_SUBSCRIPTION,
+    ADVANCE_PAYMENT,
+    COLLECT_INVOICE,
+    RENEW_INVOICE,
+    SETTLE_RETURNS,
+)
+from paidup.reports import customers as customer_reports
+from paidup.reports.customers import ListedCheckout
+from paidup.wallet import service as wallet
+from paidup.wallet.model import ClawbackDraw
+
+# How many of a wallet's latest entries are looked at.
+LEDGER_WINDOW = 20_000
+# Of any other one thing. No timeline is longer.
+MAX_EVENTS = 1000
+
+# A run of spends ends at any other entry, so that the balances in the timeline follow from each other.
+_POSTINGS = """
+    WITH latest AS (
+        SELECT id, kind, credits, balance_after, lot_id, moved_lot_ids, description, created_at
+        FROM ledger_entries WHERE user_id = $1 ORDER BY created_at DESC, id DESC LIMIT $2),
+    wanted AS (
+        SELECT *, count(*) FILTER (WHERE kind <> 'spend') OVER (ORDER BY created_at, id) AS run FROM latest
+        WHERE $3::bigint[] IS NULL OR lot_id = ANY($3) OR moved_lot_ids && $3),
+    runs AS (
+        SELECT max(id) AS id, sum(credits)::bigint AS credits, count(*) FROM wanted
+        GROUP BY run, kind, (created_at AT TIME ZONE 'UTC')::date ORDER BY 1 DESC LIMIT $4)
+    SELECT kind, runs.credits, runs.count, balance_after, description, entry.created_at AS at,
+           CASE WHEN source_kind = $5 THEN source_id END AS invoice_id
+    FROM runs JOIN ledger_entries AS entry USING (id) LEFT JOIN lots ON lots.id = lot_id
+    ORDER BY entry.id"""
+
+
+async def of(sql: Sql, reading: Reading, now: datetime) -> Records:
+    scope = reading.scope
+    payment_ids = [*scope.payments, *reading.unfetched]
+    lots = await sql.fetch(
+        "SELECT * FROM lots WHERE source_id = ANY($1) AND source_kind = $2", list(scope.invoices), SOURCE_KIND
+    )
+    lot_ids = None if reading.kind is Kind.USER else [lot["id"] for lot in lots]
+    rows = await sql.fetch(_POSTINGS, scope.user_id, LEDGER_WINDOW, lot_ids, MAX_EVENTS, SOURCE_KIND)
+    since = await _start_of_window(sql, scope.user_id)
+    # A grant is what the reader came for, and its lot tells of it however many spends have followed.
+    older = [_grant_of(lot) for lot in lots if since and lot["created_at"] < since and _granted(lot)]
+    findings = await _findings(sql, reading, payment_ids)
+    return Records(
+        await wallet.balance(sql, scope.user_id, now),
+        _fates(lots, now),
+        [*older, *(Posting(**row) for row in rows)],
+        since,
+        await _webhooks(sql, payment_ids),
+        await _work(sql, reading, payment_ids),
+        findings,
+        await _audit(sql, reading, payment_ids, findings),
+        await _checkouts(sql, reading, now),
+        await customer_reports.charges_for(sql, scope.invoices, MAX_EVENTS),
+        await customer_repository.current_id(sql, scope.user_id),
+    )
+
+
+async def _checkouts(sql: Sql, reading: Reading, now: datetime) -> list[ListedCheckout]:
+    scope = reading.scope
+    if reading.kind is Kind.USER:
+        return await customer_reports.checkouts_of(sql, reading.id, now, MAX_EVENTS)
+    ids = {reading.id, *(it.checkout_id or it.order_id for it in scope.payments.values())}
+    invoice_ids = () if reading.kind in (Kind.PAYMENT, Kind.CHECKOUT) else scope.invoices
+    return await customer_reports.checkouts_among(sql, ids, invoice_ids, now, MAX_EVENTS)
+
+
+async def worths(sql: Sql, invoice_ids: Collection[str]) -> dict[str, Worth]:
+    return {
+        row["id"]: Worth(
+            CreditStatus(row["credit_status"]),
+            bool(row["paid_before_start"]),
+            any(terms.rate for terms in msgspec.json.decode(row["terms"], type=dict[str, Terms]).values()),
+            row["funded_subscription_ids"],
+            row["unpriced_price_id"],
+            row["user_id"],
+        )
+        for row in await sql.fetch("SELECT * FROM invoice_view WHERE id = ANY($1)", list(invoice_ids))
+    }
+
+
+async def has_wallet(sql: Sql, user_id: str) -> bool:
+    return bool(await sql.fetchval("SELECT 1 FROM wallets WHERE user_id = $1", user_id))
+
+
+def _takings(lot: asyncpg.Record) -> list[ClawbackDraw]:
+    return msgspec.json.decode(lot["takings"], type=list[ClawbackDraw])
+
+
+def _granted(lot: asyncpg.Record) -> int:
+    return int(lot["given"]) + sum(taking.credits for taking in _takings(lot))
+
+
+def _grant_of(lot: asyncpg.Record) -> Posting:
+    invoice_id = lot["source_id"]
+    return Posting("grant", _granted(lot), 1, None, f"Invoice {invoice_id}", invoice_id, lot["created_at"])
+
+
+def _fates(lots: list[asyncpg.Record], now: datetime) -> dict[str, Fate]:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for lot in lots:
+        takings, granted = _takings(lot), _granted(lot)
+        # An expiry can be due and not yet posted.
+        left = 0 if lot["expires_at"] and lot["expires_at"] <= now else lot["remaining"]
+        expired = lot["expired"] + lot["remaining"] - left + sum(t.credits for t in takings if t.expired)
+        taken_unused = sum(taking.credits for taking in takings if taking.lot_id == lot["id"])
+        totals[lot["source_id"]].update(
+            granted=granted,
+            left=left,
+            used=max(0, granted - left - expired - taken_unused),
+            expired=expired,
+            taken_back=sum(taking.credits for taking in takings if not taking.expired),
+        )
+    return {invoice_id: Fate(**total) for invoice_id, total in totals.items()}
+
+
+async def _start_of_window(sql: Sql, user_id: str) -> datetime | None:
+    rows = await sql.fetch(
+        """SELECT created_at FROM ledger_entries WHERE user_id = $1
+           ORDER BY created_at DESC, id DESC OFFSET $2 LIMIT 2""",
+        user_id,
+        LEDGER_WINDOW - 1,
+    )
+    return rows[0]["created_at"] if len(rows) == 2 else None
+
+
+async def _webhooks(sql: Sql, payment_ids: list[str]) -> list[Webhook]:
+    rows = await sql.fetch(
+        "SELECT * FROM webhook_events WHERE payment_id = ANY($1) ORDER BY id DESC LIMIT $2",
+        payment_ids,
+        MAX_EVENTS,
+    )
+    webhooks = []
+    for row in reversed(rows):
+        status = msgspec.json.decode(row["fields"]).get("status")
+        webhooks.append(
+            Webhook(row["event_type"], row["payment_id"], status and str(status), row["received_at"])
+        )
+    return webhooks
+
+
+async def _work(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[Work]:
+    subjects: dict[str, Collection[str]] = {
+        ADVANCE_PAYMENT.name: payment_ids,
+        COLLECT_INVOICE.name: reading.scope.invoices,
+        RENEW_INVOICE.name: reading.scope.invoices,
+        SETTLE_RETURNS.name: reading.scope.invoices,
+        ACTIVATE_SUBSCRIPTION.name: reading.scope.subscriptions,
+    }
+    pairs = [(kind, subject) for kind, ids in subjects.items() for subject in ids]
+    select = """SELECT kind, subject, state, run_at, created_at, finished_at, dead_reason, last_error,
+                       error_family
+                FROM jobs JOIN unnest($1::text[], $2::text[]) AS ids (kind, subject) USING (kind, subject)"""
+    # In two halves, as each has its own index.
+    rows = await sql.fetch(
+        f"{select} WHERE state IN ('waiting', 'running') UNION ALL {select} WHERE state = 'dead'",
+        [kind for kind, _ in pairs],
+        [subject for _, subject in pairs],
+    )
+    return [Work(**row) for row in rows]
+
+
+async def _findings(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[StoredFinding]:
+    scope = reading.scope
+    price_ids = [worth.unpriced_price_id for worth in reading.worths.values() if worth.unpriced_price_id]
+    subjects = [*payment_ids, *scope.invoices, *scope.subscriptions, *price_ids]
+    found = await findings.about(
+        sql, subjects, scope.user_id if reading.kind is Kind.USER else None, scope.invoices
+    )
+    # An id of ours can name something else for another user.
+    return [
+        finding
+        for finding in found
+        if finding.user_id == scope.user_id
+        or finding.invoice_id in scope.invoices
+        or finding.subject in (*payment_ids, *price_ids)
+    ]
+
+
+async def _audit(
+    sql: Sql, reading: Reading, payment_ids: list[str], findings: list[StoredFinding]
+) -> list[AuditEntry]:
+    scope, numbers = reading.scope, [str(finding.number) for finding in findings]
+    entries = await audit.latest(sql, MAX_EVENTS, user_id=scope.user_id) if scope.user_id else []
+    # Those about a payment or a finding can stand under another user, or none.
+    elsewhere = await sql.fetch(
+        """SELECT DISTINCT subject FROM audit_log
+           WHERE subject = ANY($1) AND user_id IS DISTINCT FROM $2 LIMIT $3""",
+        [*payment_ids, *numbers],
+        scope.user_id,
+        MAX_EVENTS,
+    )
+    for row in elsewhere:
+        entries += await audit.latest(sql, MAX_EVENTS, subject=row["subject"])
+
+    def belongs(entry: AuditEntry) -> bool:
+        if entry.action in AUDIT_ACTIONS.values():
+            return entry.subject in numbers
+        names_it = entry.subject in (scope.user_id, *scope.invoices, *scope.subscriptions)
+        is_own = entry.user_id == scope.user_id and (reading.kind is Kind.USER or names_it)
+        return entry.action != DETACH and (is_own or entry.subject in payment_ids)
+
+    return sorted({entry.id: entry for entry in entries if belongs(entry)}.values(), key=lambda it: it.id)

@@ -1,0 +1,106 @@
+"""Turns an id into a timeline and a verdict."""
+
+from dataclasses import dataclass
+
+from paidup.context import Context
+from paidup.dunning.charges import ChargeState
+from paidup.dunning.policy import POLICY, Handling, Status
+from paidup.explain import repository, sources
+from paidup.explain.model import Case, Kind, Outcome, Reading, Records, Verdict, command_for
+from paidup.explain.timeline import Event, events_of
+from paidup.explain.verdicts import verdicts_of
+from paidup.invoices import cutover
+from paidup.reports import renewals as renewal_reports
+from paidup.reports.renewals import SavedMethods, UnpaidRenewal
+
+TIMELINE_LENGTH = 50
+_MOST_RENEWALS = 50
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kind: Kind
+    id: str
+    user_id: str | None
+    balance: int | None
+    timeline: list[Event]
+    # What the timeline leaves out, in words.
+    omitted: list[str]
+    verdicts: list[Verdict]
+
+
+@dataclass(frozen=True)
+class Answer:
+    explanations: list[Explanation]
+    # What could not be read. With any of these, the verdicts rest partly on paidup's own copy.
+    problems: list[str]
+
+    @property
+    def is_well(self) -> bool:
+        verdicts = (verdict for explanation in self.explanations for verdict in explanation.verdicts)
+        return not self.problems and all(verdict.outcome.is_well for verdict in verdicts)
+
+
+async def explain(ctx: Context, any_id: str, limit: int = TIMELINE_LENGTH) -> Answer:
+    read = await sources.read(ctx, any_id)
+    is_complete, saved = not read.problems, renewal_reports.saved_methods(ctx)
+    saved.problems += read.problems  # So that a provider which is down is not waited for again.
+    explanations = [await _explain(ctx, it, limit, saved, is_complete=is_complete) for it in read.readings]
+    return Answer(explanations or [_of_unknown(any_id, is_complete=is_complete)], saved.problems)
+
+
+async def _renewals(
+    ctx: Context, reading: Reading, held: Records, saved: SavedMethods
+) -> dict[str, UnpaidRenewal]:
+    unknown = {charge.invoice_id for charge in held.charges if charge.state is ChargeState.UNKNOWN}
+    invoices = sorted(reading.scope.invoices.values(), key=lambda it: it.raised_at, reverse=True)
+    ids = [it.id for it in invoices if it.id in unknown or (it.is_payable and it.recurring_subscription_ids)]
+    found = await renewal_reports.unpaid_renewals(ctx, ids[:_MOST_RENEWALS], saved)
+    # An invoice that paidup would never charge is explained as any unpaid one.
+    collected = (it for it in found if POLICY[it.billing_reason] is Handling.COLLECT)
+    return {it.invoice_id: it for it in collected if it.standing.status != Status.CLOSED}
+
+
+async def _explain(
+    ctx: Context, reading: Reading, limit: int, saved: SavedMethods, *, is_complete: bool
+) -> Explanation:
+    now, settings = ctx.clock.now(), ctx.settings
+    held = await repository.of(ctx.database, reading, now)
+    cut_over = await cutover.start_from(ctx.database) or settings.start_from
+    renewals = await _renewals(ctx, reading, held, saved)
+    case = Case(
+        reading,
+        held,
+        renewals,
+        now,
+        cut_over,
+        settings.parked_after_days,
+        settings.read_only,
+        is_complete,
+    )
+    events, omitted = events_of(case), []
+    if len(events) > limit:
+        omitted.append(f"Only the latest {limit:,} events are shown.")
+    if held.postings_since:
+        omitted.append(
+            f"Before the wallet's latest {repository.LEDGER_WINDOW:,} entries "
+            f"({held.postings_since:%Y-%m-%d %H:%M}), only its invoices' grants are shown."
+        )
+    user_id = reading.scope.user_id or None
+    balance = held.balance if user_id else None
+    return Explanation(
+        reading.kind, reading.id, user_id, balance, events[-limit:], omitted, verdicts_of(case)
+    )
+
+
+def _of_unknown(any_id: str, *, is_complete: bool) -> Explanation:
+    if is_complete:
+        words = (
+            "Neither Primer, Chargebee nor paidup has a user, invoice, payment, subscription or checkout "
+            f"{any_id}. Check its spelling and case, and that these settings are for the right site."
+        )
+        verdict = Verdict(Outcome.UNKNOWN_ID, any_id, words)
+    else:
+        words = f"Nothing that could be read knows {any_id}. It may exist all the same."
+        verdict = Verdict(Outcome.UNVERIFIED, any_id, words, command_for("explain", any_id))
+    return Explanation(Kind.UNKNOWN, any_id, None, None, [], [], [verdict])

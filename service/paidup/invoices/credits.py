@@ -1,0 +1,375 @@
+"""Brings one user's wallet into line with their mirrored invoices. The caller holds the wallet's lock.
+
+load the invoices -> freeze the terms of those newly paid -> work out entitlements -> post the difference
+
+The words that a ledger entry gives for an invoice's credits. The user can read them.
+
+Works out again what mirrored invoices earn, and compares that with their lots. It takes no lock.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+
+from paidup.customers import service as customers
+from paidup.entitlements.grants import Entitlement, entitlements
+from paidup.entitlements.model import AccountFacts, CreditStatus, ReversalKind, Terms
+from paidup.entitlements.schedule import period_of
+from paidup.findings import repository as findings
+from paidup.findings.kinds import FindingKind
+from paidup.findings.repository import Finding
+from paidup.infra.clock import from_unix, to_unix
+from paidup.infra.database import Sql
+from paidup.invoices import corrections, cutover, mirror, repository, subscription_terms, unpriced
+from paidup.invoices.catalog import InvalidCreditMetadata
+from paidup.invoices.facts import invoice_facts, money_facts
+from paidup.invoices.model import MirroredInvoice, cost_of, has_free_lines
+from paidup.invoices.subscription_terms import Term
+from paidup.invoices.terms import (
+    earning_lines,
+    following_term,
+    price_id_of,
+    starting_at,
+    terms_of,
+    terms_paid_in_advance,
+)
+from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Subscription
+from paidup.wallet import ledger
+from paidup.wallet.ledger import Earning
+
+SOURCE_KIND = "invoice"
+_NEVER = 2**62
+_REVERSALS = {
+    ReversalKind.REFUND: "its payment was refunded",
+    ReversalKind.CHARGEBACK: "its payment was charged back",
+    ReversalKind.OPEN_DISPUTE: "its payment is disputed",
+    ReversalKind.FAILURE: "its payment failed",
+}
+_MOST_CAUSES = 3
+
+
+async def sync_account(
+    transaction: Sql,
+    user_id: str,
+    invoice_ids: Collection[str],
+    cut_over: datetime | None,
+    now: datetime,
+    payment_id: str | None,
+    reprice: Collection[str] = (),
+    *,
+    is_correction: bool = False,
+) -> bool:
+    """Returns whether the wallet changed. Before the cut-over it never does.
+
+    `reprice` names the invoices whose lines with no stated credits an operator has asked to repair.
+    With `is_correction` there is no news, so any difference comes from the change of rules.
+    """
+    start_from = to_unix(cut_over) if cut_over else _NEVER
+    deleted_at = await customers.deleted_at(transaction, user_id)
+    invoices: list[MirroredInvoice] = []
+    unreadable: dict[str, str] = {}
+    loaded = await repository.load(transaction, user_id, invoice_ids)
+    loaded = await corrections.completed(transaction, loaded, SOURCE_KIND, start_from, now)
+    had_unstated = {it.invoice.id for it in loaded if any(terms.is_unstated for terms in it.terms.values())}
+    for mirrored in sorted(loaded, key=MirroredInvoice.age_order):
+        if cut_over is None:
+            mirrored = cutover.before_cutover(mirrored)
+        else:
+            mirrored = cutover.with_intervals_judged(mirrored, start_from)
+        mirrored = await _notice_vanishing(
+            transaction, after_deletion(mirrored, deleted_at), user_id, start_from, now
+        )
+        mirrored, price_id = await _freeze(transaction, mirrored, invoices, start_from, now, payment_id)
+        mirrored = await _reprice(transaction, mirrored, now, is_asked=mirrored.invoice.id in reprice)
+        invoices.append(mirrored)
+        if price_id:
+            unreadable[mirrored.invoice.id] = price_id
+
+    subscriptions = await subscriptions_of(transaction, invoices)
+    their_terms = await subscription_terms.of(transaction, subscriptions.values())
+    invoices = [_follow_terms(mirrored, subscriptions, their_terms) for mirrored in invoices]
+    earned = entitlements(await account_facts(transaction, invoices, subscriptions), to_unix(now), start_from)
+    earned = {it.invoice.id: earned[it.invoice.id] for it in invoices}
+    await repository.save(transaction, invoices, earned, unreadable)
+    earnings: dict[ledger.Source, Earning] = {}
+    for mirrored in invoices:
+        entitlement = earned[mirrored.invoice.id]
+        await repository.add_refund_matches(
+            transaction, (it.match for it in entitlement.matches if it.is_final), now
+        )
+        await _report(transaction, user_id, mirrored, entitlement, now)
+        if mirrored.invoice.id in had_unstated or entitlement.unstated_keys:
+            await unpriced.note_lines(transaction, mirrored, entitlement.unstated_keys, now)
+        earnings |= _earnings_of(mirrored, entitlement, payment_id)
+    earnings = await corrections.explained(
+        transaction, invoices, earned, earnings, SOURCE_KIND, now, has_news=not is_correction
+    )
+    return cut_over is not None and await ledger.settle(
+        transaction, user_id, SOURCE_KIND, earned.keys(), earnings, now
+    )
+
+
+async def catalog_entry(sql: Sql, price_id: str) -> tuple[ItemPrice | None, Item | None]:
+    price = await mirror.get(sql, ItemPrice, price_id)
+    return price, await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
+
+
+async def subscriptions_of(sql: Sql, invoices: Sequence[MirroredInvoice]) -> dict[str, Subscription]:
+    """Only those whose dates bear on what the invoices earn."""
+    ids = {
+        subscription_id
+        for it in invoices
+        if has_free_lines(it.invoice) or any(t.ends_with_period or t.is_monthly for t in it.terms.values())
+        for subscription_id in it.invoice.recurring_subscription_ids
+    }
+    return {it.id: it for it in await mirror.get_each(sql, Subscription, ids)}
+
+
+async def account_facts(
+    sql: Sql, invoices: Sequence[MirroredInvoice], subscriptions: Mapping[str, Subscription]
+) -> AccountFacts:
+    """Also of the invoices in other wallets that credit has joined these to."""
+    others = [mirrored for _, mirrored in await repository.linked_invoices(sql, invoices)]
+    facts = (*map(invoice_facts, invoices), *map(money_facts, others))
+    invoices = [*invoices, *others]
+    account = AccountFacts(
+        facts,
+        tuple(tender for it in invoices for tender in it.tenders),
+        started_at={it.id: it.started_at for it in subscriptions.values() if it.started_at},
+    )
+    refund_ids = {it.id for notes in account.live_notes().values() for note in notes for it in note.refunds}
+    if not refund_ids:
+        return account
+    payment_ids = {transaction_id for it in invoices for transaction_id in it.other_transaction_ids}
+    return replace(
+        account,
+        transactions=await repository.known_transactions(sql, refund_ids | payment_ids),
+        matches=await repository.refund_matches_of(sql, refund_ids),
+    )
+
+
+def after_deletion(mirrored: MirroredInvoice, deleted_at: int | None) -> MirroredInvoice:
+    """An invoice from before its customer's deletion earns nothing, and has no baseline to take back."""
+    if deleted_at is None or mirrored.invoice.raised_at > deleted_at:
+        return mirrored
+    return replace(
+        mirrored,
+        invoice=mirrored.invoice.as_deleted(),
+        paid_before_start=False,
+        status=CreditStatus.VOID,
+        vanished=False,
+    )
+
+
+async def _notice_vanishing(
+    transaction: Sql, mirrored: MirroredInvoice, user_id: str, start_from: int, now: datetime
+) -> MirroredInvoice:
+    """Deleting a subscription deletes its invoices too, but gives no money back."""
+    invoice = mirrored.invoice
+    is_newly_deleted = invoice.deleted and mirrored.status is not CreditStatus.VOID and not mirrored.vanished
+    if not (is_newly_deleted and invoice.status == "paid" and invoice.subscription_id):
+        return mirrored
+    if mirrored.status is CreditStatus.UNPAID and invoice.changed_at < start_from:
+        return mirrored  # It came and went before paidup's time.
+    subscription = await mirror.get(transaction, Subscription, invoice.subscription_id)
+    if subscription is not None and not subscription.deleted:
+        return mirrored
+    if invoice.total:
+        finding = Finding(FindingKind.SUBSCRIPTION_DELETED, invoice.subscription_id, user_id, invoice.id)
+        await findings.report(transaction, finding, now)
+    return replace(mirrored, vanished=True)
+
+
+async def _freeze(
+    transaction: Sql,
+    mirrored: MirroredInvoice,
+    older: list[MirroredInvoice],
+    start_from: int,
+    now: datetime,
+    payment_id: str | None,
+) -> tuple[MirroredInvoice, str | None]:
+    """Fix the terms of a paid invoice's lines. Also returns an item price that could not be read."""
+    invoice = mirrored.invoice
+    # A deleted invoice keeps its status. One with a baseline needs its terms, to take that back.
+    is_paid = mirrored.is_paid or (invoice.status == "paid" and mirrored.paid_before_start is None)
+    if not (is_paid or mirrored.paid_before_start):
+        return mirrored, None
+    if mirrored.paid_before_start is None:
+        mirrored = replace(mirrored, paid_before_start=cutover.was_paid_before(start_from, mirrored))
+    is_paid_again = is_paid and mirrored.status is CreditStatus.UNPAID
+    # Credits that waited for the catalog start their life now.
+    starts_at = to_unix(now) if mirrored.status is CreditStatus.UNPRICED else mirrored.became_paid_at
+
+    terms, unreadable = dict(mirrored.terms), None
+    for key, position in earning_lines(invoice).items():
+        line = invoice.line_items[position]
+        if key in terms and not is_paid_again:
+            continue
+        price, item = await catalog_entry(transaction, line.entity_id or "")
+        if key in terms:
+            renewed = starting_at(_paid_again_at(mirrored, payment_id), terms[key], line, price)
+            terms[key] = max(terms[key], renewed, key=lambda it: it.expires_at or 0)
+            continue
+        try:
+            terms[key] = terms_of(line, price, item, starts_at, terms_paid_in_advance(invoice, line, older))
+        except InvalidCreditMetadata as problem:
+            unreadable = line.entity_id or ""
+            evidence = {"item_price_id": unreadable, "problem": str(problem)}
+            finding = Finding(
+                FindingKind.UNPRICED_ITEM, unreadable, invoice.customer_id, invoice.id, evidence=evidence
+            )
+            await findings.report(transaction, finding, now)
+            continue
+        if terms[key].is_unstated and (
+            mirrored.paid_before_start or not (invoice.total and cost_of(line, invoice))
+        ):
+            terms[key] = Terms(0, "0")  # Nobody has paid paidup for it.
+    return replace(mirrored, terms=terms), unreadable
+
+
+def _paid_again_at(mirrored: MirroredInvoice, payment_id: str | None) -> int:
+    """The payment's own date, unless paidup is recording it: putting an old one back renews nothing."""
+    is_being_recorded = any(
+        it.completes and (it.transaction_id is None or it.payment_id == payment_id)
+        for it in mirrored.live_tenders
+    )
+    return mirrored.became_paid_at if is_being_recorded else mirrored.invoice.paid_at
+
+
+async def _reprice(
+    transaction: Sql, mirrored: MirroredInvoice, now: datetime, *, is_asked: bool
+) -> MirroredInvoice:
+    """Give lines with no stated credits what the catalog says now.
+
+    Unasked, only a zero is taken: support may have made some customers good by hand.
+    """
+    terms = dict(mirrored.terms)
+    for key in (key for key, frozen in mirrored.terms.items() if frozen.is_unstated):
+        line = mirrored.invoice.line_items[earning_lines(mirrored.invoice)[key]]
+        with suppress(InvalidCreditMetadata):
+            stated = terms_of(line, *await catalog_entry(transaction, price_id_of(key)), to_unix(now))
+            if not stated.rate or (
+                is_asked and not await unpriced.is_dismissed(transaction, price_id_of(key))
+            ):
+                terms[key] = stated
+    return replace(mirrored, terms=terms)
+
+
+def _follow_terms(
+    mirrored: MirroredInvoice,
+    subscriptions: Mapping[str, Subscription],
+    their_terms: Mapping[str, list[Term]],
+) -> MirroredInvoice:
+    if not any(terms.ends_with_period for terms in mirrored.terms.values()):
+        return mirrored
+    facts, terms = invoice_facts(mirrored), dict(mirrored.terms)
+    for line, record in zip(facts.lines, mirrored.invoice.line_items, strict=True):
+        if line.key and line.terms and (subscription := subscriptions.get(line.subscription_id or "")):
+            period = period_of(line, facts, subscription.started_at)
+            terms[line.key] = following_term(
+                line.terms, record, period, mirrored, subscription, their_terms[subscription.id]
+            )
+    return replace(mirrored, terms=terms)
+
+
+def _earnings_of(
+    mirrored: MirroredInvoice, entitlement: Entitlement, payment_id: str | None
+) -> dict[ledger.Source, Earning]:
+    payment_ids = [tender.payment_id for tender in mirrored.live_tenders]
+    if payment_id not in payment_ids:
+        payment_id = next(iter(payment_ids), None)
+    return {
+        (mirrored.invoice.id, grant.key): Earning(
+            grant.credits,
+            grant.value,
+            mirrored.invoice.currency_code,
+            None if grant.expires_at is None else from_unix(grant.expires_at),
+            payment_id,
+            why_granted(mirrored, grant.key),
+            why_taken(mirrored),
+        )
+        for grant in entitlement.grants
+    }
+
+
+async def _report(
+    transaction: Sql, user_id: str, mirrored: MirroredInvoice, entitlement: Entitlement, now: datetime
+) -> None:
+    invoice = mirrored.invoice
+
+    async def report(kind: FindingKind, amount: int, **evidence: object) -> None:
+        finding = Finding(
+            kind, invoice.id, user_id, invoice.id, None, amount, invoice.currency_code, evidence
+        )
+        await findings.report_or_clear(transaction, finding, amount, now)
+
+    if any(tender.reversals for tender in mirrored.tenders):
+        paid = mirrored.paid_invoice_ids
+        await report(FindingKind.RETURN_EXCEEDS_INVOICE, entitlement.unrecordable, falls_on_invoices=paid)
+    if any(note.amount_refunded for note in mirrored.notes):
+        in_doubt = [it.match for it in entitlement.matches if it.is_ambiguous]
+        amount = sum(match.amount for match in in_doubt)
+        await report(FindingKind.AMBIGUOUS_REFUND, amount, taken_to_return=in_doubt)
+
+
+def why_granted(mirrored: MirroredInvoice, key: str) -> str:
+    price_id, _, count = key.rpartition("#")
+    month = count.partition("/")[2]
+    return f"Invoice {mirrored.invoice.id} was paid: {price_id}" + (f", month {month}" if month else "")
+
+
+def why_taken(mirrored: MirroredInvoice) -> str:
+    """What now lessens the invoice. Postings are differences, so more than one thing can be behind one."""
+    invoice = mirrored.invoice
+    if not mirrored.is_paid:
+        state = "deleted" if invoice.deleted else "voided" if invoice.status == "voided" else "reopened"
+        return f"Invoice {invoice.id} was {state}"
+    causes = [
+        _REVERSALS[reversal.kind]
+        for tender in mirrored.live_tenders
+        if tender.reversed_from_invoice
+        for reversal in tender.reversals
+        if reversal.amount
+    ]
+    causes += [_of_note(note) for note in sorted(mirrored.live_notes, key=lambda note: -note.raised_at)]
+    if not causes:
+        source = "credit" if invoice.applied_credits else "payment"
+        causes = [f"the {source} that paid it was refunded"]
+    return f"Invoice {invoice.id}: {'; '.join(list(dict.fromkeys(causes))[:_MOST_CAUSES])}"
+
+
+def _of_note(note: CreditNote) -> str:
+    why = note.reason_code.replace("_", " ")
+    return f"credit note {note.id}" + (f" ({why})" if why not in ("", "other") else "")
+
+
+async def wrongly_credited(sql: Sql, invoice_ids: Collection[str], now: datetime) -> set[str]:
+    """A posting that is under way can make an invoice look wrong, so confirm each under its lock."""
+    cut_over = await cutover.start_from(sql)
+    if cut_over is None:
+        return set()
+    owned = await repository.load_each(sql, invoice_ids)
+    deleted_at = await customers.deletion_times(sql, {user_id for user_id, _ in owned})
+    given = await ledger.given_by_part(sql, SOURCE_KIND, invoice_ids)
+
+    linked: dict[str, list[str]] = {}
+    groups = []
+    for user_id, mirrored in owned:
+        if mirrored.was_linked or mirrored.has_links:
+            linked.setdefault(user_id, []).append(mirrored.invoice.id)
+        else:
+            groups.append((user_id, [mirrored]))
+    groups += [(user_id, await repository.load(sql, user_id, ids)) for user_id, ids in linked.items()]
+
+    wrong = set()
+    for user_id, group in groups:
+        group = [after_deletion(mirrored, deleted_at.get(user_id)) for mirrored in group]
+        account = await account_facts(sql, group, await subscriptions_of(sql, group))
+        by_invoice = entitlements(account, to_unix(now), to_unix(cut_over))
+        for invoice_id in (mirrored.invoice.id for mirrored in group):
+            earned = by_invoice[invoice_id]
+            is_waiting = earned.status is CreditStatus.UNPRICED and not earned.unstated_keys
+            if is_waiting or earned.credits != given.get(invoice_id, {}):
+                wrong.add(invoice_id)
+    return wrong.intersection(invoice_ids)

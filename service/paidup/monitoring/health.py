@@ -1,0 +1,145 @@
+"""Judges each part from what was read of it. No I/O, and no reason quotes an id, an address or an error."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from paidup.infra.telemetry import CallOutcome
+from paidup.jobs.kinds import Queue
+from paidup.jobs.queues import QueueState
+from paidup.monitoring.heartbeat import Replica
+from paidup.providers.metrics import Condition
+
+# The lag at which a queue is degraded, and at which it is unhealthy.
+QUEUE_LAG_SECONDS = {
+    Queue.PAYMENTS: (10, 300),
+    Queue.EVENTS: (60, 900),
+    Queue.RENEWALS: (3600, 86_400),
+    Queue.BACKGROUND: (600, 7200),
+}
+POLLER_UNHEALTHY_SECONDS = 600
+PERIODIC_FAILING_SECONDS = 180
+SLOW_CALL_SECONDS = 3
+_OUTDATED_SECONDS = 10
+WEBHOOK_MINUTES = 5
+# Anyone can post rubbish to the webhook's address, so a few rejections among good ones mean nothing.
+_REJECTED_SHARE = 0.1
+# Beyond a claim's life, a replica's clock makes it take others' jobs, or lose its own.
+_CLOCK_TOLERANCE_SECONDS = 5
+
+
+class Status(StrEnum):
+    HEALTHY = "healthy"
+    DEGRADED = "degraded"
+    UNHEALTHY = "unhealthy"
+
+    @property
+    def severity(self) -> int:
+        return list(Status).index(self)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    reason: str
+
+
+def worst(checks: Iterable[Check]) -> Check:
+    return max(checks, key=lambda check: check.status.severity)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)} {unit}"
+    return f"{max(0, int(seconds))} s"
+
+
+def of_workers(replicas: Sequence[Replica]) -> Check:
+    alive = [replica for replica in replicas if replica.is_alive]
+    working = [replica for replica in alive if not replica.stalled_queues]
+    count = f"{len(working)} of {len(replicas)} replicas working"
+    if not working:
+        return Check("workers", Status.UNHEALTHY, "no replica is taking jobs")
+    if len(alive) < len(replicas):
+        return Check("workers", Status.DEGRADED, f"{count}; one that was killed or froze sends no heartbeat")
+    if len(working) < len(alive):
+        return Check("workers", Status.DEGRADED, f"{count}; one is alive but not taking jobs")
+    if (off := max(abs(replica.clock_ahead_seconds) for replica in alive)) > _CLOCK_TOLERANCE_SECONDS:
+        return Check("workers", Status.DEGRADED, f"a replica's clock is {duration(off)} off the database's")
+    return Check("workers", Status.HEALTHY, count)
+
+
+def of_queues(queues: Sequence[QueueState]) -> Check:
+    checks = [Check("queue_lag", Status.HEALTHY, "due work is started promptly")]
+    for queue in queues:
+        late, stuck = QUEUE_LAG_SECONDS[Queue(queue.name)]
+        if queue.paused or queue.lag_seconds > late:
+            status = Status.UNHEALTHY if queue.lag_seconds > stuck else Status.DEGRADED
+            words = f"{queue.name} is {'paused, and ' * queue.paused}{duration(queue.lag_seconds)} behind"
+            checks.append(Check("queue_lag", status, words))
+    return worst(checks)
+
+
+def of_periodic_jobs(failing_seconds: Mapping[str, float]) -> Check:
+    late = {kind: seconds for kind, seconds in failing_seconds.items() if seconds > PERIODIC_FAILING_SECONDS}
+    words = ", ".join(f"{kind} has failed for {duration(seconds)}" for kind, seconds in late.items())
+    return Check("periodic_jobs", Status.DEGRADED if late else Status.HEALTHY, words or "none keeps failing")
+
+
+def of_poller(lag_seconds: float | None, interval_seconds: float) -> Check:
+    if lag_seconds is None:
+        return Check("poller", Status.UNHEALTHY, "the service has never started")
+    # Above the time that a new leader takes.
+    late = max(30, 4 * interval_seconds)
+    status = Status.HEALTHY if lag_seconds <= late else Status.DEGRADED
+    if lag_seconds > max(late, POLLER_UNHEALTHY_SECONDS):
+        status = Status.UNHEALTHY
+    return Check("poller", status, f"Chargebee's events were last read in full {duration(lag_seconds)} ago")
+
+
+def of_provider(name: str, conditions: Sequence[Condition]) -> Check:
+    """Its outage only delays work, which then drains by itself. A refused key needs a person."""
+    checks = [Check(name, Status.HEALTHY, "the circuit is closed")]
+    served = min((it.idle_seconds for it in conditions if it.outcome is CallOutcome.OK), default=math.inf)
+    for condition in conditions:
+        # A replica with no work never tries its circuit again, long after another has found all well.
+        if (
+            condition.idle_seconds > served + _OUTDATED_SECONDS
+            and condition.outcome is not CallOutcome.UNAUTHORIZED
+        ):
+            condition = Condition(silent_seconds=condition.silent_seconds)
+        if condition.outcome is CallOutcome.UNAUTHORIZED:
+            checks.append(Check(name, Status.UNHEALTHY, "it refuses our API key or address"))
+        elif condition.is_circuit_open:
+            checks.insert(0, Check(name, Status.DEGRADED, "the circuit is open: it is down, and work waits"))
+        elif condition.silent_seconds > SLOW_CALL_SECONDS:
+            words = f"a call has had no answer for {duration(condition.silent_seconds)}"
+            checks.append(Check(name, Status.DEGRADED, words))
+        elif condition.outcome is CallOutcome.THROTTLED:
+            checks.append(Check(name, Status.DEGRADED, "it is throttling us"))
+        elif condition.outcome in (CallOutcome.ERROR, CallOutcome.NO_ANSWER):
+            checks.append(Check(name, Status.DEGRADED, "the latest call failed"))
+    return worst(checks)
+
+
+def of_checkouts(activity: Counter[str]) -> Check:
+    if refused := activity["checkout.over_budget"]:
+        words = f"{refused} refused in {WEBHOOK_MINUTES} minutes, as Chargebee's request budget was spent"
+        return Check("checkouts", Status.DEGRADED, words)
+    return Check("checkouts", Status.HEALTHY, "the request budget has room for them")
+
+
+def of_webhooks(activity: Counter[str], was_last_rejected: bool) -> Check:
+    """Never unhealthy, or a stranger could make it so."""
+    stored, wrong_secret, wrong_time = (activity[f"webhook.{it}"] for it in ("stored", "signature", "clock"))
+    words = f"{stored} stored in {WEBHOOK_MINUTES} minutes"
+    if wrong_secret or wrong_time:
+        words += f"; {wrong_secret} rejected for their signature and {wrong_time} for their clock"
+    elif was_last_rejected:  # On a quiet site, silence is no proof that the fault has been mended.
+        words += "; none since one was rejected, within the hour"
+    is_failing = was_last_rejected or wrong_secret + wrong_time > _REJECTED_SHARE * stored
+    return Check("webhooks", Status.DEGRADED if is_failing else Status.HEALTHY, words)

@@ -1,1 +1,0 @@
-"""Answers "I paid and got no credits". It changes nothing."""

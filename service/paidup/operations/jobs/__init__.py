@@ -1,1 +1,0 @@
-"""Looking at jobs and dead letters, and acting on them, knowing what each means in money."""

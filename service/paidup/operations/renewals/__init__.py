@@ -1,1 +1,0 @@
-"""What operators see of renewals, and do to them."""

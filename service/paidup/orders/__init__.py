@@ -1,0 +1,1 @@
+"""What a checkout bought: its row, its Primer session, and raising its invoice."""

@@ -1,0 +1,64 @@
+"""Closes Primer sessions: once paid, once replaced, and before a saved card is charged for an invoice.
+
+An invoice's are its own, and those in which its `buyers` can buy a plan in place of its subscription.
+"""
+
+from collections.abc import Collection
+from datetime import datetime, timedelta
+
+import structlog
+
+from paidup.context import Context
+from paidup.infra.database import Sql
+from paidup.jobs.kinds import CLOSE_CHECKOUT, handles
+from paidup.orders import repository
+from paidup.orders.repository import Checkout
+
+log = structlog.get_logger()
+
+# Long enough to fetch a card and pass 3-D Secure.
+HOLD = timedelta(minutes=30)
+# A payment made in a session's last moment has shown up in Primer's search by then.
+SEARCH_LAG = timedelta(minutes=5)
+
+
+async def _checkouts(sql: Sql, invoice_id: str, buyers: Collection[str]) -> list[Checkout]:
+    plans = await repository.unfulfilled_plans(sql, buyers) if buyers else []
+    return await repository.for_invoice(sql, invoice_id) + plans
+
+
+async def plan_orders(sql: Sql, buyers: Collection[str]) -> list[str]:
+    return [it.id for it in await repository.unfulfilled_plans(sql, buyers)] if buyers else []
+
+
+async def hold_on(
+    ctx: Context, sql: Sql, invoice_id: str, buyers: Collection[str]
+) -> tuple[datetime | None, datetime | None]:
+    """Until when its checkouts put off a charge, and until when one of them can still be paid."""
+    now, checkouts = ctx.clock.now(), await _checkouts(sql, invoice_id, buyers)
+    holds = (it.created_at + HOLD if it.expires_at > now else it.expires_at + SEARCH_LAG for it in checkouts)
+    still_open = (it.expires_at for it in checkouts if it.expires_at > now)
+    return max(holds, default=None), max(still_open, default=None)
+
+
+async def close_for_invoice(ctx: Context, invoice_id: str, buyers: Collection[str]) -> None:
+    """Closes those whose hold is over. No intent is claimed: no money moves, and a repeat is harmless."""
+    for checkout in await _checkouts(ctx.database, invoice_id, buyers):
+        if checkout.created_at + HOLD <= ctx.clock.now():
+            await _close(ctx, checkout)
+
+
+@handles(CLOSE_CHECKOUT)
+async def close_checkout(ctx: Context, checkout_id: str) -> None:
+    if checkout := await repository.get(ctx.database, checkout_id):
+        await _close(ctx, checkout)
+
+
+async def _close(ctx: Context, checkout: Checkout) -> None:
+    if checkout.expires_at <= ctx.clock.now():
+        return
+    if await ctx.primer.close_client_session(checkout.client_token):
+        await repository.expire(ctx.database, checkout.id, ctx.clock.now())
+        log.info("checkout_closed", checkout_id=checkout.id)
+    else:
+        log.warning("checkout_not_closed", checkout_id=checkout.id)

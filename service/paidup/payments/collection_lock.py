@@ -1,0 +1,58 @@
+"""What checkouts and renewals both go by, so that they never collect one invoice twice."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from paidup.infra.database import Sql
+from paidup.invoices import mirror
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import RENEW_INVOICE
+from paidup.payments.model import Payment
+from paidup.providers.chargebee.records import Invoice
+
+
+async def lock_payer(transaction: Sql, user_id: str) -> None:
+    """Take this first, before looking for other attempts to take this user's money and adding one."""
+    await transaction.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", f"payer:{user_id}")
+
+
+def not_shown_on(invoice: Invoice, payments: Iterable[Payment]) -> list[Payment]:
+    """Those that hold money, or may yet, which the invoice's amount due does not allow for."""
+    return [
+        payment
+        for payment in payments
+        if payment.amount
+        and not payment.full_reversal_reason
+        and not (payment.transaction_id and invoice.holds(payment.transaction_id))
+    ]
+
+
+def is_being_paid(invoice: Invoice, payments: Iterable[Payment]) -> bool:
+    """Whether money for it has been taken or reserved, so that nobody should be asked to pay it again."""
+    return invoice.is_being_collected or any(not it.is_pending for it in not_shown_on(invoice, payments))
+
+
+async def has_changed(sql: Sql, invoice: Invoice) -> bool:
+    """Whether the mirror has heard of a payment, or any other change, since the invoice was read."""
+    known = await mirror.get(sql, Invoice, invoice.id)
+    return known is not None and (known.version > invoice.version or known.deleted)
+
+
+async def is_being_charged(sql: Sql, invoice_id: str) -> bool:
+    """Until its payment has failed, or the saga has finished with it."""
+    return bool(
+        await sql.fetchval(
+            """SELECT 1 FROM charges LEFT JOIN payments ON payments.id = payment_id
+               WHERE invoice_id = $1 AND (
+                   charges.state IN ('unknown', 'pending')
+                   OR (charges.state = 'paid' AND payments.state IN ('received', 'verified')))""",
+            invoice_id,
+        )
+    )
+
+
+async def wake_dunning(sql: Sql, invoice_id: str, now: datetime) -> None:
+    """Does nothing unless the invoice is unpaid and has been looked at."""
+    rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
+              WHERE invoice_id = $1 AND status <> 'closed'"""
+    await sql.execute(jobs.enqueue_sql(rows), invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)

@@ -1,0 +1,70 @@
+"""Whether a buyer already has a plan, and ending a lapsed one to make way for the new."""
+
+from collections.abc import Collection
+
+from paidup.context import Context
+from paidup.customers import repository as customer_repository
+from paidup.entitlements.model import CreditStatus
+from paidup.findings import repository as findings
+from paidup.findings.kinds import FindingKind
+from paidup.infra.clock import to_unix
+from paidup.invoices import mirror
+from paidup.invoices import repository as invoice_repository
+from paidup.orders import repository as orders
+from paidup.payments import collection_lock, repository
+from paidup.providers.chargebee.records import Invoice, Subscription
+from paidup.subscriptions import lapsed
+from paidup.subscriptions import service as subscriptions
+from paidup.subscriptions.service import log
+
+
+async def still_held(ctx: Context, ids: Collection[str], *, lapsed_too: bool = False) -> Subscription | None:
+    """Both the mirror and the list lag, and someone who has just left may be coming back."""
+    for subscription_id in sorted(ids):
+        subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
+        if subscription is None or not await subscriptions.is_held(ctx, ctx.database, subscription):
+            continue
+        if lapsed_too or not await _has_lapsed(ctx, subscription):
+            return subscription
+    return None
+
+
+async def end_lapsed(ctx: Context, ids: Collection[str]) -> Subscription | None:
+    """Makes way for a plan that has been paid for. Returns a subscription that stays, if one does."""
+    for subscription_id in sorted(ids):
+        subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
+        if subscription is None or not await subscriptions.is_held(ctx, ctx.database, subscription):
+            continue
+        if not await _has_lapsed(ctx, subscription):
+            return subscription
+        if await subscriptions.cancel_at_once(ctx, subscription_id):
+            if subscription.status == "non_renewing":  # It ends without us.
+                continue
+            return subscription
+        log.info("lapsed_subscription_ended", subscription_id=subscription_id)
+    return None
+
+
+async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:
+    database = ctx.database
+    # The mirror keeps a paid invoice under the wallet that it earned for.
+    wallets = {subscription.customer_id, *await customer_repository.former_owners(database, subscription.id)}
+    invoices = [it for user_id in wallets for it in await mirror.of_user(database, Invoice, user_id)]
+    its_own = [it.id for it in invoices if subscription.id in it.recurring_subscription_ids]
+    standing = await findings.unresolved(database, its_own)
+    is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it, _ in standing)
+    if subscription.status == "active" and not is_given_up:
+        return False
+    of_the_term, emptied = [], []
+    for known in lapsed.invoices_of_the_term(subscription, invoices):
+        invoice = await ctx.chargebee.retrieve(Invoice, known.id) or known.as_deleted()
+        if invoice.is_payable and await collection_lock.is_being_charged(database, invoice.id):
+            return False
+        attempted = await repository.of_orders(database, await orders.orders_for(database, invoice.id))
+        if invoice.is_payable and collection_lock.is_being_paid(invoice, attempted):
+            return False
+        status = await invoice_repository.status_of(database, invoice.id)
+        emptied += [invoice.id] if status and status.credit_status is CreditStatus.EMPTIED else []
+        of_the_term.append(invoice)
+    now = to_unix(ctx.chargebee.transport.last_answered_at)
+    return lapsed.has_lapsed(subscription, of_the_term, emptied=emptied, is_given_up=is_given_up, now=now)

@@ -1,0 +1,164 @@
+"""One Primer payment, and how far it has come."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from enum import StrEnum
+
+import msgspec
+
+from paidup.entitlements.model import Reversal, ReversalKind, Tender
+from paidup.infra.clock import to_unix
+from paidup.providers.primer.records import PARTIALLY_SETTLED, SETTLED, SETTLING, WITHOUT_MONEY, PrimerPayment
+
+
+class State(StrEnum):
+    RECEIVED = "received"
+    VERIFIED = "verified"
+    RECORDED = "recorded"
+    COMPLETED = "completed"
+    DECLINED = "declined"
+    NEEDS_REVIEW = "needs_review"
+    # Neither its order nor its customer is ours: a Primer account can be shared.
+    FOREIGN = "foreign"
+
+
+UNDER_WAY = (State.RECEIVED, State.VERIFIED, State.RECORDED)
+_PROGRESS = {SETTLING: 1, PARTIALLY_SETTLED: 2, SETTLED: 3, **dict.fromkeys(WITHOUT_MONEY, 3)}
+
+
+@dataclass(frozen=True)
+class Payment:
+    """What Primer itself has said of it. Nothing here comes from a caller or a webhook's body."""
+
+    id: str
+    primer_status: str
+    user_id: str
+    order_id: str
+    amount: int
+    currency: str
+    refunds: tuple[Reversal, ...]
+    primer_created_at: datetime
+    # When it first counted as paid. It can still fail after that, if that was while settling.
+    paid_at: datetime | None
+    # One for each dispute; a dispute that was won stays, with no amount.
+    disputes: tuple[Reversal, ...] = ()
+    state: State = State.RECEIVED
+    reason: str = ""
+    transaction_id: str | None = None
+    recorded_amount: int | None = None
+    invoice_revision: int | None = None
+    # The order that Primer names, once `order_id` has become that checkout's invoice.
+    checkout_id: str | None = None
+    # Refunds that are still pending. They count for nothing, and are not stored.
+    refunding: int = field(default=0, compare=False)
+
+    @classmethod
+    def from_primer(cls, seen: PrimerPayment, now: datetime, paid_statuses: Collection[str]) -> "Payment":
+        # Primer has no settlement time. The last change is the nearest thing, when first seen paid.
+        changed_at = seen.changed_at or now
+        return cls(
+            seen.id,
+            seen.status,
+            seen.customer_id or "",
+            seen.order_id or "",
+            seen.amount,
+            seen.currency_code.upper(),
+            tuple(
+                Reversal(refund.amount, to_unix(refund.at or changed_at)) for refund in seen.settled_refunds()
+            ),
+            seen.created_at or now,
+            changed_at if seen.status in paid_statuses else None,
+            refunding=seen.refunding(),
+        )
+
+    def updated_by(self, newer: "Payment") -> "Payment":
+        """Once it counts as paid, status and refunds only go forward, so a slow reader cannot undo them."""
+        if self.paid_at is None:
+            is_news = newer.primer_status != self.primer_status or newer.paid_at is not None
+            return newer if is_news else replace(self, disputes=newer.disputes)
+        has_progressed = _PROGRESS.get(newer.primer_status, 0) > _PROGRESS.get(self.primer_status, 0)
+        return replace(
+            self,
+            primer_status=newer.primer_status if has_progressed else self.primer_status,
+            refunds=newer.refunds if _sum(newer.refunds) > _sum(self.refunds) else self.refunds,
+            disputes=newer.disputes,
+            refunding=newer.refunding,
+        )
+
+    def on_top_of(self, held: "Payment | None") -> "Payment":
+        """What is known once this reading is added to the stored one, if there is one."""
+        return held.updated_by(self) if held else self
+
+    @property
+    def is_settled(self) -> bool:
+        return self.primer_status == SETTLED
+
+    @property
+    def is_pending(self) -> bool:
+        """No money is held yet, and the payer may have walked away, as from a 3-D Secure page."""
+        return self.primer_status == "PENDING"
+
+    @property
+    def has_failed(self) -> bool:
+        return self.primer_status in WITHOUT_MONEY
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in UNDER_WAY
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.recorded_amount is not None
+
+    @property
+    def has_reversals(self) -> bool:
+        return bool(self.refunds or self.disputes or self.has_failed)
+
+    @property
+    def reversals(self) -> tuple[Reversal, ...]:
+        """What has gone back or is withheld, never more than was paid. What is final comes first."""
+        if self.has_failed:
+            return (Reversal(self.amount, 0, ReversalKind.FAILURE),)
+        left, returns = self.amount, []
+        for money in sorted(
+            self.refunds + self.disputes, key=lambda money: list(ReversalKind).index(money.kind)
+        ):
+            returns.append(msgspec.structs.replace(money, amount=min(left, money.amount)))
+            left -= returns[-1].amount
+        return tuple(returns)
+
+    @property
+    def finally_reversed(self) -> int:
+        return _sum(money for money in self.reversals if money.kind is not ReversalKind.OPEN_DISPUTE)
+
+    @property
+    def full_reversal_reason(self) -> str | None:
+        if self.has_failed:
+            return self.primer_status.lower()
+        if not 0 < self.amount <= self.finally_reversed:
+            return None
+        return "refunded" if _sum(self.refunds) >= self.amount else "charged_back"
+
+    @property
+    def surplus(self) -> int:
+        """What is neither on the invoice nor back with the payer."""
+        return max(0, self.amount - (self.recorded_amount or 0) - self.finally_reversed)
+
+    def tender(self, recorded_amount: int | None = None, *, completes: bool = False) -> Tender:
+        if recorded_amount is None:
+            recorded_amount = self.recorded_amount or 0
+        surplus = max(0, self.amount - recorded_amount)
+        return Tender(
+            self.id,
+            self.order_id,
+            self.amount,
+            surplus,
+            self.reversals,
+            self.transaction_id,
+            completes=completes,
+        )
+
+
+def _sum(returns: Iterable[Reversal]) -> int:
+    return sum(money.amount for money in returns)

@@ -1,0 +1,339 @@
+"""The one way to write to Chargebee, so that an unknown outcome never becomes a second write.
+
+A writer reads the resource's intents, then reads Chargebee, then claims the next intent number. If anyone
+else has claimed or finished one in between, its reading is stale and the claim is refused. The resource is
+an invoice, a checkout or a subscription; its id is in the column `invoice_id`.
+"""
+
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import TypeVar
+
+import asyncpg
+import msgspec
+
+from paidup.infra.clock import Clock
+from paidup.infra.database import Database, Sql, to_json
+from paidup.infra.errors import ReadOnly, RetryLater, describe
+from paidup.providers.chargebee.client import Outcome, WriteResult
+from paidup.providers.errors import CallFailed, Rejected, Unavailable, Unreadable
+from paidup.providers.transport import Parameters
+
+# How long after its claim a request may still be sent. A worker that was frozen for longer gives up.
+SEND_WITHIN = timedelta(seconds=5)
+# After this Chargebee has forgotten a key, and its answer to a repeat is about that request alone.
+KEY_LIFETIME = timedelta(minutes=30)
+_LONGEST_PAUSE_SECONDS = 60
+T = TypeVar("T")
+# The second write is spelt as plainly as possible. If that is refused too, a person has to look.
+_MAX_REFUSALS = 2
+
+
+class Action(StrEnum):
+    RECORD_PAYMENT = "record_payment"
+    START_SUBSCRIPTION = "start_subscription"
+    RECORD_RETURN = "record_return"
+    UNDO_PAYMENT = "undo_payment"
+    # Claimed under its checkout's id, as there is no invoice yet.
+    RAISE_INVOICE = "raise_invoice"
+    # These two are claimed under "subscription:<id>".
+    CANCEL_SUBSCRIPTION = "cancel_subscription"
+    RESUME_SUBSCRIPTION = "resume_subscription"
+
+
+class IntentState(StrEnum):
+    OPEN = "open"
+    DONE = "done"
+    # Never answered, and never seen to have happened. A repeat keeps its key.
+    LAPSED = "lapsed"
+    # Over, with a server error or without being sent. Chargebee may replay errors, so its key is spent.
+    FAILED = "failed"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Intent:
+    resource_id: str
+    number: int
+    action: Action
+    subject: str
+    parameters: dict[str, str | int]
+    idempotency_key: str
+    state: IntentState
+    held_until: datetime
+    created_at: datetime
+    is_repeat: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.state not in (IntentState.DONE, IntentState.REFUSED)
+
+
+@dataclass(frozen=True)
+class History:
+    resource_id: str
+    read_at: datetime
+    # The latest intent of each subject, the very latest first.
+    intents: list[Intent]
+
+    def wait_for_any_write(self) -> None:
+        """Raises while a request may be on its way, as what was read of the invoice may then not last."""
+        last = self.intents[0] if self.intents else None
+        if last is not None and last.state is IntentState.OPEN and last.held_until > self.read_at:
+            # Its sender is probably about to finish, so look again well before the hold ends.
+            wait = min(3, (last.held_until - self.read_at).total_seconds())
+            raise RetryLater(f"a write to {self.resource_id} may be on its way", wait)
+
+    def in_doubt(self, action: Action) -> list[Intent]:
+        return [intent for intent in self.intents if intent.action is action and intent.is_in_doubt]
+
+    def unanswered(self, action: Action, subject: str) -> Intent | None:
+        for intent in self.intents:
+            if (intent.action, intent.subject) == (action, subject):
+                return intent if intent.state in (IntentState.OPEN, IntentState.LAPSED) else None
+        return None
+
+
+class Refused(Exception):
+    """Chargebee said no. Read again before deciding what that means."""
+
+    def __init__(self, answer: str, parameter: str = "") -> None:
+        super().__init__(answer)
+        self.parameter = parameter
+
+
+class InDoubt(Exception):
+    """The write may have happened. Read again; if it has not, give up for now with `error`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class ReadAgain(Exception):
+    """Raised by a step that has more to write, to be run again on a fresh reading."""
+
+
+@dataclass
+class Attempt:
+    """What a step knows: the resource's intents, and what came of its own earlier writes."""
+
+    history: History
+    refusals: list[str] = field(default_factory=list)
+    refused_parameters: set[str] = field(default_factory=set)
+    doubt: Exception | None = None
+
+    def raise_if_in_doubt(self) -> None:
+        """Leave the next try after an unknown outcome to the job, which backs off."""
+        if self.doubt is not None:
+            raise self.doubt
+
+    def final_refusal(self) -> str | None:
+        """Return the refusal to give up on. Ask when a fresh reading shows that the write is still needed."""
+        self.raise_if_in_doubt()
+        return self.refusals[-1] if len(self.refusals) >= _MAX_REFUSALS else None
+
+    def forget_failures(self) -> None:
+        """Call this when the step goes on to a different write."""
+        self.refusals, self.refused_parameters, self.doubt = [], set(), None
+
+
+def _intent_of(row: asyncpg.Record) -> Intent:
+    return msgspec.convert(
+        {**row, "resource_id": row["invoice_id"], "parameters": msgspec.json.decode(row["parameters"])},
+        Intent,
+    )
+
+
+class Writes:
+    def __init__(
+        self, database: Database, clock: Clock, request_timeout_seconds: float, *, read_only: bool
+    ) -> None:
+        self._read_only = read_only
+        self._database = database
+        self._clock = clock
+        self._hold = SEND_WITHIN + timedelta(seconds=request_timeout_seconds)
+
+    async def execute(
+        self, resource_id: str, step: Callable[[Attempt], Awaitable[T]], *, is_new: bool = False
+    ) -> T:
+        """Run `step`, which reads Chargebee, decides, and may `claim` and `send` a write.
+
+        After a refusal or an unknown outcome it is run again, so that it decides on a fresh reading.
+        With `is_new`, the resource has just been created, so the first run needs no intents.
+        """
+        attempt = Attempt(
+            History(resource_id, self._clock.now(), []) if is_new else await self.history(resource_id)
+        )
+        while True:
+            try:
+                return await step(attempt)
+            except Refused as refusal:
+                attempt.refusals.append(str(refusal))
+                attempt.refused_parameters.add(refusal.parameter)
+            except InDoubt as doubt:
+                attempt.doubt = doubt.error
+            except ReadAgain:
+                pass
+            attempt.history = await self.history(resource_id)
+
+    async def history(self, resource_id: str) -> History:
+        read_at = self._clock.now()
+        rows = await self._database.fetch(
+            """SELECT DISTINCT ON (action, subject) * FROM intents WHERE invoice_id = $1
+               ORDER BY action, subject, number DESC""",
+            resource_id,
+        )
+        return History(resource_id, read_at, sorted(map(_intent_of, rows), key=lambda intent: -intent.number))
+
+    async def claim(
+        self,
+        transaction: Sql,
+        history: History,
+        action: Action,
+        subject: str,
+        parameters: Parameters,
+        repeating: Intent | None = None,
+    ) -> Intent:
+        if self._read_only:  # The client would refuse as well, but a claim tells others that we may write.
+            raise ReadOnly
+        stale = RetryLater(f"another write to {history.resource_id} came first", retry_in=0.25)
+        last = history.intents[0] if history.intents else None
+        now = self._clock.now()
+        history.wait_for_any_write()
+        is_open = last is not None and last.state is IntentState.OPEN
+        if last and is_open and not await close_if_open(transaction, last, IntentState.LAPSED):
+            raise stale
+        if repeating and now - await first_used_at(transaction, repeating) > KEY_LIFETIME:
+            repeating = None
+        intent = Intent(
+            history.resource_id,
+            last.number + 1 if last else 1,
+            action,
+            subject,
+            repeating.parameters if repeating else dict(parameters),
+            repeating.idempotency_key if repeating else f"paidup-{uuid.uuid4()}",
+            IntentState.OPEN,
+            now + self._hold,
+            now,
+            is_repeat=repeating is not None,
+        )
+        outcome = await transaction.execute(
+            """INSERT INTO intents (invoice_id, number, action, subject, parameters, idempotency_key,
+                                    held_until, created_at)
+               VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING""",
+            intent.resource_id,
+            intent.number,
+            action,
+            subject,
+            to_json(intent.parameters),
+            intent.idempotency_key,
+            intent.held_until,
+            now,
+        )
+        if outcome != "INSERT 0 1":
+            raise stale
+        return intent
+
+    async def send(
+        self,
+        intent: Intent,
+        write: Callable[[Parameters, str], Awaitable[WriteResult]],
+        read: Callable[[bytes], T],
+    ) -> T:
+        """Returns the reply. The intent stays open until `finish` commits with what the reply brought."""
+        if self._clock.now() - intent.created_at > SEND_WITHIN:
+            result = WriteResult(
+                Outcome.NOT_SENT, error=RetryLater("the claim grew stale before it was used", 0)
+            )
+        else:
+            result = await write(intent.parameters, intent.idempotency_key)
+        error = result.error
+        if error is None:
+            try:
+                return read(result.body)
+            except Unreadable as unreadable:
+                raise InDoubt(CallFailed(str(unreadable))) from unreadable
+        if isinstance(error, Unavailable):
+            # Reads may be well while writes are not, so the circuit stays closed and the pause has to grow.
+            error.retry_in = max(error.retry_in, min(_LONGEST_PAUSE_SECONDS, 2 ** min(intent.number, 10)))
+        if result.outcome is Outcome.NOT_SENT:
+            await close_if_open(
+                self._database, intent, IntentState.LAPSED if intent.is_repeat else IntentState.FAILED
+            )
+            raise error
+        # An error for a repeated key may only mean that the first request is still running.
+        is_bad_input = isinstance(error, Rejected) and error.code == "param_wrong_value"
+        if result.outcome is Outcome.UNKNOWN or (
+            intent.is_repeat and not result.replayed and not is_bad_input
+        ):
+            raise InDoubt(error if isinstance(error, RetryLater) else CallFailed(describe(error)))
+        if isinstance(error, Rejected):
+            await close_if_open(self._database, intent, IntentState.REFUSED)
+            raise Refused(describe(error), error.parameter)
+        await close_if_open(self._database, intent, IntentState.FAILED)
+        raise InDoubt(error)
+
+
+async def first_used_at(sql: Sql, intent: Intent) -> datetime:
+    moment: datetime = await sql.fetchval(
+        "SELECT min(created_at) FROM intents WHERE invoice_id = $1 AND idempotency_key = $2",
+        intent.resource_id,
+        intent.idempotency_key,
+    )
+    return moment
+
+
+async def close_if_open(sql: Sql, intent: Intent, state: IntentState) -> bool:
+    outcome = await sql.execute(
+        "UPDATE intents SET state = $3 WHERE invoice_id = $1 AND number = $2 AND state = 'open'",
+        intent.resource_id,
+        intent.number,
+        state,
+    )
+    return outcome == "UPDATE 1"
+
+
+async def give_up(sql: Sql, intent: Intent) -> None:
+    """For one whose hold is over, and of which Chargebee shows no trace."""
+    await sql.execute(
+        "UPDATE intents SET state = 'refused' WHERE invoice_id = $1 AND number = $2 AND state <> 'done'",
+        intent.resource_id,
+        intent.number,
+    )
+
+
+async def finish(
+    transaction: Sql, resource_id: str, action: Action, subject: str, state: IntentState
+) -> bool:
+    """Settle a subject's latest intent, if any, now that Chargebee's state shows what came of it."""
+    outcome = await transaction.execute(
+        """UPDATE intents SET state = $4
+           WHERE invoice_id = $1 AND state <> 'done' AND number = (
+               SELECT max(number) FROM intents WHERE invoice_id = $1 AND action = $2 AND subject = $3)""",
+        resource_id,
+        action,
+        subject,
+        state,
+    )
+    return outcome == "UPDATE 1"
+
+
+async def last_start(sql: Sql, subscription_id: str) -> Intent | None:
+    row = await sql.fetchrow(
+        """SELECT * FROM intents WHERE action = 'start_subscription' AND subject = $1
+           ORDER BY created_at DESC, number DESC LIMIT 1""",
+        subscription_id,
+    )
+    return None if row is None else _intent_of(row)
+
+
+async def starts_open_or_since(sql: Sql, since: datetime) -> list[Intent]:
+    rows = await sql.fetch(
+        """SELECT * FROM intents WHERE action = 'start_subscription'
+           AND (state = 'open' OR (state = 'done' AND created_at >= $1))""",
+        since,
+    )
+    return [_intent_of(row) for row in rows]

@@ -1,0 +1,272 @@
+"""What a reconciliation finds.
+
+What a repair finds missing, and what it does about each thing.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from enum import StrEnum
+from typing import Protocol
+
+from paidup.entitlements.grants import RecordedRefunds
+from paidup.findings.kinds import FindingKind
+from paidup.findings.repository import Finding
+from paidup.payments.model import Payment
+from paidup.providers.chargebee.records import CatalogEntry
+
+# These findings are no disagreement about money that has moved: an outcome or a payment is awaited.
+NOT_GAPS = frozenset(
+    {
+        FindingKind.OPEN_DISPUTE,
+        FindingKind.SECOND_FIRST_INVOICE,
+        FindingKind.STARTED_UNPAID,
+        FindingKind.SUBSCRIPTION_DELETED,
+        FindingKind.EVENTS_EXPIRED,
+        FindingKind.DUNNING_EXHAUSTED,
+    }
+)
+# Only a reconciliation can see these come and go.
+SEEN_ONLY_BY_COMPARING = frozenset(
+    {
+        FindingKind.RECORDED_NOT_SETTLED,
+        FindingKind.REFUNDED_ONLY_IN_CHARGEBEE,
+        FindingKind.EXCESS_IN_CHARGEBEE,
+    }
+)
+
+
+class GapKind(StrEnum):
+    """The gaps that are not findings. All but the last can be repaired without a person."""
+
+    NOT_RECORDED = "not_recorded"
+    NOT_LINKED = "not_linked"
+    RETURN_NOT_APPLIED = "return_not_applied"
+    CREDITS_DIFFER = "credits_differ"
+    STILL_PARKED = "still_parked"
+    STALE_MIRROR = "stale_mirror"
+    UNEXPLAINED = "unexplained"
+
+
+class GapState(StrEnum):
+    REPAIRABLE = "repairable"
+    REPAIRED = "repaired"
+    NEEDS_A_PERSON = "needs_a_person"
+    DISMISSED = "dismissed"
+
+
+# The finding that stands for a gap once Chargebee has refused its repair.
+REFUSALS = {
+    FindingKind.RECORDING_REFUSED: GapKind.NOT_RECORDED,
+    FindingKind.CHECKOUT_NOT_FULFILLED: GapKind.NOT_RECORDED,
+    FindingKind.ACTIVATION_REFUSED: GapKind.STILL_PARKED,
+    FindingKind.RETURN_NOT_RECORDED: GapKind.RETURN_NOT_APPLIED,
+    FindingKind.UNDO_REFUSED: GapKind.RETURN_NOT_APPLIED,
+}
+
+
+@dataclass
+class Gap:
+    kind: GapKind | FindingKind
+    state: GapState
+    # The payment, invoice, subscription, catalog entry or user that it is about.
+    subject: str
+    user_id: str | None
+    invoice_id: str | None = None
+    payment_id: str | None = None
+    amount: int | None = None
+    currency: str | None = None
+    # Its part of its currency's difference: positive if Primer holds more than Chargebee says.
+    difference: int = 0
+    # What its repair does to the balance.
+    credits: int = 0
+    evidence: Mapping[str, object] = field(default_factory=dict)
+    repair: str = ""
+
+    @classmethod
+    def of_finding(cls, finding: Finding, *, is_dismissed: bool) -> "Gap":
+        return cls(
+            finding.kind,
+            GapState.DISMISSED if is_dismissed else GapState.NEEDS_A_PERSON,
+            finding.subject,
+            finding.user_id,
+            finding.invoice_id,
+            finding.payment_id,
+            finding.amount,
+            finding.currency,
+            evidence=finding.evidence,
+            repair=finding.repair,
+        )
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return (self.kind, self.subject)
+
+    @property
+    def remains(self) -> bool:
+        return self.state in (GapState.REPAIRABLE, GapState.NEEDS_A_PERSON)
+
+
+@dataclass
+class Totals:
+    """One currency, as it was found."""
+
+    settled: int = 0
+    returned: int = 0
+    recorded: int = 0
+    returned_in_chargebee: int = 0
+    # Money that disagrees, but moved too recently to judge.
+    in_flight: int = 0
+
+    @property
+    def difference(self) -> int:
+        return self.settled - self.returned - (self.recorded - self.returned_in_chargebee) - self.in_flight
+
+    def add(self, other: "Totals") -> None:
+        for name, amount in vars(other).items():
+            setattr(self, name, getattr(self, name) + amount)
+
+
+@dataclass(frozen=True)
+class Request:
+    # None for a user's whole history.
+    since: datetime | None
+    until: datetime
+    user_id: str | None = None
+    deep: bool = False
+    # What changed within this of now may still be on its way through the service.
+    grace_seconds: float = 300
+    # Whether to grant what was paid for a price that stated no credits. Only a person asks for that.
+    reprices: bool = True
+
+    def covers(self, moment: datetime) -> bool:
+        return (self.since or moment) <= moment <= self.until
+
+
+@dataclass
+class Checked:
+    payments: int = 0
+    invoices: int = 0
+    wallets: int = 0
+    customers: int = 0
+    clean_customers: int = 0
+    # Would-be gaps that are too recent to judge.
+    in_flight: int = 0
+
+
+@dataclass
+class Reconciliation:
+    request: Request
+    gaps: list[Gap] = field(default_factory=list)
+    totals: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
+    checked: Checked = field(default_factory=Checked)
+    not_checked: list[str] = field(default_factory=list)
+    # With any of these, there may be more gaps, and the totals are partial.
+    errors: list[str] = field(default_factory=list)
+    _listed: set[tuple[str, str]] = field(default_factory=set)
+
+    def add(self, gaps: list[Gap]) -> None:
+        """Two orders can share a gap that is about no money: a subscription's, or an item price's."""
+        self.gaps += [gap for gap in gaps if gap.difference or gap.key not in self._listed]
+        self._listed.update(gap.key for gap in gaps)
+
+    def explained(self) -> dict[str, int]:
+        """For each currency, the sum of the gaps' differences."""
+        sums = dict.fromkeys(self.totals, 0)
+        for gap in self.gaps:
+            if gap.currency and gap.difference:
+                sums[gap.currency] = sums.get(gap.currency, 0) + gap.difference
+        return sums
+
+
+class Action(StrEnum):
+    RECORD_PAYMENT = "record_payment"
+    FULFIL_CHECKOUT = "fulfil_checkout"
+    LINK_PAYMENT = "link_payment"
+    ADVANCE_PAYMENT = "advance_payment"
+    FLAG_PAYMENT = "flag_payment"
+    GRANT_CREDITS = "grant_credits"
+    TAKE_BACK_CREDITS = "take_back_credits"
+    RECORD_RETURN = "record_return"
+    UNDO_PAYMENT = "undo_payment"
+    START_SUBSCRIPTION = "start_subscription"
+    MERGE_WALLET = "merge_wallet"
+    REFRESH_MIRROR = "refresh_mirror"
+
+    @property
+    def noun(self) -> str:
+        """What the id of a step with this action names."""
+        if self in (*RECORDING, Action.LINK_PAYMENT, Action.ADVANCE_PAYMENT, Action.FLAG_PAYMENT):
+            return "payment"
+        if self in (Action.MERGE_WALLET, Action.REFRESH_MIRROR):
+            return "user"
+        return "subscription" if self is Action.START_SUBSCRIPTION else "invoice"
+
+
+# The steps that put a payment's money into Chargebee.
+RECORDING = (Action.RECORD_PAYMENT, Action.FULFIL_CHECKOUT)
+
+
+_REFUSED_AS = {
+    Action.FULFIL_CHECKOUT: FindingKind.CHECKOUT_NOT_FULFILLED,
+    Action.RECORD_PAYMENT: FindingKind.RECORDING_REFUSED,
+    Action.START_SUBSCRIPTION: FindingKind.ACTIVATION_REFUSED,
+    Action.RECORD_RETURN: FindingKind.RETURN_NOT_RECORDED,
+    Action.UNDO_PAYMENT: FindingKind.UNDO_REFUSED,
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Action
+    id: str
+    missing: str
+    remedy: str
+    credits: int = 0
+
+    @classmethod
+    def of_credits(cls, invoice_id: str, credits: int) -> "Step":
+        if credits > 0:
+            missing, remedy = f"{credits} credits are missing", f"grant {credits} credits"
+            return cls(Action.GRANT_CREDITS, invoice_id, missing, remedy, credits)
+        missing, remedy = f"{-credits} credits are no longer earned", f"take back {-credits} credits"
+        return cls(Action.TAKE_BACK_CREDITS, invoice_id, missing, remedy, credits)
+
+
+@dataclass
+class Plan:
+    steps: list[Step] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    balance_before: int = 0
+    balance_after: int = 0
+    # The scope's findings as they will be, and whether each is dismissed.
+    standing: list[tuple[Finding, bool]] = field(default_factory=list)
+    # The scope's payments as they are, except that those which are not ours are marked so.
+    payments: list[Payment] = field(default_factory=list)
+    # The item prices and items that it was worked out with.
+    catalog: list[CatalogEntry] = field(default_factory=list)
+    # By invoice, as they will be matched.
+    recorded_refunds: dict[str, RecordedRefunds] = field(default_factory=dict)
+
+    def without_refused(self, stored: Iterable[Finding]) -> "Plan":
+        """Less the writes that Chargebee has refused, and the steps that rest on them."""
+        known = {(found.kind, found.subject) for found in stored}
+        refused = [step for step in self.steps if (_REFUSED_AS.get(step.action), step.id) in known]
+        steps = [step for step in self.steps if step not in refused]
+        if any(step.action is Action.RECORD_PAYMENT for step in refused):
+            tried = {it.id for it in self.payments if it.reason == FindingKind.RECORDING_REFUSED}
+            steps = [
+                step
+                for step in steps
+                if step.action is Action.REFRESH_MIRROR
+                or (step.action.noun == "payment" and step.id not in tried)
+            ]
+        return replace(self, steps=steps)
+
+
+class Progress(Protocol):
+    def expect(self, chargebee_requests: int) -> None:
+        """Called once, before the first request to Chargebee."""
+
+    def advance(self, stage: str, done: int, total: int | None) -> None: ...

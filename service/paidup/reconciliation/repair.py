@@ -1,0 +1,188 @@
+"""Repairs for one user, or for one payment, invoice or subscription. None of them charges anyone."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import partial
+
+from paidup.context import Context
+from paidup.findings import repository as findings
+from paidup.findings.repository import Finding
+from paidup.infra import audit
+from paidup.infra.audit import Operator
+from paidup.infra.database import DatabaseUnavailable
+from paidup.infra.errors import PaidupError, describe
+from paidup.invoices import jobs as invoice_jobs
+from paidup.invoices import sync
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT
+from paidup.orders import repository as orders
+from paidup.payments import collection_lock, refunds, saga
+from paidup.payments import repository as payments
+from paidup.payments.model import Payment
+from paidup.providers.budget import Priority, spending
+from paidup.providers.chargebee.records import Invoice
+from paidup.providers.retry import with_retries
+from paidup.reconciliation import plan as plans
+from paidup.reconciliation import scope as scopes
+from paidup.reconciliation.model import Action, Plan, Step
+from paidup.reconciliation.scope import Scope
+from paidup.reconciliation.sources import checkout_that_raised
+from paidup.subscriptions import activation, watchdog
+from paidup.wallet import service as wallet
+
+_BUDGET_PATIENCE_SECONDS = 120
+# A repair's jobs are there in case this process dies. They wait, so that the repair itself goes first.
+HEAD_START = timedelta(seconds=10)
+SERVICE = Operator("paidup", "the daily reconciliation")
+
+
+@dataclass
+class Report:
+    # What was asked for: "user", "payment", "invoice", "subscription", "checkout" or "unknown".
+    kind: str
+    id: str
+    found: bool = True
+    user_id: str | None = None
+    balance_before: int | None = None
+    balance_after: int | None = None
+    steps: list[Step] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+async def repair_user(ctx: Context, user_id: str, *, apply: bool, by: Operator = SERVICE) -> Report:
+    async def read(user_id: str) -> Scope | None:
+        scope = await scopes.of_user(ctx, user_id)
+        return scope and replace(scope, reprices=True)
+
+    return await run(ctx, "user", user_id, read, apply, by)
+
+
+async def replay(ctx: Context, any_id: str, *, apply: bool, by: Operator = SERVICE) -> list[Report]:
+    """An id can name more than one thing, such as an invoice and a subscription."""
+    readers = {
+        "payment": partial(scopes.of_payment, ctx),
+        "invoice": partial(scopes.of_invoice, ctx),
+        "subscription": partial(scopes.of_subscription, ctx),
+    }
+    reports = [await run(ctx, kind, any_id, read, apply, by) for kind, read in readers.items()]
+    # A plan's subscription has its checkout's id, and covers it.
+    if not any(report.found for report in reports):
+        reports = [await run(ctx, "checkout", any_id, partial(scopes.of_checkout, ctx), apply, by)]
+    return [report for report in reports if report.found] or [Report("unknown", any_id, found=False)]
+
+
+async def replay_stuck(ctx: Context, *, apply: bool, by: Operator = SERVICE) -> list[Report]:
+    """Every subscription that the watchdog would start."""
+    with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
+        candidates = {found.id async for found, _ in watchdog.paid_and_parked_at_chargebee(ctx)}
+    candidates.update(await watchdog.stuck_in_mirror(ctx))
+    reports = []
+    for subscription_id in sorted(candidates):
+        report = await run(
+            ctx, "subscription", subscription_id, partial(scopes.of_subscription, ctx), False, by
+        )
+        is_stuck = any(step.action is Action.START_SUBSCRIPTION for step in report.steps)
+        if is_stuck and apply:
+            report = await run(
+                ctx, "subscription", subscription_id, partial(scopes.of_subscription, ctx), True, by
+            )
+        if is_stuck or report.errors:
+            reports.append(report)
+    return reports
+
+
+async def run(
+    ctx: Context,
+    kind: str,
+    any_id: str,
+    read: Callable[[str], Awaitable[Scope | None]],
+    apply: bool,
+    by: Operator,
+) -> Report:
+    report = Report(kind, any_id)
+    try:
+        with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
+            scope = await read(any_id)
+            if scope is None:
+                return Report(kind, any_id, found=False)
+            report.user_id, report.errors = scope.user_id, scope.problems
+            plan = await plans.plan_repair(ctx, scope)
+            report.steps, report.findings = plan.steps, plan.findings
+            report.balance_before, report.balance_after = plan.balance_before, plan.balance_after
+            if apply and plan.steps:
+                await carry_out(ctx, scope, plan, report, by)
+            for invoice_id in scope.invoices if apply else ():
+                await collection_lock.wake_dunning(ctx.database, invoice_id, ctx.clock.now())
+    except DatabaseUnavailable:
+        raise
+    except PaidupError as error:
+        report.errors.append(describe(error))
+    return report
+
+
+async def carry_out(ctx: Context, scope: Scope, plan: Plan, report: Report, by: Operator) -> None:
+    # The catalog first: a payment freezes its rate, and the mirror's may be stale.
+    await sync.apply(ctx, fresh=plan.catalog)
+    # Then payments, so that a refund is known before its invoice is credited. Their jobs are for
+    # the service to finish, should this process die.
+    payment_ids = [step.id for step in plan.steps if step.action.noun == "payment"]
+    now = ctx.clock.now()
+    await jobs.enqueue(
+        ctx.database, ADVANCE_PAYMENT, payment_ids, now, run_at=now + HEAD_START, user_id=scope.user_id
+    )
+    work = [partial(_advance, ctx, payment_id, scope) for payment_id in payment_ids]
+    work.append(partial(_apply_snapshots, ctx, scope))
+    # Again, for those whose ending depends on a later payment or on the snapshots.
+    work += work[:-1]
+    returned = {step.id for step in plan.steps if step.action in (Action.RECORD_RETURN, Action.UNDO_PAYMENT)}
+    work += [partial(refunds.settle, ctx, invoice_id) for invoice_id in sorted(returned)]
+    work += [
+        partial(activation.start_if_stuck, ctx, step.id)
+        for step in plan.steps
+        if step.action is Action.START_SUBSCRIPTION
+    ]
+    is_done = False
+    try:
+        for piece in work:
+            await with_retries(piece)
+        is_done = True
+    finally:
+        report.balance_after = await wallet.balance(ctx.database, scope.user_id, ctx.clock.now())
+        report.findings = await findings.open_for_user(ctx.database, scope.user_id)
+        before = {"balance": plan.balance_before, "steps": plan.steps}
+        after = {"balance": report.balance_after, "finished": is_done}
+        await audit.record(
+            ctx.database,
+            by,
+            "repair",
+            report.id,
+            scope.user_id or None,
+            before,
+            after,
+            ctx.clock.now(),
+        )
+
+
+async def _advance(ctx: Context, payment_id: str, scope: Scope) -> None:
+    if payment := await saga.fetch(ctx, payment_id):
+        planned = scope.payments[payment_id]
+        if payment.order_id == planned.checkout_id and (invoice := scope.invoices.get(planned.order_id)):
+            payment = await _link(ctx, payment, invoice)
+        await saga.advance(ctx, payment, is_repair=True)
+
+
+async def _link(ctx: Context, payment: Payment, invoice: Invoice) -> Payment:
+    """Store the invoice that was found for a payment whose row still names its checkout."""
+    async with ctx.database.transaction() as transaction:
+        await payments.place(transaction, payment.id, payment.order_id, invoice.id, ctx.clock.now())
+        if checkout_that_raised(invoice) == payment.order_id:
+            await orders.set_invoice_if_none(transaction, payment.order_id, invoice.id)
+        return await payments.lock(transaction, payment.id)
+
+
+async def _apply_snapshots(ctx: Context, scope: Scope) -> None:
+    batch = await plans.gather(ctx, scope)
+    await sync.commit(ctx, batch, also=scope.invoices.keys(), reprice=scope.repriced_ids)
+    await invoice_jobs.release_repriced(ctx)

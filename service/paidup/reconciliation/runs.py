@@ -1,0 +1,127 @@
+"""The record of reconciliations: the daily ones, the command's, and those asked for in the console."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import asyncpg
+import msgspec
+
+from paidup.infra import audit
+from paidup.infra.audit import Operator
+from paidup.infra.database import Database, Sql, to_json
+from paidup.infra.errors import PaidupError
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import RECONCILE_ON_REQUEST
+from paidup.reconciliation.model import Checked, Reconciliation, Request, Totals
+
+# The counts and totals cover the rest, and the command lists them all.
+MAX_GAPS_KEPT = 1000
+MAX_ERRORS_KEPT = 20
+_HAS_A_LIVE_JOB = f"""EXISTS (
+    SELECT FROM jobs WHERE kind = '{RECONCILE_ON_REQUEST.name}' AND subject = reconciliation_runs.id::text
+                       AND state IN ('waiting', 'running')) AS has_a_live_job"""
+
+
+@dataclass(frozen=True)
+class Summary:
+    checked: Checked
+    totals: dict[str, Totals]
+    gaps_by_state: dict[str, int]
+    remaining: int
+    not_checked: list[str]
+    errors: list[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    id: int
+    operator: str
+    reason: str
+    request: Request
+    applied: bool
+    started_at: datetime
+    finished_at: datetime | None
+    summary: Summary | None
+    has_a_live_job: bool
+
+    @property
+    def result(self) -> str:
+        if self.summary is None:
+            return "unfinished" if self.has_a_live_job else "stopped"
+        return "incomplete" if self.summary.errors else "gaps_remain" if self.summary.remaining else "clean"
+
+
+def _run_of(row: asyncpg.Record) -> Run:
+    documents = {name: msgspec.json.decode(row[name] or "null") for name in ("request", "summary")}
+    return msgspec.convert({**row, **documents}, Run)
+
+
+async def _add(sql: Sql, by: Operator, request: Request, applied: bool, started_at: datetime) -> int:
+    run_id: int = await sql.fetchval(
+        """INSERT INTO reconciliation_runs (operator, reason, request, applied, started_at)
+           VALUES ($1, $2, $3, $4, $5) RETURNING id""",
+        by.name,
+        by.reason,
+        to_json(request),
+        applied,
+        started_at,
+    )
+    return run_id
+
+
+async def finish(sql: Sql, run_id: int, result: Reconciliation, now: datetime) -> None:
+    summary = Summary(
+        result.checked,
+        dict(result.totals),
+        Counter(gap.state.value for gap in result.gaps),
+        sum(gap.remains for gap in result.gaps),
+        result.not_checked,
+        result.errors[:MAX_ERRORS_KEPT],
+    )
+    gaps = sorted(result.gaps, key=lambda gap: not gap.remains)[:MAX_GAPS_KEPT]
+    await sql.execute(
+        "UPDATE reconciliation_runs SET finished_at = $2, summary = $3, gaps = $4 WHERE id = $1",
+        run_id,
+        now,
+        to_json(summary),
+        to_json(gaps),
+    )
+
+
+async def keep(
+    database: Database, result: Reconciliation, by: Operator, applied: bool, began: datetime, now: datetime
+) -> None:
+    async with database.transaction() as transaction:
+        await finish(transaction, await _add(transaction, by, result.request, applied, began), result, now)
+
+
+async def ask_for(database: Database, request: Request, by: Operator, apply: bool, now: datetime) -> int:
+    """It can take an hour, so a job runs it."""
+    async with database.transaction() as transaction:
+        if waiting := await jobs.live_subjects(transaction, RECONCILE_ON_REQUEST):
+            raise PaidupError(f"Run {waiting[0]} has not finished yet. One at a time spares the budget.")
+        run_id = await _add(transaction, by, request, apply, now)
+        await jobs.enqueue(transaction, RECONCILE_ON_REQUEST, [str(run_id)], now)
+        after = {"request": request, "apply": apply}
+        await audit.record(transaction, by, "ask_to_reconcile", str(run_id), request.user_id, {}, after, now)
+    return run_id
+
+
+async def get(sql: Sql, run_id: int) -> tuple[Run, list[dict[str, Any]]]:
+    """With its gaps, as `--json` prints them."""
+    row = await sql.fetchrow(f"SELECT *, {_HAS_A_LIVE_JOB} FROM reconciliation_runs WHERE id = $1", run_id)
+    if row is None:
+        raise PaidupError(f"There is no reconciliation run {run_id}.")
+    return _run_of(row), msgspec.json.decode(row["gaps"] or "[]")
+
+
+async def latest(sql: Sql, limit: int, before: int | None = None) -> list[Run]:
+    rows = await sql.fetch(
+        f"""SELECT id, operator, reason, request, applied, started_at, finished_at, summary, {_HAS_A_LIVE_JOB}
+           FROM reconciliation_runs WHERE id < coalesce($2, id + 1) ORDER BY id DESC LIMIT $1""",
+        limit,
+        before,
+    )
+    return [_run_of(row) for row in rows]

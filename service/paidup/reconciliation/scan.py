@@ -1,0 +1,301 @@
+"""Goes through the providers' lists, totals the orders that agree, and names the rest as suspects.
+
+Lists lag, so a suspect is not yet a gap. Payments and transactions are held in memory; invoices
+pass by a page at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from paidup.context import Context
+from paidup.findings import repository as findings
+from paidup.infra.clock import to_unix
+from paidup.infra.errors import describe
+from paidup.infra.limits import is_checkout_id, is_id
+from paidup.invoices import credits as invoice_credits
+from paidup.invoices import cutover, mirror, unpriced
+from paidup.invoices import repository as invoice_repository
+from paidup.payments import facts as payment_facts
+from paidup.payments import repository as payments
+from paidup.payments.model import UNDER_WAY, Payment, State
+from paidup.providers.chargebee.client import PAGE_SIZE
+from paidup.providers.chargebee.records import (
+    CreditNote,
+    Invoice,
+    Item,
+    ItemPrice,
+    Resource,
+    Subscription,
+    Transaction,
+)
+from paidup.providers.errors import Unreadable
+from paidup.providers.primer.records import PARTIALLY_SETTLED, ListedPayment
+from paidup.reconciliation import sources
+from paidup.reconciliation.checks import may_hold_excess
+from paidup.reconciliation.classify import Claim, payment_behind, tally
+from paidup.reconciliation.model import NOT_GAPS, Progress, Reconciliation
+from paidup.reconciliation.sources import Lists, PrimerLookup
+from paidup.subscriptions import watchdog
+
+
+@dataclass
+class Suspects:
+    # Each order, with the payments that were listed for it. A payment with no order stands alone.
+    orders: list[tuple[str, list[str]]] = field(default_factory=list)
+    # Subscriptions and catalog entries that are newer than our copy.
+    resources: list[tuple[type[Resource], str]] = field(default_factory=list)
+    # Payments in Chargebee that are more than one invoice took.
+    excesses: list[Transaction] = field(default_factory=list)
+
+
+class Scan:
+    """One pass over the lists."""
+
+    def __init__(self, ctx: Context, result: Reconciliation, progress: Progress) -> None:
+        self._ctx = ctx
+        self.customers: set[str] = set()
+        self._lists = Lists(ctx.chargebee, ctx.primer, result.request, result.errors)
+        self._lookup = PrimerLookup(ctx, self._lists, result.errors)
+        self._result = result
+        self._request = result.request
+        self._progress = progress
+        self._suspects = Suspects()
+        # Each of these is emptied as the orders are screened.
+        self._listed: dict[str, list[ListedPayment]] = defaultdict(list)
+        self._claims: dict[str, Claim] = {}
+        self._notes: dict[str, CreditNote] = {}
+        self._doubted: set[str] = set()
+        self._screened: set[str] = set()
+        # Checkouts' payments that count under an invoice, although paidup's row does not say so yet.
+        self._placed: set[str] = set()
+
+    async def run(self) -> Suspects:
+        await self._read_payments()
+        self._doubted |= await self._lookup.orders_with_unposted_returns(self._request)
+        await self._doubt_unpriced()
+        expected = await self._announce()
+        await self._read_transactions(expected)
+        await self._read_notes()
+        await self._read_subscriptions_and_catalog()
+        async for invoices in self._lists.in_window(Invoice):
+            await self._screen([invoice.id for invoice in invoices], invoices)
+            self._progress.advance("Invoices", len(self._screened), max(expected, len(self._screened)))
+        # The other halves of pairs that straddle the window's edge, and orders that are no invoice.
+        while left := sorted(self._orders_named() - self._screened):
+            for at in range(0, len(left), PAGE_SIZE):
+                order_ids = left[at : at + PAGE_SIZE]
+                invoice_ids = [each for each in order_ids if not is_checkout_id(each)]
+                await self._screen(order_ids, await self._lists.by_ids(Invoice, invoice_ids))
+        return self._suspects
+
+    async def _doubt_unpriced(self) -> None:
+        """However old. Where nothing would be granted, one invoice is enough to list a price's finding."""
+        for price_id in await unpriced.price_ids(self._ctx.database):
+            invoice_ids = await unpriced.invoice_ids(self._ctx.database, price_id, self._request.user_id)
+            is_wanted = self._request.reprices and not await unpriced.is_dismissed(
+                self._ctx.database, price_id
+            )
+            self._doubted.update(invoice_ids if is_wanted else invoice_ids[:1])
+
+    def _orders_named(self) -> set[str]:
+        return {
+            *self._listed,
+            *self._doubted,
+            *(invoice_id for claim in self._claims.values() for invoice_id in claim.invoice_ids),
+            *(note.reference_invoice_id for note in self._notes.values() if note.reference_invoice_id),
+        }
+
+    async def _payments_to_screen(self) -> AsyncIterator[list[ListedPayment]]:
+        async for page in self._lists.payments():
+            yield page
+        if self._request.deep and self._request.since:
+            read = 0
+            async for page in self._lists.payments_before(self._request.since):
+                read += len(page)
+                self._progress.advance("Older payments", read, None)
+                yield await self._lookup.with_unknown_refunds(page)
+
+    async def _read_payments(self) -> None:
+        async for page in self._payments_to_screen():
+            # An operator may have attached a payment to another invoice than the one that Primer names.
+            ours = await payments.orders_of(self._ctx.database, [row.id for row in page])
+            orderless = []
+            for row in page:
+                order_id, state = ours.get(row.id, (row.order_id or "", None))
+                if is_checkout_id(order_id) and state != State.FOREIGN:
+                    order_id = await self._order_in_checkout(row)
+                if is_id(order_id):
+                    self._listed[order_id].append(row)
+                elif state != State.FOREIGN and (seen := payment_facts.from_list(self._ctx, row)).paid_at:
+                    orderless.append(seen)
+            foreign = await self._lookup.foreign_among(it for it in orderless if it.id not in ours)
+            self._suspects.orders += [("", [it.id]) for it in orderless if it.id not in foreign]
+            self._result.checked.payments += len(page)
+            self._progress.advance("Payments", self._result.checked.payments, None)
+
+    async def _order_in_checkout(self, row: ListedPayment) -> str:
+        payment = await sources.with_its_invoice(self._ctx, payment_facts.from_list(self._ctx, row))
+        if payment.checkout_id:
+            self._placed.add(payment.id)
+            self._doubted.add(payment.order_id)
+        return payment.order_id
+
+    async def _announce(self) -> int:
+        """Chargebee's lists do not say how long they are, so Primer's and the mirror stand in."""
+        invoices, subscriptions = sum(not is_checkout_id(order_id) for order_id in self._listed), 0
+        if since := None if self._request.user_id else self._request.since:
+            window = (to_unix(since), to_unix(self._request.until))
+            invoices = max(invoices, await mirror.count(self._ctx.database, Invoice, *window))
+            subscriptions = await mirror.count(self._ctx.database, Subscription, *window)
+        # As many transactions as invoices, and a last page for each of the lists.
+        self._progress.expect((2 * invoices + subscriptions) // PAGE_SIZE + 11)
+        return invoices
+
+    async def _read_transactions(self, expected: int) -> None:
+        read = 0
+        async for page in self._lists.in_window(Transaction):
+            self._keep_claims(page)
+            read += len(page)
+            self._progress.advance("Transactions", read, max(expected, read))
+
+    def _keep_claims(self, transactions: Sequence[Transaction]) -> None:
+        self._claims |= {row.id: Claim.of(row) for row in transactions if row.type == "payment"}
+        self._suspects.excesses += filter(may_hold_excess, transactions)
+
+    async def _read_notes(self) -> None:
+        async for page in self._lists.in_window(CreditNote):
+            self._keep_notes(page)
+            self._doubted.update(
+                filter(
+                    None, (note.reference_invoice_id for note in await sources.news_among(self._ctx, page))
+                )
+            )
+
+    def _keep_notes(self, notes: Sequence[CreditNote]) -> None:
+        self._notes |= {note.id: structs.replace(note, line_items=()) for note in notes}
+
+    async def _read_subscriptions_and_catalog(self) -> None:
+        kinds: tuple[type[Resource], ...] = (
+            (Subscription,) if self._request.user_id else (Item, ItemPrice, Subscription)
+        )
+        for kind in kinds:
+            async for page in self._lists.in_window(kind):
+                self._suspects.resources += [
+                    (kind, row.id) for row in await sources.news_among(self._ctx, page)
+                ]
+        async for _, invoice in watchdog.paid_and_parked_at_chargebee(
+            self._ctx, self._note, self._lists.of_user
+        ):
+            self._doubted.add(invoice.id)
+
+    async def _note(self, error: Unreadable) -> None:
+        self._result.errors.append(describe(error))
+
+    async def _screen(self, order_ids: list[str], invoices: list[Invoice]) -> None:
+        by_id = {invoice.id: invoice for invoice in invoices}
+        order_ids = [order_id for order_id in dict.fromkeys(order_ids) if order_id not in self._screened]
+        self._screened.update(order_ids)
+        payments = await self._payments_of(order_ids, by_id)
+        await self._complete(invoices, payments)
+        doubted = await self._doubted_here(invoices, payments)
+        matched = await invoice_repository.recorded_refunds(self._ctx.database, by_id)
+        cut_over = await cutover.start_from(self._ctx.database)
+
+        for order_id in order_ids:
+            invoice, its_payments = by_id.get(order_id), payments[order_id]
+            links = [link.txn_id for link in invoice.successful_payments] if invoice else []
+            note_ids = [link.cn_id for link in invoice.issued_credit_notes] if invoice else []
+            claims = {each: self._claims.pop(each) for each in links if each in self._claims}
+            notes = [self._notes.pop(each) for each in note_ids if each in self._notes]
+            is_whole = len(notes) == len(note_ids) and all(
+                each in claims or payment_behind(each, None, its_payments) for each in links
+            )
+            money = tally(invoice, its_payments, claims, notes, matched.get(order_id), cut_over)
+            if invoice is not None:
+                self.customers.add(invoice.customer_id)
+                self._result.checked.invoices += 1
+            if not (is_whole and money.ties_out) or order_id in doubted or order_id in self._doubted:
+                self._suspects.orders.append((order_id, [payment.id for payment in its_payments]))
+                continue
+            for currency, totals in money.totals(lambda p: self._request.covers(p.primer_created_at)).items():
+                self._result.totals[currency].add(totals)
+
+    async def _payments_of(
+        self, order_ids: list[str], invoices: dict[str, Invoice]
+    ) -> dict[str, list[Payment]]:
+        found = {
+            payment.id: payment
+            for payment in await payments.of_orders(self._ctx.database, order_ids)
+            if payment.id not in self._placed
+        }
+        for order_id in order_ids:
+            rows = self._listed.pop(order_id, [])
+            # A payment with a wrong or missing customer is not listed under the user.
+            if self._request.user_id and order_id in invoices:
+                rows += await self._lists.payments_of_order(order_id)
+            for row in rows:
+                seen, held = (
+                    replace(payment_facts.from_list(self._ctx, row), order_id=order_id),
+                    found.get(row.id),
+                )
+                found[row.id] = held.updated_by(replace(seen, disputes=held.disputes)) if held else seen
+                if held and held.primer_status != found[row.id].primer_status:
+                    self._doubted.add(order_id)
+        without_invoice = [payment for payment in found.values() if payment.order_id not in invoices]
+        for payment_id in await self._lookup.foreign_among(without_invoice):
+            found[payment_id] = replace(found[payment_id], state=State.FOREIGN)
+        if self._request.deep:
+            paid = [p.id for p in found.values() if p.paid_at and p.state is not State.FOREIGN]
+            for seen in await self._lookup.by_ids(paid):
+                found[seen.id] = found[seen.id].updated_by(seen)
+        by_order: dict[str, list[Payment]] = defaultdict(list)
+        for payment in found.values():
+            by_order[payment.order_id].append(payment)
+        return by_order
+
+    async def _complete(self, invoices: list[Invoice], payments: dict[str, list[Payment]]) -> None:
+        """Fetch what these invoices name from outside the window."""
+        strangers = [
+            (invoice.id, link.txn_id)
+            for invoice in invoices
+            for link in invoice.successful_payments
+            if not payment_behind(link.txn_id, self._claims.get(link.txn_id), payments[invoice.id])
+        ]
+        self._keep_claims(
+            await self._lists.by_ids(Transaction, {each for _, each in strangers} - self._claims.keys())
+        )
+        named = {
+            reference: invoice_id
+            for invoice_id, each in strangers
+            if (claim := self._claims.get(each)) and claim.names_primer
+            if not payment_behind(each, claim, payments[invoice_id])
+            for reference in claim.references
+        }
+        for payment in await self._lookup.by_ids(named):
+            if payment.order_id == named[payment.id]:
+                payments[payment.order_id].append(payment)
+            elif is_checkout_id(payment.order_id):  # Whether it is this invoice's is left to be confirmed.
+                payments[named[payment.id]].append(payment)
+                self._doubted.add(named[payment.id])
+        note_ids = {link.cn_id for invoice in invoices for link in invoice.issued_credit_notes}
+        self._keep_notes(await self._lists.by_ids(CreditNote, {i for i in note_ids if i not in self._notes}))
+
+    async def _doubted_here(self, invoices: list[Invoice], payments: dict[str, list[Payment]]) -> set[str]:
+        """The orders about which paidup's own tables are out of date, or already hold a doubt."""
+        doubted = {invoice.id for invoice in await sources.news_among(self._ctx, invoices)}
+        now = self._ctx.chargebee.transport.last_answered_at
+        doubted |= await invoice_credits.wrongly_credited(self._ctx.database, [it.id for it in invoices], now)
+        unpaid = {invoice.id for invoice in invoices if invoice.status != "paid"}
+        order_of = {invoice.id: invoice.id for invoice in invoices}
+        for order_id, its_payments in payments.items():
+            for payment in its_payments:
+                order_of[payment.id] = order_id
+                is_half_done = payment.state in UNDER_WAY and payment.state is not State.RECEIVED
+                is_short = payment.paid_at and order_id in unpaid and not payment.full_reversal_reason
+                if is_half_done or is_short or payment.primer_status == PARTIALLY_SETTLED:
+                    doubted.add(order_id)
+        standing = await findings.unresolved(self._ctx.database, order_of)
+        return doubted | {order_of[found.subject] for found, _ in standing if found.kind not in NOT_GAPS}

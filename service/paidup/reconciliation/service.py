@@ -1,0 +1,251 @@
+"""Three-way reconciliation: screen the lists, confirm each suspect by id, repair, and look again."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import timedelta
+from functools import partial
+
+import structlog
+
+from paidup.context import Context
+from paidup.findings import repository as findings
+from paidup.findings.kinds import FindingKind
+from paidup.infra.audit import Operator
+from paidup.infra.database import DatabaseUnavailable
+from paidup.infra.errors import PaidupError, RetryLater, describe
+from paidup.invoices import cutover
+from paidup.jobs.kinds import RECONCILE, RECONCILE_ON_REQUEST, handles
+from paidup.payments import repository as payments
+from paidup.providers.budget import Priority, spending
+from paidup.providers.chargebee.records import Customer, Subscription
+from paidup.providers.retry import with_retries
+from paidup.reconciliation import checks, repair, runs
+from paidup.reconciliation import confirm as reconciliation_confirm
+from paidup.reconciliation import scope as scopes
+from paidup.reconciliation.confirm import Confirmed, LinkedOrders
+from paidup.reconciliation.model import (
+    REFUSALS,
+    SEEN_ONLY_BY_COMPARING,
+    Action,
+    GapState,
+    Progress,
+    Reconciliation,
+    Request,
+)
+from paidup.reconciliation.repair import SERVICE, Report
+from paidup.reconciliation.scan import Scan, Suspects
+from paidup.reconciliation.scope import Scope
+
+log = structlog.get_logger()
+
+_BUDGET_PATIENCE_SECONDS = 900
+# A repair can change more than its reply shows, which the next round then copies.
+_REPAIR_ROUNDS = 3
+ReadScope = Callable[[], Awaitable[Scope]]
+
+
+class _Unwatched:
+    def expect(self, chargebee_requests: int) -> None:
+        log.info("reconciling", chargebee_requests=chargebee_requests)
+
+    def advance(self, stage: str, done: int, total: int | None) -> None:
+        return
+
+
+async def reconcile(
+    ctx: Context, request: Request, *, repair_as: Operator | None = None, progress: Progress | None = None
+) -> Reconciliation:
+    """Without `repair_as`, it stores nothing."""
+    result, progress = Reconciliation(request), progress or _Unwatched()
+    screening = Scan(ctx, result, progress)
+    try:
+        with spending(Priority.BACKGROUND, _BUDGET_PATIENCE_SECONDS):
+            suspects = await screening.run()
+            await _examine_all(ctx, suspects, result, repair_as, progress)
+            await checks.excesses(ctx, suspects.excesses, result, repair_as is not None)
+            await checks.wallets(ctx, result, repair_as is not None, progress)
+            if repair_as:
+                await _close_what_has_gone_elsewhere(ctx, suspects, result)
+            await _check_the_user_exists(ctx, result)
+        if await cutover.start_from(ctx.database) is None:
+            result.not_checked.append(
+                "Credits, which are the old system's until the cut-over. "
+                "`paidup cutover credits` lists what paidup would have granted each user."
+            )
+    except PaidupError as error:
+        result.errors.append(describe(error))
+
+    with_gaps = {gap.user_id for gap in result.gaps if gap.user_id}
+    result.checked.customers = len(screening.customers | with_gaps)
+    result.checked.clean_customers = 0 if result.errors else len(screening.customers - with_gaps)
+    if not request.deep:
+        result.not_checked.append(
+            "Refunds at Primer that paidup has not heard of. Primer's list hides them; --deep looks."
+        )
+    result.not_checked.append("Disputes whose webhook never came. Primer has no API for them.")
+    return result
+
+
+async def reconcile_and_keep(
+    ctx: Context, request: Request, by: Operator, *, apply: bool, progress: Progress | None = None
+) -> Reconciliation:
+    """And add its report to those that the console lists."""
+    began = ctx.clock.now()
+    result = await reconcile(ctx, request, repair_as=by if apply else None, progress=progress)
+    with suppress(DatabaseUnavailable):  # The caller still gets the report.
+        await runs.keep(ctx.database, result, by, apply, began, ctx.clock.now())
+    return result
+
+
+@handles(RECONCILE)
+async def run_daily(ctx: Context) -> None:
+    if not ctx.settings.reconcile_days:
+        return
+    now = ctx.clock.now()
+    since = now - timedelta(days=ctx.settings.reconcile_days)
+    request = Request(since, now, grace_seconds=ctx.settings.poll_settle_seconds, reprices=False)
+    # While the business moves in, an operator is reading these gaps and deciding on them.
+    may_repair = not ctx.settings.read_only and not await cutover.is_moving_in(ctx.database)
+    result = await reconcile_and_keep(ctx, request, SERVICE, apply=may_repair)
+    for gap in result.gaps:
+        if gap.state is not GapState.DISMISSED:
+            log.warning("gap", kind=gap.kind, state=gap.state, subject=gap.subject, user_id=gap.user_id)
+    remaining = sum(gap.remains for gap in result.gaps)
+    log.info("reconciled", gaps=len(result.gaps), remaining=remaining, **asdict(result.checked))
+    if result.errors:
+        log.error("reconciliation_incomplete", errors=result.errors[:10])
+        raise RetryLater(f"the reconciliation is incomplete: {result.errors[0]}", retry_in=4 * 3600)
+
+
+@handles(RECONCILE_ON_REQUEST)
+async def run_on_request(ctx: Context, run_id: str) -> None:
+    run, _ = await runs.get(ctx.database, int(run_id))
+    if run.finished_at is None:
+        by = Operator(run.operator, run.reason) if run.applied else None
+        result = await reconcile(ctx, run.request, repair_as=by)
+        await runs.finish(ctx.database, run.id, result, ctx.clock.now())
+
+
+async def _examine_all(
+    ctx: Context, suspects: Suspects, result: Reconciliation, by: Operator | None, progress: Progress
+) -> None:
+    total = len(suspects.orders) + len(suspects.resources)
+    covered: set[str] = set()
+    linked = None if by else LinkedOrders()
+    for done, (order_id, payment_ids) in enumerate(suspects.orders, 1):
+        read = partial(scopes.of_order, ctx, order_id, payment_ids)
+        if found := await _examine(ctx, order_id or payment_ids[0], read, result, by, linked):
+            covered.update(found.scope.subscriptions)
+        progress.advance("Confirming", done, total)
+    for done, (kind, resource_id) in enumerate(suspects.resources, len(suspects.orders) + 1):
+        if kind is not Subscription or resource_id not in covered:
+            await _examine(ctx, resource_id, partial(scopes.of_resource, ctx, kind, resource_id), result, by)
+        progress.advance("Confirming", done, total)
+
+
+async def _examine(
+    ctx: Context,
+    name: str,
+    read: ReadScope,
+    result: Reconciliation,
+    by: Operator | None,
+    linked: LinkedOrders | None = None,
+) -> Confirmed | None:
+    """A fault of this one suspect is noted, and the others go on. An outage ends the run."""
+    found = None
+    try:
+        found = await _confirm(ctx, read, result.request, linked)
+        totals = found.money.totals(lambda payment: result.request.covers(payment.primer_created_at))
+        found.explained.add_in_flight_to(totals, found.money.currency)
+        for currency, money in totals.items():
+            result.totals[currency].add(money)
+        result.checked.in_flight += len(found.explained.in_flight)
+        result.errors += found.scope.problems
+        result.add(found.explained.gaps)
+        if by:
+            await _repair(ctx, name, read, found, result, by)
+    except DatabaseUnavailable:
+        raise
+    except PaidupError as error:
+        if found is None and isinstance(error, RetryLater):
+            raise
+        result.errors.append(f"{name}: {describe(error)}")
+    return found
+
+
+async def _confirm(
+    ctx: Context, read: ReadScope, request: Request, linked: LinkedOrders | None = None
+) -> Confirmed:
+    async def confirm() -> Confirmed:
+        scope = replace(await read(), reprices=request.reprices)
+        return await reconciliation_confirm.confirm(ctx, scope, request.grace_seconds, linked)
+
+    return await with_retries(confirm)
+
+
+async def _repair(
+    ctx: Context, name: str, read: ReadScope, found: Confirmed, result: Reconciliation, by: Operator
+) -> None:
+    gaps, latest = found.explained.gaps, found
+    for round_number in range(_REPAIR_ROUNDS):
+        # The first round is for findings too: the saga stores them.
+        wanted = [
+            g.state is GapState.REPAIRABLE if round_number else g.remains for g in latest.explained.gaps
+        ]
+        if not (latest.plan.steps and any(wanted)):
+            break
+        await repair.carry_out(ctx, latest.scope, latest.plan, Report("order", name), by)
+        read = await _once_fulfilled(ctx, latest) or read
+        latest = await _confirm(ctx, read, replace(result.request, grace_seconds=0))
+
+    left, known = {gap.key for gap in latest.explained.gaps}, {gap.key for gap in gaps}
+    new = [gap for gap in latest.explained.gaps if gap.key not in known]
+    refused = {(REFUSALS.get(found.kind), found.subject) for found in latest.explained.holding}
+    for gap in gaps:
+        if gap.key not in left:
+            # Chargebee refused the repair, or for some other reason the same money is now a finding.
+            is_stuck = gap.key in refused or (gap.difference and any(other.difference for other in new))
+            gap.state = GapState.NEEDS_A_PERSON if is_stuck else GapState.REPAIRED
+    for gap in new:
+        gap.difference = 0  # The totals are as they were found.
+    result.add(new)
+    # The renewal's own job keeps `charge_unknown`, and may have closed it since it was read.
+    listed = {gap.key for gap in latest.explained.gaps if gap.kind is not FindingKind.CHARGE_UNKNOWN}
+    await checks.store(
+        ctx, [f for f in latest.explained.holding if (f.kind, f.subject) in listed], latest.gone
+    )
+
+
+async def _once_fulfilled(ctx: Context, found: Confirmed) -> ReadScope | None:
+    """A checkout's money has moved on to the invoice that was raised for it."""
+    for step in found.plan.steps:
+        payment = step.action is Action.FULFIL_CHECKOUT and await payments.get(ctx.database, step.id)
+        if payment and payment.checkout_id:
+            return partial(scopes.of_order, ctx, payment.order_id, list(found.scope.payments))
+    return None
+
+
+async def _close_what_has_gone_elsewhere(ctx: Context, suspects: Suspects, result: Reconciliation) -> None:
+    """A finding can outlive the window in which it was found."""
+    waiting = await findings.open_subjects(ctx.database, FindingKind.UNPRICED_ITEM)
+    for gap in result.gaps:  # It was listed with a price's first invoice, and went with its last.
+        if gap.kind is FindingKind.UNPRICED_ITEM and gap.remains and gap.subject not in waiting:
+            gap.state = GapState.REPAIRED
+    examined = {order_id for order_id, _ in suspects.orders}
+    for invoice_id in await findings.invoices_with(
+        ctx.database, SEEN_ONLY_BY_COMPARING, result.request.user_id
+    ):
+        if invoice_id not in examined:
+            found = await _confirm(
+                ctx, partial(scopes.of_order, ctx, invoice_id, []), replace(result.request, grace_seconds=0)
+            )
+            await checks.store(ctx, [], [gone for gone in found.gone if gone.kind in SEEN_ONLY_BY_COMPARING])
+
+
+async def _check_the_user_exists(ctx: Context, result: Reconciliation) -> None:
+    """A mistyped id must not read as clean."""
+    user_id, checked = result.request.user_id, result.checked
+    is_empty = not (checked.payments or checked.invoices or checked.wallets)
+    if user_id and is_empty and await ctx.chargebee.retrieve(Customer, user_id) is None:
+        result.errors.append(f"neither provider has a user {user_id}")

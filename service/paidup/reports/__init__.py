@@ -1,0 +1,1 @@
+"""What users and operators read: usage, revenue, renewals, customers and jobs. Nothing here writes."""

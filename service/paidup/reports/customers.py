@@ -1,0 +1,151 @@
+"""Payments and wallets as paidup holds them, for a person to browse.
+
+Checkouts and charges, for a person to read. The queries leave out their tokens.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+
+from paidup.dunning.charges import ChargeState
+from paidup.infra.database import Sql
+from paidup.orders.repository import CheckoutKind
+from paidup.payments.model import State
+
+MAX_LOTS = 100
+_CHECKOUTS = """
+    WITH wanted AS (SELECT * FROM checkouts WHERE {} ORDER BY created_at DESC, id LIMIT $2),
+    their_payments AS MATERIALIZED (
+        SELECT coalesce(checkout_id, order_id) AS id,
+               bool_or(recorded_amount IS NOT NULL) AS recorded,
+               bool_or(paid_at IS NOT NULL AND state <> 'declined') AS paid,
+               bool_or(state <> 'declined') AS pending,
+               bool_or(paid_at IS NOT NULL) AS was_paid,
+               count(*) FILTER (WHERE state = 'declined' AND paid_at IS NULL) AS declines
+        FROM payments WHERE user_id IN (SELECT user_id FROM wanted) GROUP BY 1)
+    SELECT id, user_id, kind, item_price_id, quantity, amount, currency, invoice_id, created_at, expires_at,
+           CASE WHEN recorded THEN 'fulfilled' WHEN paid THEN 'paid' WHEN pending THEN 'pending'
+                WHEN was_paid THEN 'returned' WHEN expires_at > $1 THEN 'open' ELSE 'abandoned' END AS state,
+           coalesce(declines, 0) AS declines
+    FROM wanted LEFT JOIN their_payments USING (id) ORDER BY created_at DESC, id"""
+
+
+@dataclass(frozen=True)
+class ListedPayment:
+    id: str
+    state: State
+    reason: str
+    # These are None until it has been fetched from Primer.
+    primer_status: str | None
+    user_id: str | None
+    order_id: str | None
+    amount: int | None
+    currency: str | None
+    received_at: datetime
+
+
+@dataclass(frozen=True)
+class ListedLot:
+    source_kind: str
+    source_id: str
+    given: int
+    remaining: int
+    expires_at: datetime | None
+
+
+async def payments(
+    sql: Sql, limit: int, *, state: State | None = None, user_id: str | None = None, before: str | None = None
+) -> list[ListedPayment]:
+    """Newest first, starting after the payment `before`."""
+    # The state is spelt out, so that its partial index can be used.
+    conditions, values = [f"state = '{state}'" if state else "true"], []
+    if user_id:
+        values.append(user_id)
+        conditions.append(f"user_id = ${len(values)}")
+    if before:
+        values.append(before)
+        conditions.append(
+            f"(received_at, id) < (SELECT received_at, id FROM payments WHERE id = ${len(values)})"
+        )
+    rows = await sql.fetch(
+        f"""SELECT * FROM payments WHERE {" AND ".join(conditions)}
+            ORDER BY received_at DESC, id DESC LIMIT {limit:d}""",
+        *values,
+    )
+    return [msgspec.convert(dict(row), ListedPayment) for row in rows]
+
+
+async def spendable_lots(sql: Sql, user_id: str, now: datetime) -> list[ListedLot]:
+    """In the order in which they will be spent."""
+    rows = await sql.fetch(
+        """SELECT source_kind, source_id, given, remaining, expires_at FROM lots
+           WHERE user_id = $1 AND has_credits AND coalesce(expires_at > $2, true)
+           ORDER BY expires_at, id LIMIT $3""",
+        user_id,
+        now,
+        MAX_LOTS,
+    )
+    return [ListedLot(*row) for row in rows]
+
+
+@dataclass(frozen=True)
+class ListedCheckout:
+    id: str
+    user_id: str
+    kind: CheckoutKind
+    item_price_id: str | None
+    quantity: int
+    amount: int
+    currency: str
+    invoice_id: str | None
+    created_at: datetime
+    expires_at: datetime
+    # By the payments that paidup has heard of: fulfilled, paid, pending, returned, open or abandoned.
+    state: str
+    declines: int
+
+    @property
+    def buys(self) -> str:
+        if self.kind is CheckoutKind.INVOICE:
+            return f"invoice {self.invoice_id}"
+        return f"{self.quantity:,} of {self.item_price_id}" if self.quantity > 1 else self.item_price_id or ""
+
+
+@dataclass(frozen=True)
+class ListedCharge:
+    invoice_id: str
+    number: int
+    amount: int
+    currency: str
+    state: ChargeState
+    payment_id: str | None
+    decline_reason: str | None
+    created_at: datetime
+
+
+async def checkouts_of(sql: Sql, user_id: str, now: datetime, limit: int) -> list[ListedCheckout]:
+    """Newest first."""
+    rows = await sql.fetch(_CHECKOUTS.format("user_id = $3"), now, limit, user_id)
+    return [msgspec.convert(dict(row), ListedCheckout) for row in rows]
+
+
+async def checkouts_among(
+    sql: Sql, ids: Collection[str], invoice_ids: Collection[str], now: datetime, limit: int
+) -> list[ListedCheckout]:
+    query = _CHECKOUTS.format("id = ANY($3) OR invoice_id = ANY($4)")
+    rows = await sql.fetch(query, now, limit, list(ids), list(invoice_ids))
+    return [msgspec.convert(dict(row), ListedCheckout) for row in rows]
+
+
+async def charges_for(sql: Sql, invoice_ids: Collection[str], limit: int) -> list[ListedCharge]:
+    """Newest first."""
+    rows = await sql.fetch(
+        """SELECT invoice_id, number, amount, currency, state, payment_id, created_at,
+                  decline ->> 'reason' AS decline_reason
+           FROM charges WHERE invoice_id = ANY($1) ORDER BY created_at DESC LIMIT $2""",
+        list(invoice_ids),
+        limit,
+    )
+    return [msgspec.convert(dict(row), ListedCharge) for row in rows]

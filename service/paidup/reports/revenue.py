@@ -1,0 +1,242 @@
+"""The money behind a lot's credits, and how a month moved it. No I/O.
+
+A calendar month of the ledger, for finance: opening, movements and closing, in credits and in money.
+
+The three come from different records, so that the check between them can fail. In credits, opening and
+closing are the running balances on the entries. In money, opening is built up from the moves before the
+month, and closing is worked back from what the lots hold now.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import StrEnum
+from fractions import Fraction
+from functools import lru_cache
+
+import asyncpg
+from dateutil.relativedelta import relativedelta
+
+from paidup.infra.bulk import batches, long_transaction
+from paidup.infra.clock import Clock
+from paidup.infra.errors import PaidupError
+from paidup.infra.settings import DatabaseSettings
+from paidup.providers.currencies import show
+from paidup.wallet.opening_balances import SOURCE_KIND
+
+# Has no line of its own, since it moves no credits in total.
+MERGED = "merged"
+OPENING, CLOSING = "opening", "closing"
+# An entry is dated before it commits. This must exceed the longest transaction, which is an import.
+SETTLING = timedelta(hours=1)
+_IN_MONTH = """ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
+    WHERE entry.created_at >= $1 AND entry.created_at < $2"""
+_BALANCES_AT = """
+    SELECT coalesce(sum(greatest(balance_after, 0)), 0), coalesce(-sum(least(balance_after, 0)), 0)
+    FROM wallets, LATERAL (
+        SELECT balance_after FROM ledger_entries AS entry
+        WHERE entry.user_id = wallets.user_id AND created_at < $1
+        ORDER BY created_at DESC, id DESC LIMIT 1) AS last"""
+
+
+class Movement(StrEnum):
+    SOLD = "sold"
+    GRANTED = "granted"
+    IMPORTED = "imported"
+    RESTORED = "restored"
+    SPEND_REVERSED = "spend_reversed"
+    REOPENED = "reopened"
+    DEBT_REPAID = "debt_repaid"
+    SPENT = "spent"
+    EXPIRED = "expired"
+    TAKEN_BACK = "taken_back"
+    FORFEITED = "forfeited"
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """What an invoice line cost, in minor units, and the credits that it buys when nothing is returned."""
+
+    amount: int
+    credits: int
+
+    def value_of(self, credits: int) -> int:
+        """To the nearest minor unit."""
+        return (2 * self.amount * credits + self.credits) // (2 * self.credits)
+
+
+def money_moved(price: Price, opening: int, moved: Mapping[str, int], sold: int) -> dict[Movement, int]:
+    """`moved` is how each movement changed the lot's remainder; `sold` includes what went to pay debt.
+
+    Each movement is worth the change in the remainder's rounded value, so rounding never adds up to a gap.
+    """
+    changes = dict(moved)
+    # A negative opening balance is a debt as well.
+    repaid = changes.get(Movement.SOLD, 0) - sold + changes.pop(Movement.IMPORTED, 0)
+    # A merge's two entries cancel out, but for what pays off the debt of either wallet.
+    repaid += changes.pop(MERGED, 0)
+    changes |= {Movement.SOLD: sold, Movement.DEBT_REPAID: repaid}
+    money, remainder = {}, opening
+    for movement in _IN_ORDER:
+        if change := changes.get(movement):
+            money[movement] = price.value_of(remainder + change) - price.value_of(remainder)
+            remainder += change
+    return money
+
+
+# A sale comes first, so that it is worth exactly its price.
+_IN_ORDER = tuple(Movement)
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    credits: int
+    # Minor units, by currency.
+    money: dict[str, int]
+
+
+@dataclass(frozen=True)
+class MonthlyReport:
+    month: str
+    # Its figures will not change.
+    closed: bool
+    currencies: list[str]
+    lines: list[Line]
+    # The closing credits are the first less the second.
+    closing_held: int
+    closing_debt: int
+    problems: list[str]
+
+
+_MOVEMENT = f"""CASE
+    WHEN source_kind = '{SOURCE_KIND}' AND kind IN ('grant', 'clawback') THEN '{Movement.IMPORTED}'
+    WHEN kind = 'grant' AND paid_amount > 0 THEN '{Movement.SOLD}'
+    WHEN kind = 'grant' THEN '{Movement.GRANTED}'
+    WHEN kind = 'restore' THEN '{Movement.RESTORED}'
+    WHEN kind = 'reversal' THEN '{Movement.SPEND_REVERSED}'
+    WHEN kind = 'spend' THEN '{Movement.SPENT}'
+    WHEN kind = 'expiry' THEN '{Movement.EXPIRED}'
+    WHEN kind = 'clawback' THEN '{Movement.TAKEN_BACK}'
+    WHEN kind = 'closure' THEN '{Movement.FORFEITED}'
+    WHEN kind = 'reopening' THEN '{Movement.REOPENED}'
+    WHEN kind IN ('transfer_out', 'transfer_in') THEN '{MERGED}'
+    ELSE kind END"""
+
+
+_CREDITS_MOVED = f"SELECT {_MOVEMENT}, sum(credits) FROM {_IN_MONTH} GROUP BY 1"
+
+
+# Each lot that held or moved credits in the month. What its price bought comes from the invoice's frozen
+# terms: the lot's own grant is smaller if part of the payment had already gone back.
+_LOTS = f"""
+    WITH outside AS (
+        SELECT lot_id, sum(credits) FILTER (WHERE is_before) AS before,
+               sum(credits) FILTER (WHERE NOT is_before) AS after
+        FROM (SELECT unnest(moved_lot_ids) AS lot_id, unnest(moved_credits) AS credits,
+                     created_at < $1 AS is_before
+              FROM ledger_entries WHERE created_at < $1 OR created_at >= $2) AS moves
+        GROUP BY lot_id
+    ), inside AS (
+        SELECT lot_id, array_agg(movement) AS movements, array_agg(credits) AS moved
+        FROM (SELECT lot_id, movement, sum(credits) AS credits
+              FROM (SELECT unnest(moved_lot_ids) AS lot_id, unnest(moved_credits) AS credits,
+                           {_MOVEMENT} AS movement
+                    FROM {_IN_MONTH}) AS moves
+              GROUP BY lot_id, movement) AS sums
+        GROUP BY lot_id
+    ), granted AS (
+        SELECT lot_id, sum(credits) AS credits FROM ledger_entries
+        WHERE kind = 'grant' AND created_at >= $1 AND created_at < $2 GROUP BY lot_id
+    )
+    SELECT lots.id, paid_amount, paid_currency, movements, moved, coalesce(granted.credits, 0) AS granted,
+           coalesce(before, 0) AS opening, remaining - coalesce(after, 0) AS closing,
+           terms -> source_part ->> 'rate' AS rate, terms -> source_part ->> 'units' AS units
+    FROM lots
+    LEFT JOIN outside ON outside.lot_id = lots.id
+    LEFT JOIN inside ON inside.lot_id = lots.id
+    LEFT JOIN granted ON granted.lot_id = lots.id
+    LEFT JOIN invoice_view ON source_kind = 'invoice' AND invoice_view.id = source_id
+    WHERE before <> 0 OR remaining <> coalesce(after, 0) OR moved IS NOT NULL OR granted.credits > 0"""
+
+
+@dataclass
+class _Lots:
+    """Running totals over the lots."""
+
+    money: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    closing_credits: int = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    first_faulty: dict[str, int] = field(default_factory=dict)
+
+    def add(self, lot: asyncpg.Record) -> None:
+        opening, closing = int(lot["opening"]), int(lot["closing"])
+        moved = dict(zip(lot["movements"] or (), map(int, lot["moved"] or ()), strict=True))
+        self.closing_credits += closing
+        if opening + sum(moved.values()) != closing:
+            self._fault("whose remainder is not what their entries add up to", lot["id"])
+        if lot["paid_amount"] <= 0:
+            return
+        if not (bought := _credits_bought(lot["rate"], lot["units"])):
+            self._fault("that were paid for, but have no invoice line to value them by", lot["id"])
+            return
+        price, money = Price(lot["paid_amount"], bought), self.money[lot["paid_currency"]]
+        money[OPENING] += price.value_of(opening)
+        money[CLOSING] += price.value_of(closing)
+        for movement, amount in money_moved(price, opening, moved, int(lot["granted"])).items():
+            money[movement] += amount
+
+    def _fault(self, fault: str, lot_id: int) -> None:
+        self.faults[fault] += 1
+        self.first_faulty[fault] = min(lot_id, self.first_faulty.get(fault, lot_id))
+
+
+@lru_cache(maxsize=4096)
+def _credits_bought(rate: str | None, units: str | None) -> int:
+    return math.floor(int(rate) * Fraction(units)) if rate and units else 0
+
+
+async def monthly_report(settings: DatabaseSettings, clock: Clock, start: datetime) -> MonthlyReport:
+    """`start` is the month's first moment."""
+    now = clock.now()
+    if start > now:
+        raise PaidupError(f"{start:%Y-%m} has not begun")
+    end = start + relativedelta(months=1)
+    lots = _Lots()
+    async with long_transaction(settings, snapshot=True) as snapshot:
+        [(opening_held, opening_debt)] = await snapshot.fetch(_BALANCES_AT, start)
+        [(held, debt)] = await snapshot.fetch(_BALANCES_AT, end)
+        credits = {row[0]: int(row[1]) for row in await snapshot.fetch(_CREDITS_MOVED, start, end)}
+        async for batch in batches(snapshot, _LOTS, start, end):
+            for lot in batch:
+                lots.add(lot)
+
+    credits |= {OPENING: int(opening_held - opening_debt), CLOSING: int(held - debt)}
+    currencies = sorted(currency for currency, money in lots.money.items() if any(money.values()))
+    lines = [
+        Line(str(name), credits.get(name, 0), {code: lots.money[code][name] for code in currencies})
+        for name in (OPENING, *Movement, CLOSING)
+    ]
+    problems = _problems(lines, lots, int(held))
+    return MonthlyReport(
+        f"{start:%Y-%m}", now >= end + SETTLING, currencies, lines, int(held), int(debt), problems
+    )
+
+
+def _problems(lines: list[Line], lots: _Lots, held: int) -> list[str]:
+    *before, closing = lines
+    problems = []
+    if (total := sum(line.credits for line in before)) != closing.credits:
+        problems.append(f"Opening plus movements is {total} credits, but closing is {closing.credits}")
+    for code, amount in closing.money.items():
+        if (total := sum(line.money[code] for line in before)) != amount:
+            problems.append(
+                f"Opening plus movements is {show(total, code)}, but closing is {show(amount, code)}"
+            )
+    if lots.closing_credits != held:
+        problems.append(f"At closing the wallets hold {held} credits, but their lots {lots.closing_credits}")
+    for fault, count in lots.faults.items():
+        problems.append(f"Lots {fault}: {count}, the first being lot {lots.first_faulty[fault]}")
+    return problems

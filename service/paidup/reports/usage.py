@@ -1,0 +1,176 @@
+"""Users' usage, in one statement: one round trip, and one consistent moment.
+
+A user's ledger, a page at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from paidup.infra.database import Sql
+from paidup.infra.errors import PaidupError
+from paidup.wallet.service import balance_sql, next_expiry_sql, spent_since_sql
+
+_RUNNING = "('active', 'non_renewing', 'in_trial')"
+_PERIOD_START = f"""coalesce(
+    CASE WHEN subscription.status IN {_RUNNING} THEN subscription.current_term_start END,
+    date_trunc('month', $2::timestamptz, 'UTC'))"""
+MAX_OVERDUE = 10
+# Whoever uses a stolen card must not learn that it is known to be.
+_NOT_FOR_THE_PAYER = "('lost_or_stolen_card', 'suspected_fraud')"
+# The invoice is looked up too, so that one which has just been paid is gone along with its credits' coming.
+_OVERDUE = f"""
+    SELECT (invoice_id, coalesce(subscription_id, ''), amount, currency, due_at,
+            CASE WHEN decline_reason IN {_NOT_FOR_THE_PAYER} THEN 'declined' ELSE decline_reason END,
+            CASE status WHEN 'scheduled' THEN next_at END,
+            status IN ('charging', 'unknown') OR reason IN ('other_payment', 'already_charged'),
+            (status IN ('no_method', 'exhausted') AND reason <> 'amount_too_small')
+                OR reason IN ('first_invoice', 'purchase', 'manual', 'term_ended'),
+            coalesce(billing_reason, ''))
+    FROM renewals
+    WHERE user_id = wanted.user_id AND status <> 'closed' AND due_at <= $2
+      AND (SELECT credit_status FROM invoice_view WHERE id = invoice_id) = 'unpaid'
+    ORDER BY reason IN ('first_invoice', 'purchase'), due_at, invoice_id LIMIT {MAX_OVERDUE}"""
+MAX_HELD = 10
+_HELD = f"""
+    SELECT (id, coalesce(amount, 0), coalesce(currency, ''), reason, paid_at) FROM payments
+    WHERE user_id = wanted.user_id AND state = 'needs_review' AND paid_at IS NOT NULL
+      AND (reason = 'unpriced_item'
+           OR EXISTS (SELECT FROM findings WHERE subject = payments.id AND state = 'open'))
+    ORDER BY paid_at DESC, id LIMIT {MAX_HELD}"""
+# $1 is in a subquery, which hides its length: Postgres would otherwise plan each small batch afresh.
+# The LIMIT on wallets keeps it to a look-up for each user, even in a plan made while the table was small.
+_USAGE = f"""
+    SELECT {balance_sql("$2")},
+           {spent_since_sql(_PERIOD_START)},
+           (SELECT count(*) FROM payments
+            WHERE user_id = wanted.user_id AND state IN ('received', 'verified')),
+           (SELECT synced_at FROM poller),
+           subscription.id, subscription.status, subscription.item_price_id, subscription.current_term_end,
+           expiry.expires_at, coalesce(expiry.credits, 0),
+           ARRAY({_OVERDUE}), ARRAY({_HELD})
+    FROM unnest((SELECT $1::text[])) WITH ORDINALITY AS wanted (user_id, place)
+    LEFT JOIN LATERAL (SELECT * FROM wallets WHERE user_id = wanted.user_id LIMIT 1) AS wallets ON true
+    LEFT JOIN LATERAL ({next_expiry_sql("$2")}) AS expiry ON true
+    LEFT JOIN LATERAL (
+        SELECT * FROM subscriptions WHERE user_id = wanted.user_id AND status <> 'deleted'
+        ORDER BY status IN {_RUNNING} DESC, status = 'paused' DESC, status = 'future' DESC,
+                 created_at DESC NULLS LAST, id
+        LIMIT 1) AS subscription ON true
+    ORDER BY place"""
+DEFAULT_PAGE_SIZE = 50
+MAX_PAGE_SIZE = 200
+_SELECT = """
+    SELECT entry.id, kind, credits, balance_after,
+           CASE WHEN kind = 'spend' AND description = '' THEN 'Spent' ELSE description END,
+           CASE WHEN source_kind = 'invoice' THEN source_id END,
+           payment_id,
+           entry.created_at,
+           CASE WHEN kind = 'reversal' THEN idempotency_key END,
+           CASE WHEN kind <> 'reversal' THEN idempotency_key END,
+           user_description
+    FROM ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
+    WHERE entry.user_id = $1 {} ORDER BY entry.created_at DESC, entry.id DESC LIMIT $2"""
+
+
+@dataclass(frozen=True, slots=True)
+class Overdue:
+    invoice_id: str
+    subscription_id: str
+    amount: int
+    currency: str
+    due_at: datetime
+    decline_reason: str
+    next_attempt_at: datetime | None
+    is_being_charged: bool
+    needs_new_method: bool
+    billing_reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class HeldPayment:
+    """Money that was taken, and waits for a person."""
+
+    payment_id: str
+    amount: int
+    currency: str
+    reason: str
+    paid_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    balance: int
+    used_this_period: int
+    pending_payments: int
+    synced_at: datetime | None
+    subscription_id: str | None
+    subscription_status: str | None
+    item_price_id: str | None
+    current_term_end: datetime | None
+    next_expiry_at: datetime | None
+    next_expiry_credits: int
+    overdue_rows: Sequence[tuple[Any, ...]]
+    held_rows: Sequence[tuple[Any, ...]]
+
+    @property
+    def held_payments(self) -> list[HeldPayment]:
+        return [HeldPayment(*row) for row in self.held_rows]
+
+    @property
+    def overdue(self) -> list[Overdue]:
+        return [Overdue(*row) for row in self.overdue_rows]
+
+
+async def read_usage(sql: Sql, user_id: str, now: datetime) -> Usage:
+    [usage] = await read_usages(sql, [user_id], now)
+    return usage
+
+
+async def read_usages(sql: Sql, user_ids: Sequence[str], now: datetime) -> list[Usage]:
+    return [Usage(*row) for row in await sql.fetch(_USAGE, user_ids, now)]
+
+
+class UnknownPosition(PaidupError):
+    def __init__(self) -> None:
+        super().__init__("page_token is not one that this user's ledger gave")
+
+
+@dataclass(frozen=True, slots=True)
+class LedgerEntry:
+    id: int
+    kind: str
+    credits: int
+    balance_after: int
+    reason: str
+    invoice_id: str | None
+    payment_id: str | None
+    created_at: datetime
+    reversed_entry_id: str | None
+    idempotency_key: str | None
+    user_description: str | None
+
+    def for_its_user(self) -> "LedgerEntry":
+        """A goodwill grant's reason and key are staff's own words."""
+        if self.kind != "grant" or self.idempotency_key is None:
+            return self
+        return replace(self, reason=self.user_description or "Credits granted", idempotency_key=None)
+
+
+async def read_entries(
+    sql: Sql, user_id: str, page_size: int, before_id: int | None
+) -> tuple[list[LedgerEntry], bool]:
+    """The entries older than `before_id`, newest first, and whether there are more."""
+    size = min(page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
+    if before_id is None:
+        rows = await sql.fetch(_SELECT.format(""), user_id, size + 1)
+    else:
+        posted_at = await sql.fetchval(
+            "SELECT created_at FROM ledger_entries WHERE id = $1 AND user_id = $2", before_id, user_id
+        )
+        if posted_at is None:
+            raise UnknownPosition
+        older = "AND (entry.created_at, entry.id) < ($3, $4)"
+        rows = await sql.fetch(_SELECT.format(older), user_id, size + 1, posted_at, before_id)
+    return [LedgerEntry(*row) for row in rows[:size]], len(rows) > size

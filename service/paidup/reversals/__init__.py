@@ -1,1 +1,0 @@
-"""Money going back: refunds, disputes, and payments that fail after they were credited."""

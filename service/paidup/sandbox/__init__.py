@@ -1,6 +1,0 @@
-"""A stateful, in-memory Chargebee and Primer, for tests, the demo and frontend work."""
-
-from paidup.sandbox.control.client import SandboxControl, SandboxError
-from paidup.sandbox.server import Sandbox
-
-__all__ = ["Sandbox", "SandboxControl", "SandboxError"]

@@ -1,0 +1,1 @@
+"""Subscriptions: starting a parked one, cancelling, resuming, and the watchdog."""
