@@ -1,22 +1,21 @@
-"""Removes each guard in turn from a temporary copy of the project, and shows the check that notices."""
+"""Removes each guard in turn, and shows the check that notices."""
 
 import argparse
 import sys
 
-from tests.simulation.guards.copies import ROOT, CouldNotRun, failures_of, judge
-from tests.simulation.guards.guards import GUARDS, StaleEdit, sources_without
+from tests.simulation.guards.checks import CouldNotRun, failures_of, judge
+from tests.simulation.guards.guards import GUARDS
 from tests.simulation.guards.removals import REMOVALS
 
 
 def try_each(removals):
     """Returns how many did not go as they have to."""
-    changes = [sources_without(removal.guards, ROOT) for removal in removals]
-    if failures := failures_of(sorted({removal.check for removal in removals}), {}):
+    if failures := failures_of(sorted({removal.check for removal in removals})):
         raise CouldNotRun(f"a check fails with every guard in place: {failures[0]}")
     print("With every guard in place, the checks pass.", flush=True)
     surprises = 0
-    for removal, changed_files in zip(removals, changes, strict=True):
-        is_right, outcome = judge(removal, failures_of([removal.check], changed_files))
+    for removal in removals:
+        is_right, outcome = judge(removal, failures_of([removal.check], removal.guards))
         surprises += not is_right
         print(
             f"Without {' and '.join(removal.guards)}",
@@ -37,7 +36,7 @@ def main():
     removals = [removal for removal in REMOVALS if any(name in names for name in removal.guards)]
     try:
         surprises = try_each(removals)
-    except (StaleEdit, CouldNotRun) as error:
+    except CouldNotRun as error:
         print(f"remove-guards: {error}", file=sys.stderr)
         return 2
     print(f"{len(removals)} removals, of which {surprises} did not go as they have to.")

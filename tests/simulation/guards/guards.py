@@ -1,74 +1,95 @@
-"""The guards, each as the edits that take it out of the source."""
+"""The guards, and how to switch each off. As a pytest plugin, it does so for `--without-guard NAME`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+import pytest
 
-class StaleEdit(Exception):
-    pass
+from paidup.dunning import policy
+from paidup.dunning.charges import Charge
+from paidup.invoices import cursor
+from paidup.invoices.poller import Poller
+from paidup.jobs import claims
+from paidup.payments import facts
+from paidup.payments.decisions import Facts
+from paidup.wallet import ledger
+from tests.support.databases import execute_each
 
 
 @dataclass(frozen=True)
-class Edit:
-    path: str
-    old: str
-    new: str
-    times: int = 1
-
-    def applied_to(self, text):
-        if (found := text.count(self.old)) != self.times:
-            raise StaleEdit(f"{self.path} has {self.old!r} {found} times, not {self.times}")
-        return text.replace(self.old, self.new)
+class Guard:
+    # Statements that drop it from the schema.
+    statements: tuple[str, ...] = ()
+    # (owner, name, stand-in). A stand-in is called with the real function first.
+    patches: tuple[tuple[object, str, object], ...] = ()
 
 
-_SCHEMA = "migrations/0001_initial.sql"
-_SOURCE = "service/paidup/"
+async def _ignoring_held_lots(settle, transaction, user_id, source_kind, _source_ids, *rest):
+    return await settle(transaction, user_id, source_kind, [], *rest)
+
+
+async def _without_looking_for_a_record(read, ctx, payment, invoice, **options):
+    if invoice is None or payment.is_recorded:
+        return await read(ctx, payment, invoice, **options)
+    return Facts(payment, facts.age_of(ctx, payment), invoice)
+
+
+async def _in_the_current_term(move, sql, _term, *rest):
+    return await move(sql, await sql.fetchval("SELECT term FROM poller"), *rest)
+
+
+async def _with_the_current_token(write, sql, job, *rest):
+    token = await sql.fetchval("SELECT claim_token FROM jobs WHERE id = $1", job.id)
+    return await write(sql, replace(job, claim_token=token or job.claim_token), *rest)
+
+
+async def _skipped(*_):
+    return None
+
+
+def _never(*_):
+    return None
+
 
 GUARDS = {
-    "grant-key": [
-        Edit(_SCHEMA, "CONSTRAINT lots_one_for_each_source UNIQUE (source_id, source_kind, source_part),", "")
-    ],
-    "posting-the-difference": [Edit(_SOURCE + "wallet/ledger.py", "row = held.get(source)", "row = None")],
-    "read-before-repeat": [
-        Edit(
-            _SOURCE + "payments/facts.py",
-            "if record := await _find_on_invoice(ctx, payment, invoice):",
-            "if False:",
-        ),
-        Edit(_SOURCE + "payments/facts.py", "if is_fresh or not", "if True or not"),
-    ],
-    "intent-number": [Edit(_SOURCE + "providers/writes.py", 'if outcome != "INSERT 0 1":', "if False:")],
-    "cursor-fence": [Edit(_SOURCE + "invoices/cursor.py", "WHERE term = $1", "WHERE term >= $1", times=3)],
-    "trailing-pass": [
-        Edit(
-            _SOURCE + "invoices/poller.py",
-            "if settled_until - position.trailing >= self._settle / TRAILING_PASSES_PER_SETTLE:",
-            "if False:",
+    "grant-key": Guard(statements=("ALTER TABLE lots DROP CONSTRAINT lots_one_for_each_source",)),
+    "posting-the-difference": Guard(patches=((ledger, "settle", _ignoring_held_lots),)),
+    "read-before-repeat": Guard(patches=((facts, "read", _without_looking_for_a_record),)),
+    "intent-number": Guard(
+        statements=("ALTER TABLE intents DROP CONSTRAINT intents_pkey", "DROP INDEX intents_one_open")
+    ),
+    "cursor-fence": Guard(
+        patches=tuple(
+            (cursor, name, _in_the_current_term)
+            for name in ("move_head_if_leader", "move_trailing_if_leader", "skip_if_leader")
         )
-    ],
-    "claim-token": [
-        Edit(_SOURCE + "jobs/claims.py", "AND claim_token = $2", "AND $2::uuid IS NOT NULL", times=4)
-    ],
-    "one-live-charge": [
-        Edit(
-            "migrations/0002_checkouts_and_renewals.sql",
-            "CREATE UNIQUE INDEX charges_one_live",
-            "CREATE INDEX charges_one_live",
+    ),
+    "trailing-pass": Guard(patches=((Poller, "trailing_pass", _skipped),)),
+    "claim-token": Guard(
+        patches=tuple(
+            (claims, name, _with_the_current_token)
+            for name in ("renew_if_claimed", "finish_if_claimed", "reschedule_if_claimed", "bury_if_claimed")
         )
-    ],
-    "waiting-for-a-charge": [
-        Edit(_SOURCE + "dunning/policy.py", "own_charge(case) or block_reason(case)", "block_reason(case)"),
-        Edit(_SOURCE + "dunning/policy.py", "it.awaits_its_answer(case.now)", "False"),
-    ],
+    ),
+    "one-live-charge": Guard(statements=("DROP INDEX charges_one_live",)),
+    "waiting-for-a-charge": Guard(
+        patches=((policy, "own_charge", _never), (Charge, "awaits_its_answer", _never))
+    ),
 }
 
 
-def sources_without(names, root):
-    """The new text of each file that changes, by its path."""
-    texts = {}
-    for name in names:
-        for edit in GUARDS[name]:
-            try:
-                texts[edit.path] = edit.applied_to(texts.get(edit.path) or (root / edit.path).read_text())
-            except (StaleEdit, FileNotFoundError) as error:
-                raise StaleEdit(f"{name} can no longer be removed: {error}") from None
-    return texts
+def pytest_addoption(parser):
+    parser.addoption("--without-guard", action="append", default=[], choices=list(GUARDS))
+
+
+@pytest.fixture(autouse=True)
+async def _without_guards(request, monkeypatch, database_url):
+    for name in request.config.getoption("--without-guard"):
+        await remove(GUARDS[name], monkeypatch, database_url)
+
+
+async def remove(guard, monkeypatch, database_url):
+    """Raises if what it names no longer exists."""
+    await execute_each(database_url, *guard.statements)
+    for owner, name, stand_in in guard.patches:
+        monkeypatch.setattr(owner, name, partial(stand_in, getattr(owner, name)))

@@ -1,31 +1,33 @@
 """`scripts/remove-guards` is too slow for the suite, but must not fall behind the source unnoticed."""
 
+from importlib import import_module
+
+import asyncpg
 import pytest
 
-from tests.simulation.guards.copies import ROOT, judge
-from tests.simulation.guards.guards import GUARDS, StaleEdit, sources_without
+from paidup.wallet import ledger
+from tests.simulation.guards.checks import judge
+from tests.simulation.guards.guards import GUARDS, Guard, remove
 from tests.simulation.guards.removals import REMOVALS, Removal
 
 
 @pytest.mark.parametrize("removal", REMOVALS, ids=lambda removal: "+".join(removal.guards))
-def test_each_removal_still_applies_and_its_check_exists(removal):
-    for path, text in sources_without(removal.guards, ROOT).items():
-        if path.endswith(".py"):
-            compile(text, path, "exec")
+async def test_each_removal_still_applies_and_its_check_exists(removal, monkeypatch, database_url):
+    for name in removal.guards:
+        await remove(GUARDS[name], monkeypatch, database_url)
     path, name = removal.check.partition("[")[0].split("::")
-    assert f"def {name}(" in (ROOT / path).read_text()
+    assert callable(getattr(import_module(path.removesuffix(".py").replace("/", ".")), name))
 
 
 def test_each_guard_has_a_removal_that_is_caught():
     assert {name for removal in REMOVALS if removal.complaint for name in removal.guards} == set(GUARDS)
 
 
-def test_an_edit_that_no_longer_applies_is_an_error(tmp_path):
-    [edit] = GUARDS["grant-key"]
-    (tmp_path / edit.path).parent.mkdir()
-    (tmp_path / edit.path).write_text("-- Rewritten.")
-    with pytest.raises(StaleEdit, match=r"grant-key can no longer be removed: .* 0 times, not 1"):
-        sources_without(["grant-key"], tmp_path)
+async def test_a_guard_that_no_longer_exists_is_an_error(monkeypatch, database_url):
+    with pytest.raises(asyncpg.UndefinedObjectError):
+        await remove(Guard(statements=("DROP INDEX renamed",)), monkeypatch, database_url)
+    with pytest.raises(AttributeError):
+        await remove(Guard(patches=((ledger, "renamed", None),)), monkeypatch, database_url)
 
 
 @pytest.mark.parametrize(

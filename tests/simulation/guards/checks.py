@@ -1,8 +1,7 @@
-"""Runs checks in a temporary copy of the project, so that the checkout is never changed."""
+"""Runs checks in a process of their own, with some guards switched off."""
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,7 +9,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[3]
-_COPIED = ("service", "migrations", "tests")
 _LIMIT_SECONDS = 900
 
 
@@ -18,25 +16,33 @@ class CouldNotRun(Exception):
     pass
 
 
-def failures_of(checks, changed_files):
+def failures_of(checks, without_guards=()):
     """The message of each check that failed."""
-    with tempfile.TemporaryDirectory(prefix="paidup-guards-") as folder:
-        copy = Path(folder)
-        for name in _COPIED:
-            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "pyproject.toml", copy)
-        for path, text in changed_files.items():
-            (copy / path).write_text(text)
+    options = [
+        "-p",
+        "tests.simulation.guards.guards",
+        *(f"--without-guard={name}" for name in without_guards),
+    ]
+    with tempfile.NamedTemporaryFile(prefix="paidup-guards-", suffix=".xml") as file:
         run = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "--show-capture=no", "--junitxml=report.xml", *checks],
-            cwd=copy,
-            env=os.environ | {"PYTHONPATH": str(copy / "service"), "PYTEST_ADDOPTS": ""},
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "--show-capture=no",
+                f"--junitxml={file.name}",
+                *options,
+                *checks,
+            ],
+            cwd=ROOT,
+            env=os.environ | {"PYTEST_ADDOPTS": ""},
             capture_output=True,
             text=True,
             timeout=_LIMIT_SECONDS,
             check=False,
         )
-        report = ElementTree.parse(copy / "report.xml") if run.returncode in (0, 1) else None
+        report = ElementTree.parse(file.name) if run.returncode in (0, 1) else None
     if report is None or report.findall(".//error") or report.findall(".//skipped"):
         raise CouldNotRun(f"pytest could not run the check:\n{run.stdout[-3000:]}{run.stderr[-1000:]}")
     return [failure.get("message") for failure in report.findall(".//failure")]
