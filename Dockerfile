@@ -10,6 +10,8 @@ RUN uv sync --locked --no-dev --no-install-project
 COPY README.md ./
 COPY migrations migrations
 COPY service service
+# The sandbox, the demo and the local servers stay out of production.
+RUN rm -r service/paidup/devtools
 RUN uv sync --locked --no-dev --no-editable
 
 

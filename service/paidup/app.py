@@ -1,4 +1,4 @@
-"""One replica or command: the context, the parts that keep state, and its start."""
+"""Wires up a replica or a command: its stateful parts, job handlers and loops."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -47,7 +47,7 @@ class App(Context):
         await super().__aexit__()
 
     async def start(self) -> None:
-        """Run `prepare`, unless that would fix a cut-over out of order."""
+        """Run `prepare`, but raise first if a cut-over's earlier steps are not done."""
         await migrations.migrate(self.settings)
         has_old_system = await cutover_service.check_start(
             self, self.settings.start_from, may_write=not self.settings.read_only
@@ -55,7 +55,7 @@ class App(Context):
         await self.prepare(has_old_system=has_old_system)
 
     async def prepare(self, *, has_old_system: bool = False) -> None:
-        """Migrate if the schema is behind, and fix the cut-over if this is the first start that may write."""
+        """Migrate if the schema is behind, and store the cut-over on the first start that may write."""
         await migrations.migrate(self.settings)
         await cursor.begin(self.database, self.settings.start_from, self.clock.now())
         if not self.settings.read_only:

@@ -1,4 +1,4 @@
-"""Makes a replica of the app: its listeners, its loops and its telemetry, from start to drained."""
+"""Runs a replica's listeners, loops and telemetry, from start to drain."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -35,7 +35,7 @@ async def exporting(settings: ServeSettings) -> AsyncIterator[Exporters]:
 async def serving(
     app: App, settings: ServeSettings, exporters: Exporters, *, run_loops: bool = True
 ) -> AsyncIterator[None]:
-    """Listen and work until the body ends; then give up the lease, and finish what has been accepted."""
+    """Serve until the body ends. Then give up the poller's lease, and finish the work already accepted."""
     console = console_routes(Console(app, settings, app.monitor))
     servers = Servers(app, settings, app.submissions, app.monitor, exporters, console, DRAIN_SECONDS)
     loops = servers.loops() | (app.loops() if run_loops else {})

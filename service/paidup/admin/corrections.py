@@ -190,7 +190,7 @@ async def run(ctx: Context, by: Operator | None = None) -> Report:
             else:
                 parts += [part] if part.has_changes else []
     if by and parts:
-        await unpriced.update_findings(ctx, ctx.database)
+        await unpriced.update_findings(ctx.database, ctx.clock.now())
     return _joined(parts, Report(by is not None, errors=errors))
 
 

@@ -168,7 +168,7 @@ async def _is_uncancellable(ctx: Context, charge: Charge | None) -> bool:
 
 
 async def _follow(ctx: Context, charge: Charge, payment_id: str, by: Operator) -> None:
-    await collection.follow(ctx, charge.invoice_id)
+    await collection.check_outcome(ctx, charge.invoice_id)
     now, before, after = ctx.clock.now(), _for_the_log(charge), {"payment_id": payment_id}
     async with ctx.database.transaction() as transaction:
         await collection_lock.wake_dunning(transaction, charge.invoice_id, now)

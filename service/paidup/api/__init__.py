@@ -1,1 +1,1 @@
-"""The ways in: gRPC and HTTP. No business rules."""
+"""The gRPC and HTTP endpoints. No business rules."""

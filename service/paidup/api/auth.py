@@ -1,9 +1,4 @@
-"""Checks a caller's service token.
-
-Checks an end user's token, a JWT. No refusal repeats any part of it.
-
-Who is calling.
-"""
+"""Identifies a caller by a service token, or by an end user's JWT. No error quotes any part of a token."""
 
 import hashlib
 import hmac
@@ -21,10 +16,19 @@ from paidup.infra.clock import Clock
 from paidup.infra.limits import is_id
 from paidup.infra.settings import ServeSettings
 
-# The issuer's clock is not ours.
+# Allows for clock skew between the issuer and paidup.
 LEEWAY_SECONDS = 5
 _MAX_TOKEN_LENGTH = 8192
-_SHAPE = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
+_JWT_SHAPE = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    # None for the service token, which acts for any user.
+    user_id: str | None
+
+
+_SERVICE = Caller(None)
 
 
 class ServiceTokens:
@@ -33,13 +37,9 @@ class ServiceTokens:
 
     def accept(self, token: str) -> bool:
         given = _digest(token)
-        # Digests, and all of them, so that timing tells neither a token's length nor which one matched.
+        # Compare digests, and every one, so that timing reveals neither a token's length nor which matched.
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]
         return any(matches)
-
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
 class UserTokens:
@@ -48,8 +48,9 @@ class UserTokens:
         self._keys = keys
         self._clock = clock
 
-    async def user_of(self, token: str) -> str:
-        # All that needs no key comes first: such a refusal costs no fetch, and stands during an outage.
+    async def verify(self, token: str) -> str:
+        """Return the token's user id."""
+        # Checks that need no key come first: they cost no fetch, and work while the issuer is down.
         header, claims = _read_unverified(token)
         algorithm = header.get("alg")
         if algorithm not in self._settings.jwt_algorithms:
@@ -92,31 +93,7 @@ class UserTokens:
             raise Unauthenticated("the token is not valid yet")
 
 
-def _read_unverified(token: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    refusal = "the token is neither the service token nor a JWT"
-    if len(token) > _MAX_TOKEN_LENGTH or not _SHAPE.fullmatch(token):
-        raise Unauthenticated(refusal)
-    try:
-        parts = jwt.decode_complete(token, options={"verify_signature": False})
-    except (jwt.PyJWTError, ValueError, RecursionError):
-        raise Unauthenticated(refusal) from None
-    return parts["header"], parts["payload"]
-
-
-def _is_time(value: object) -> TypeGuard[float]:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    # None for the service token, which acts for any user.
-    user_id: str | None
-
-
-_SERVICE = Caller(None)
-
-
-class Callers:
+class Authenticator:
     def __init__(self, service_tokens: ServiceTokens, user_tokens: UserTokens | None) -> None:
         self._service_tokens = service_tokens
         self._user_tokens = user_tokens
@@ -130,4 +107,23 @@ class Callers:
             return _SERVICE
         if self._user_tokens is None:
             raise Unauthenticated("the token is not the service token")
-        return Caller(await self._user_tokens.user_of(token))
+        return Caller(await self._user_tokens.verify(token))
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _read_unverified(token: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    refusal = "the token is neither the service token nor a JWT"
+    if len(token) > _MAX_TOKEN_LENGTH or not _JWT_SHAPE.fullmatch(token):
+        raise Unauthenticated(refusal)
+    try:
+        parts = jwt.decode_complete(token, options={"verify_signature": False})
+    except (jwt.PyJWTError, ValueError, RecursionError):
+        raise Unauthenticated(refusal) from None
+    return parts["header"], parts["payload"]
+
+
+def _is_time(value: object) -> TypeGuard[float]:
+    return type(value) is int or (type(value) is float and math.isfinite(value))

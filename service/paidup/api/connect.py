@@ -1,7 +1,4 @@
-"""Which web pages may read the answers to their calls.
-
-Serves the RPCs over HTTP, as the Connect protocol's unary calls in JSON or binary.
-"""
+"""Serves the RPCs over HTTP, as the Connect protocol's unary calls in JSON or binary, with CORS."""
 
 import asyncio
 import re
@@ -14,8 +11,8 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from paidup.api import errors, proto_json, rpcs
-from paidup.api.auth import Callers
-from paidup.api.service import Calls
+from paidup.api.auth import Authenticator
+from paidup.api.service import Service
 
 _PREFLIGHT = {
     "Access-Control-Allow-Methods": "POST",
@@ -44,20 +41,20 @@ _HTTP_STATUS = {
 
 
 class Cors:
-    """Credentials are never allowed: a token travels in a header, and cookies mean nothing here."""
+    """Credentials are never allowed: tokens travel in a header, and cookies are not used."""
 
     def __init__(self, origins: Iterable[str]) -> None:
         self._origins = frozenset(origins)
 
     def preflight(self, request: web.Request) -> web.Response | None:
-        """The answer, if the request is a browser's preflight."""
+        """Return None unless the request is a browser's preflight."""
         if request.method != "OPTIONS" or "Access-Control-Request-Method" not in request.headers:
             return None
         if request.headers.get("Origin") not in self._origins:
             return web.Response(status=403, text="this origin is not in PAIDUP_CORS_ORIGINS")
         return web.Response(status=204, headers=_PREFLIGHT)
 
-    def mark(self, request: web.Request, response: web.Response) -> None:
+    def add_headers(self, request: web.Request, response: web.Response) -> None:
         response.headers["Vary"] = "Origin"
         origin = request.headers.get("Origin", "")
         if origin in self._origins:
@@ -66,9 +63,9 @@ class Cors:
 
 
 class Connect:
-    def __init__(self, calls: Calls, callers: Callers, cors: Cors) -> None:
-        self._calls = calls
-        self._callers = callers
+    def __init__(self, service: Service, auth: Authenticator, cors: Cors) -> None:
+        self._service = service
+        self._auth = auth
         self._cors = cors
         self._in_flight = 0
 
@@ -78,12 +75,12 @@ class Connect:
     async def _serve(self, request: web.Request) -> web.Response:
         response = self._cors.preflight(request)
         if response is None:
-            response = _refuse_what_is_no_call(request)
+            response = _refuse_if_not_rpc(request)
         if response is None:
             response = await self._answer(request)
         response.headers["Cache-Control"] = "no-store"
         response.headers["X-Content-Type-Options"] = "nosniff"
-        self._cors.mark(request, response)
+        self._cors.add_headers(request, response)
         return response
 
     async def _answer(self, request: web.Request) -> web.Response:
@@ -92,16 +89,16 @@ class Connect:
             if self._in_flight > rpcs.MAX_CALLS_AT_ONCE:
                 raise errors.Overloaded("too many calls are in flight; try again")
             _check_protocol(request.headers)
-            answer = await self._call_in_time(request)
+            answer = await self._call_with_deadline(request)
             if request.content_type == _BINARY:
                 return web.Response(body=answer.SerializeToString(), content_type=_BINARY)
             return web.Response(body=proto_json.write(answer), content_type=_JSON)
         except Exception as error:
-            return _refusal_for(error)
+            return _error_response(error)
         finally:
             self._in_flight -= 1
 
-    async def _call_in_time(self, request: web.Request) -> Message:
+    async def _call_with_deadline(self, request: web.Request) -> Message:
         deadline = asyncio.timeout(_timeout_seconds(request.headers))
         try:
             async with deadline:
@@ -115,21 +112,21 @@ class Connect:
 
     async def _call(self, request: web.Request, ends_at: float | None) -> Message:
         method = request.match_info["method"]
-        caller = await self._callers.identify(request.headers.get("Authorization", ""))
+        caller = await self._auth.identify(request.headers.get("Authorization", ""))
         rpc = rpcs.permitted(method, caller)
-        message = _read(request, await _read_body(request), rpcs.REQUEST_TYPES[method])
+        message = _parse(request, await _read_body(request), rpcs.REQUEST_TYPES[method])
         seconds_left = None if ends_at is None else ends_at - asyncio.get_running_loop().time()
-        return await rpc.run(self._calls, message, caller, seconds_left)
+        return await rpc.run(self._service, message, caller, seconds_left)
 
 
-def _read(request: web.Request, body: bytes, kind: type[Message]) -> Message:
+def _parse(request: web.Request, body: bytes, kind: type[Message]) -> Message:
     if request.content_type == _BINARY:
         return rpcs.read_binary(body, kind)
-    # A generated client sends this header. Its unknown field is a newer one; by hand, it is a misspelling.
+    # Generated clients send this header, and may know newer fields. Without it, an unknown field is a typo.
     return proto_json.read(body, kind, skip_unknown="Connect-Protocol-Version" in request.headers)
 
 
-def _refuse_what_is_no_call(request: web.Request) -> web.Response | None:
+def _refuse_if_not_rpc(request: web.Request) -> web.Response | None:
     def refuse(status: int, message: str, headers: Mapping[str, str] | None = None) -> web.Response:
         return _response(status, errors.report(errors.Unimplemented(message)), headers)
 
@@ -175,7 +172,7 @@ async def _read_body(request: web.Request) -> bytes:
     return bytes(body)
 
 
-def _refusal_for(error: Exception) -> web.Response:
+def _error_response(error: Exception) -> web.Response:
     refusal = errors.report(error)
     headers = {"WWW-Authenticate": "Bearer"} if refusal.code is StatusCode.UNAUTHENTICATED else None
     return _response(_HTTP_STATUS[refusal.code], refusal, headers)

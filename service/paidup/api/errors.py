@@ -1,4 +1,4 @@
-"""The ways in which a call is refused, and the status that each error has on either transport."""
+"""The API's errors, and the status and reason that each one gets on either transport."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,17 @@ from dataclasses import dataclass
 import structlog
 from grpc import StatusCode
 
-from paidup.checkout import errors
-from paidup.infra import errors as infra_errors
+from paidup.checkout import errors as checkout_errors
 from paidup.infra.call_limit import TooManyCalls
-from paidup.infra.errors import ErrorFamily, NotFound, PaidupError, ReadOnly, RetryLater, describe
+from paidup.infra.errors import (
+    ErrorFamily,
+    NotFound,
+    NotPossible,
+    PaidupError,
+    ReadOnly,
+    RetryLater,
+    describe,
+)
 from paidup.providers.errors import ProviderError
 from paidup.reports.usage import UnknownPosition
 from paidup.wallet import errors as wallet_errors
@@ -61,7 +68,7 @@ class KeysUnavailable(PaidupError):
 @dataclass(frozen=True)
 class Refusal:
     code: StatusCode
-    # For programs, as `message` is for people. docs/api.md lists them.
+    # For programs to match on. `message` is for people.
     reason: str
     message: str
     retry_in_seconds: int | None = None
@@ -86,9 +93,9 @@ REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
     ReadOnly: (StatusCode.FAILED_PRECONDITION, "read_only"),
     NotFound: (StatusCode.NOT_FOUND, "not_found"),
     UnknownPosition: (StatusCode.INVALID_ARGUMENT, "unknown_page_token"),
-    errors.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
-    errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
-    errors.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
+    checkout_errors.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
+    checkout_errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
+    checkout_errors.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
     wallet_errors.AlreadyExpired: (StatusCode.INVALID_ARGUMENT, "already_expired"),
     wallet_errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
     wallet_errors.NoSuchSpend: (StatusCode.NOT_FOUND, "not_found"),
@@ -100,17 +107,17 @@ REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
 
 
 def report(error: Exception) -> Refusal:
-    """What to tell the caller. What is not the caller's business goes to the log instead."""
-    if isinstance(error, infra_errors.NotPossible):
+    """Return what to tell the caller. Internal details go only to the log."""
+    if isinstance(error, NotPossible):
         return Refusal(StatusCode.FAILED_PRECONDITION, error.reason, str(error))
     if known := REFUSALS.get(type(error)):
         return Refusal(*known, str(error), getattr(error, "retry_in_seconds", None))
     if isinstance(error, ProviderError | RetryLater):
         log.warning("call_unavailable", cause=describe(error))
-        reason, words = _OUTAGES.get(error.family, _PROVIDER_OUTAGE)
+        reason, message = _OUTAGES.get(error.family, _PROVIDER_OUTAGE)
         if error.family in (ErrorFamily.BUDGET, ErrorFamily.THROTTLED) and isinstance(error, RetryLater):
             seconds = math.ceil(error.retry_in)
-            return Refusal(StatusCode.UNAVAILABLE, reason, f"{words}; try again in {seconds} s", seconds)
-        return Refusal(StatusCode.UNAVAILABLE, reason, f"{words}; try again")
+            return Refusal(StatusCode.UNAVAILABLE, reason, f"{message}; try again in {seconds} s", seconds)
+        return Refusal(StatusCode.UNAVAILABLE, reason, f"{message}; try again")
     log.error("call_failed", exc_info=error)
     return Refusal(StatusCode.INTERNAL, "internal", "internal error")

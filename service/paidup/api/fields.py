@@ -1,4 +1,4 @@
-"""Checks the fields of a request. Each refusal names its field."""
+"""Validates the fields of a request. Each error names its field."""
 
 import re
 from collections.abc import Callable
@@ -53,8 +53,8 @@ def moment(field: str, value: Timestamp) -> datetime:
         raise InvalidArgument(f"{field} is not a time in the years 1 to 9999") from None
 
 
-def entry_number(value: str, refusal: Callable[[], Exception]) -> int:
-    """Callers see a ledger entry's number as opaque text, so any other text names no entry."""
+def entry_number(value: str, not_found: Callable[[], Exception]) -> int:
+    """Parse a ledger entry's id. It is opaque text to callers, so a malformed one raises `not_found`."""
     if not re.fullmatch(r"[1-9][0-9]{0,17}", value):
-        raise refusal()
+        raise not_found()
     return int(value)

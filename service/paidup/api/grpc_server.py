@@ -11,56 +11,20 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from paidup.api import errors, rpcs
-from paidup.api.auth import Callers
+from paidup.api.auth import Authenticator
 from paidup.api.health import Readiness
 from paidup.api.rpcs import SERVICE
-from paidup.api.service import Calls
+from paidup.api.service import Service
 from paidup.infra.errors import PaidupError
 
 MAX_REQUEST_BYTES = 2**20
 _HEALTH_EVERY_SECONDS = 1
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
-
-
-def _handler(method: str, calls: Calls, callers: Callers) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    request_type = rpcs.REQUEST_TYPES[method]
-
-    async def serve(body: bytes, context: Context) -> bytes:
-        try:
-            caller = await callers.identify(_authorization(context))
-            rpc = rpcs.permitted(method, caller)
-            response = await rpc.run(
-                calls, rpcs.read_binary(body, request_type), caller, context.time_remaining()
-            )
-            return response.SerializeToString()
-        except Exception as error:
-            refusal = errors.report(error)
-        await context.abort(refusal.code, refusal.message, tuple(refusal.metadata.items()))
-
-    return grpc.unary_unary_rpc_method_handler(serve)
-
-
-def _authorization(context: Context) -> str:
-    metadata: Any = context.invocation_metadata() or ()
-    for key, value in metadata:
-        if key == "authorization":
-            return str(value)
-    return ""
-
-
-def tls_credentials(cert_file: Path, key_file: Path) -> grpc.ServerCredentials:
-    pem = key_file.read_bytes()
-    key = load_pem_private_key(pem, password=None)
-    curve = key.curve if isinstance(key, ec.EllipticCurvePrivateKey) else None
-    # gRPC would listen with other keys too, and then fail its own clients' handshakes.
-    if not isinstance(key, rsa.RSAPrivateKey) and not isinstance(curve, ec.SECP256R1 | ec.SECP384R1):
-        raise PaidupError("PAIDUP_GRPC_TLS_KEY_FILE must name an RSA, P-256 or P-384 key.")
-    return grpc.ssl_server_credentials([(pem, cert_file.read_bytes())])
+_Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class GrpcServer:
-    def __init__(self, calls: Calls, callers: Callers, readiness: Readiness) -> None:
+    def __init__(self, service: Service, auth: Authenticator, readiness: Readiness) -> None:
         self._readiness = readiness
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
@@ -68,19 +32,19 @@ class GrpcServer:
                 # Sharing a port would hide a second process that was started by mistake.
                 ("grpc.so_reuseport", 0),
                 ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-                # A client that reconnects now and then finds the replicas that have been added.
+                # Makes clients reconnect now and then, so that they find new replicas.
                 ("grpc.max_connection_age_ms", 300_000),
                 # Idle clients may ping as often as gRPC's own clients can.
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-                # When the processor is the limit, calls queue inside gRPC, where they are not yet counted
-                # as concurrent. It turns the excess away itself, far more cheaply than Python could.
+                # When CPU is the limit, calls queue inside gRPC, where they do not yet count as concurrent.
+                # gRPC rejects the excess far more cheaply than Python could.
                 ("grpc.server.max_pending_requests", rpcs.MAX_CALLS_AT_ONCE),
                 ("grpc.server.max_pending_requests_hard_limit", rpcs.MAX_CALLS_AT_ONCE),
             ],
             maximum_concurrent_rpcs=rpcs.MAX_CALLS_AT_ONCE,
         )
-        handlers = {method: _handler(method, calls, callers) for method in rpcs.REQUEST_TYPES}
+        handlers = {method: _handler(method, service, auth) for method in rpcs.REQUEST_TYPES}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
@@ -114,3 +78,39 @@ class GrpcServer:
     async def stop(self, grace_seconds: float) -> None:
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_seconds)
+
+
+def tls_credentials(cert_file: Path, key_file: Path) -> grpc.ServerCredentials:
+    pem = key_file.read_bytes()
+    key = load_pem_private_key(pem, password=None)
+    curve = key.curve if isinstance(key, ec.EllipticCurvePrivateKey) else None
+    # gRPC would listen with other keys too, and then fail its own clients' handshakes.
+    if not isinstance(key, rsa.RSAPrivateKey) and not isinstance(curve, ec.SECP256R1 | ec.SECP384R1):
+        raise PaidupError("PAIDUP_GRPC_TLS_KEY_FILE must name an RSA, P-256 or P-384 key.")
+    return grpc.ssl_server_credentials([(pem, cert_file.read_bytes())])
+
+
+def _handler(method: str, service: Service, auth: Authenticator) -> "grpc.RpcMethodHandler[bytes, bytes]":
+    request_type = rpcs.REQUEST_TYPES[method]
+
+    async def serve(body: bytes, context: _Context) -> bytes:
+        try:
+            caller = await auth.identify(_authorization(context))
+            rpc = rpcs.permitted(method, caller)
+            response = await rpc.run(
+                service, rpcs.read_binary(body, request_type), caller, context.time_remaining()
+            )
+            return response.SerializeToString()
+        except Exception as error:
+            refusal = errors.report(error)
+        await context.abort(refusal.code, refusal.message, tuple(refusal.metadata.items()))
+
+    return grpc.unary_unary_rpc_method_handler(serve)
+
+
+def _authorization(context: _Context) -> str:
+    metadata: Any = context.invocation_metadata() or ()
+    for key, value in metadata:
+        if key == "authorization":
+            return str(value)
+    return ""

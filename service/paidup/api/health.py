@@ -1,15 +1,12 @@
-"""Whether this replica can serve. Reads, spends and webhooks need Postgres and nothing else.
+"""Serves the health checks and the metrics."""
 
-Serves the health checks and the metrics.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from aiohttp import web
 
 from paidup.api.auth import ServiceTokens
 from paidup.infra.database import Database, DatabaseUnavailable
-from paidup.infra.telemetry import Telemetry
+from paidup.infra.exporters import Exporters
 from paidup.monitoring import gauges
 from paidup.monitoring.health import Status
 from paidup.monitoring.monitor import Monitor
@@ -18,6 +15,8 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Readiness:
+    """Whether this replica can serve. Reads, spends and webhooks need only Postgres."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self.draining = False
@@ -34,17 +33,11 @@ class Readiness:
 
 class HealthRoutes:
     def __init__(
-        self,
-        readiness: Readiness,
-        monitor: Monitor,
-        telemetry: Telemetry,
-        for_prometheus: Callable[[], bytes],
-        metrics_tokens: Sequence[str],
+        self, readiness: Readiness, monitor: Monitor, exporters: Exporters, metrics_tokens: Sequence[str]
     ) -> None:
         self._readiness = readiness
         self._monitor = monitor
-        self._telemetry = telemetry
-        self._for_prometheus = for_prometheus
+        self._exporters = exporters
         self._tokens = ServiceTokens(metrics_tokens) if metrics_tokens else None
 
     def routes(self) -> list[web.RouteDef]:
@@ -75,5 +68,5 @@ class HealthRoutes:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not self._tokens.accept(token.strip()):
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
-        await gauges.refresh(self._monitor, self._telemetry)
-        return web.Response(body=self._for_prometheus(), headers={"Content-Type": _PROMETHEUS_TEXT})
+        await gauges.refresh(self._monitor, self._exporters.telemetry)
+        return web.Response(body=self._exporters.for_prometheus(), headers={"Content-Type": _PROMETHEUS_TEXT})

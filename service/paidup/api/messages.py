@@ -1,4 +1,4 @@
-"""Turns what the service reads into the API's messages."""
+"""Converts domain objects to the API's protobuf messages."""
 
 from paidup.checkout.catalog import Product
 from paidup.reports.usage import HeldPayment, LedgerEntry, Overdue, Usage

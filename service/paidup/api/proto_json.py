@@ -1,4 +1,4 @@
-"""Messages as canonical proto3 JSON, with refusals that a person can act on."""
+"""Reads and writes messages as canonical proto3 JSON, with errors that say what to correct."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def read(body: bytes, kind: type[Message], *, skip_unknown: bool = False) -> Mes
             raise InvalidArgument(f"{field.name} is given twice")
         seen.add(field.name)
         try:
-            _check_spelling(field, value)
+            _check_format(field, value)
             json_format.ParseDict({name: value}, message)
         except (json_format.ParseError, ValueError, OverflowError):
             raise InvalidArgument(f"{field.name} must be {_expected(field)}") from None
@@ -55,7 +55,9 @@ def read(body: bytes, kind: type[Message], *, skip_unknown: bool = False) -> Mes
 def _read_object(body: bytes) -> dict[str, Any]:
     too_deep = f"the body is nested more than {MAX_NESTING} deep"
     try:
-        document = json.loads(body.decode(), object_pairs_hook=_without_repeats, parse_constant=_no_constant)
+        document = json.loads(
+            body.decode(), object_pairs_hook=_refuse_duplicates, parse_constant=_refuse_constant
+        )
     except json.JSONDecodeError as error:
         raise InvalidArgument(f"the body is not JSON: {error}") from None
     except UnicodeDecodeError:
@@ -66,12 +68,12 @@ def _read_object(body: bytes) -> dict[str, Any]:
         raise InvalidArgument(too_deep) from None
     if not isinstance(document, dict):
         raise InvalidArgument("the body is not a JSON object")
-    if not _fits(document, MAX_NESTING):
+    if not _fits_depth(document, MAX_NESTING):
         raise InvalidArgument(too_deep)
     return document
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for name, value in pairs:
         if name in members:
@@ -80,25 +82,25 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _no_constant(name: str) -> NoReturn:
+def _refuse_constant(name: str) -> NoReturn:
     raise InvalidArgument(f"the body is not JSON: it holds {name}")
 
 
-def _fits(value: object, levels: int) -> bool:
+def _fits_depth(value: object, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return True
     children = value.values() if isinstance(value, dict) else value
-    return levels > 0 and all(_fits(child, levels - 1) for child in children)
+    return levels > 0 and all(_fits_depth(child, levels - 1) for child in children)
 
 
 def _is_time(field: Any) -> bool:
     return bool(field.message_type and field.message_type.full_name == "google.protobuf.Timestamp")
 
 
-def _check_spelling(field: Any, value: object) -> None:
+def _check_format(field: Any, value: object) -> None:
     is_number = field.type in (FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64)
-    spelling = _NUMBER if is_number else _TIME if _is_time(field) else None
-    if spelling and isinstance(value, str) and not spelling.fullmatch(value):
+    pattern = _NUMBER if is_number else _TIME if _is_time(field) else None
+    if pattern and isinstance(value, str) and not pattern.fullmatch(value):
         raise ValueError(field.name)
 
 

@@ -1,4 +1,4 @@
-"""The RPCs that are served, and who may call each. One that is not listed here is closed to everyone."""
+"""The RPCs that are served, and who may call each. An RPC that is not listed here is closed to everyone."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 from paidup.api import fields
 from paidup.api.auth import Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
-from paidup.api.service import Call, Calls
+from paidup.api.service import Call, Service
 from paidup.infra.database import SchemaChanged
 from paidup.infra.errors import ReadOnly
 from paidup.v1 import billing_pb2 as api
@@ -26,39 +26,41 @@ MAX_CALLS_AT_ONCE = 2000
 
 @dataclass(frozen=True, slots=True)
 class Rpc:
-    handler: Callable[[Calls, Any, Call], Awaitable[Message]]
-    # And then only for their own user_id.
+    handler: Callable[[Service, Any, Call], Awaitable[Message]]
+    # An end user may call it only with their own user_id.
     open_to_end_users: bool = False
     only_reads: bool = False
-    names_a_user: bool = True
+    has_user_id: bool = True
 
-    async def run(self, calls: Calls, request: Any, caller: Caller, seconds_left: float | None) -> Message:
+    async def run(
+        self, service: Service, request: Any, caller: Caller, seconds_left: float | None
+    ) -> Message:
         if (
             caller.user_id is not None
-            and self.names_a_user
+            and self.has_user_id
             and fields.id_of("user_id", request.user_id) != caller.user_id
         ):
             raise PermissionDenied("user_id is not the token's own user")
-        if calls.read_only and not self.only_reads:
+        if service.read_only and not self.only_reads:
             raise ReadOnly
         call = Call(caller, seconds_left)
         try:
-            return await self.handler(calls, request, call)
+            return await self.handler(service, request, call)
         except SchemaChanged:  # Every call is safe to repeat.
-            return await self.handler(calls, request, call)
+            return await self.handler(service, request, call)
 
 
 RPCS = {
-    "GetCurrentUsage": Rpc(Calls.get_current_usage, open_to_end_users=True, only_reads=True),
-    "ListLedgerEntries": Rpc(Calls.list_ledger_entries, open_to_end_users=True, only_reads=True),
-    "SubmitPaidInvoice": Rpc(Calls.submit_paid_invoice, open_to_end_users=True),
-    "ListProducts": Rpc(Calls.list_products, open_to_end_users=True, only_reads=True, names_a_user=False),
-    "CreateCheckout": Rpc(Calls.create_checkout, open_to_end_users=True),
-    "CancelSubscription": Rpc(Calls.cancel_subscription, open_to_end_users=True),
-    "ResumeSubscription": Rpc(Calls.resume_subscription, open_to_end_users=True),
-    "SpendCredits": Rpc(Calls.spend_credits),
-    "ReverseSpend": Rpc(Calls.reverse_spend),
-    "GrantCredits": Rpc(Calls.grant_credits),
+    "GetCurrentUsage": Rpc(Service.get_current_usage, open_to_end_users=True, only_reads=True),
+    "ListLedgerEntries": Rpc(Service.list_ledger_entries, open_to_end_users=True, only_reads=True),
+    "SubmitPaidInvoice": Rpc(Service.submit_paid_invoice, open_to_end_users=True),
+    "ListProducts": Rpc(Service.list_products, open_to_end_users=True, only_reads=True, has_user_id=False),
+    "CreateCheckout": Rpc(Service.create_checkout, open_to_end_users=True),
+    "CancelSubscription": Rpc(Service.cancel_subscription, open_to_end_users=True),
+    "ResumeSubscription": Rpc(Service.resume_subscription, open_to_end_users=True),
+    "SpendCredits": Rpc(Service.spend_credits),
+    "ReverseSpend": Rpc(Service.reverse_spend),
+    "GrantCredits": Rpc(Service.grant_credits),
 }
 
 

@@ -1,7 +1,4 @@
-"""The HTTP listener.
-
-Both listeners, started and stopped together.
-"""
+"""Builds the HTTP and gRPC listeners, and starts and stops them together."""
 
 import asyncio
 import logging
@@ -10,11 +7,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from paidup.api.auth import Callers, ServiceTokens, UserTokens
+from paidup.api.auth import Authenticator, ServiceTokens, UserTokens
 from paidup.api.connect import Connect, Cors
 from paidup.api.grpc_server import GrpcServer, tls_credentials
 from paidup.api.health import HealthRoutes, Readiness
-from paidup.api.service import Calls
+from paidup.api.service import Service
 from paidup.api.signing_keys import SigningKeys
 from paidup.api.webhooks import Webhooks
 from paidup.context import Context
@@ -25,26 +22,67 @@ from paidup.monitoring.monitor import Monitor
 from paidup.payments.submissions import Submissions
 from paidup.providers.primer import webhooks
 
-# Above the longest token, whose refusal a browser could not read if it came from aiohttp's parser.
+# More than the longest token, because a browser cannot read an error from aiohttp's own parser.
 _MAX_HEADER_BYTES = 16 * 1024
-# For a request's headers to arrive in full. Above the minute for which proxies keep idle connections.
+# How long a request's headers may take. More than the minute for which proxies keep idle connections.
 IDLE_SECONDS = 75
 
 
-def _hide_the_request(record: logging.LogRecord) -> bool:
-    """aiohttp's error for a malformed request quotes the line at fault, which may hold a token."""
-    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
-        record.msg, record.args = "Malformed HTTP request (%s)", (type(record.exc_info[1]).__name__,)
-        record.exc_info = None
-    return True
+class Servers:
+    def __init__(
+        self,
+        ctx: Context,
+        settings: ServeSettings,
+        submissions: Submissions,
+        monitor: Monitor,
+        exporters: Exporters,
+        console: Sequence[web.AbstractRouteDef],
+        grace_seconds: float,
+    ) -> None:
+        self._settings = settings
+        self._grace_seconds = grace_seconds
+        self._readiness = Readiness(ctx.database)
+        service = Service(ctx, settings, submissions)
+        url = settings.jwks_url
+        self._keys = SigningKeys(url, settings.jwt_algorithms, ctx.clock) if url else None
+        auth = Authenticator(
+            ServiceTokens(token.get_secret_value() for token in settings.service_token),
+            UserTokens(settings, self._keys, ctx.clock) if self._keys else None,
+        )
+        secrets = [secret.get_secret_value() for secret in settings.primer_webhook_secret]
+        tokens = [token.get_secret_value() for token in settings.metrics_token]
+        routes = [
+            Connect(service, auth, Cors(settings.cors_origins)).route(),
+            Webhooks(ctx, secrets).route(),
+            *HealthRoutes(self._readiness, monitor, exporters, tokens).routes(),
+            *console,
+        ]
+        self._http = _HttpServer(routes, grace_seconds)
+        self._grpc = GrpcServer(service, auth, self._readiness)
+        cert_file, key_file = settings.grpc_tls_cert_file, settings.grpc_tls_key_file
+        self._tls = tls_credentials(cert_file, key_file) if cert_file and key_file else None
+
+    async def start(self) -> None:
+        # HTTP starts last, so that /health/ready answers only once gRPC does.
+        await self._grpc.start(self._settings.host, self._settings.grpc_port, self._tls)
+        await self._http.start(self._settings.host, self._settings.http_port)
+
+    def loops(self) -> dict[str, Callable[[], Awaitable[None]]]:
+        return {"health": self._grpc.keep_health_current}
+
+    async def stop(self) -> None:
+        self._readiness.draining = True
+        await asyncio.gather(self._http.stop(), self._grpc.stop(self._grace_seconds))
+        if self._keys:
+            await self._keys.close()
 
 
-class HttpServer:
+class _HttpServer:
     def __init__(self, routes: Iterable[web.AbstractRouteDef], grace_seconds: float) -> None:
         application = web.Application(client_max_size=webhooks.MAX_BODY_BYTES)
         application.add_routes(routes)
-        logging.getLogger("aiohttp.server").addFilter(_hide_the_request)
-        # The signature covers the bytes as they were sent, so nothing is decompressed.
+        logging.getLogger("aiohttp.server").addFilter(_redact_request)
+        # A webhook's signature covers the bytes as sent, so nothing is decompressed.
         self._runner = web.AppRunner(
             application,
             access_log=None,
@@ -66,53 +104,9 @@ class HttpServer:
         await self._runner.cleanup()
 
 
-class Servers:
-    def __init__(
-        self,
-        ctx: Context,
-        settings: ServeSettings,
-        submissions: Submissions,
-        monitor: Monitor,
-        exporters: Exporters,
-        console: Sequence[web.AbstractRouteDef],
-        grace_seconds: float,
-    ) -> None:
-        database, clock = ctx.database, ctx.clock
-        self._settings = settings
-        self._grace_seconds = grace_seconds
-        self._readiness = Readiness(database)
-        calls = Calls(ctx, settings, submissions)
-        url = settings.jwks_url
-        self._keys = SigningKeys(url, settings.jwt_algorithms, clock) if url else None
-        callers = Callers(
-            ServiceTokens(token.get_secret_value() for token in settings.service_token),
-            UserTokens(settings, self._keys, clock) if self._keys else None,
-        )
-        secrets = [secret.get_secret_value() for secret in settings.primer_webhook_secret]
-        tokens = [token.get_secret_value() for token in settings.metrics_token]
-        routes = [
-            Connect(calls, callers, Cors(settings.cors_origins)).route(),
-            Webhooks(ctx, secrets).route(),
-            *HealthRoutes(
-                self._readiness, monitor, exporters.telemetry, exporters.for_prometheus, tokens
-            ).routes(),
-            *console,
-        ]
-        self._http = HttpServer(routes, grace_seconds)
-        self._grpc = GrpcServer(calls, callers, self._readiness)
-        cert_file, key_file = settings.grpc_tls_cert_file, settings.grpc_tls_key_file
-        self._tls = tls_credentials(cert_file, key_file) if cert_file and key_file else None
-
-    async def start(self) -> None:
-        # HTTP last: once /health/ready answers, everything does.
-        await self._grpc.start(self._settings.host, self._settings.grpc_port, self._tls)
-        await self._http.start(self._settings.host, self._settings.http_port)
-
-    def loops(self) -> dict[str, Callable[[], Awaitable[None]]]:
-        return {"health": self._grpc.keep_health_current}
-
-    async def stop(self) -> None:
-        self._readiness.draining = True
-        await asyncio.gather(self._http.stop(), self._grpc.stop(self._grace_seconds))
-        if self._keys:
-            await self._keys.close()
+def _redact_request(record: logging.LogRecord) -> bool:
+    """Drop aiohttp's error for a malformed request: it quotes the bad line, which may hold a token."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "Malformed HTTP request (%s)", (type(record.exc_info[1]).__name__,)
+        record.exc_info = None
+    return True

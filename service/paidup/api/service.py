@@ -1,8 +1,7 @@
-"""The RPCs, as functions from request to response, whatever carries them."""
+"""The RPC handlers, shared by gRPC and Connect."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 
 import structlog
 from opentelemetry.trace import SpanKind
@@ -35,18 +34,18 @@ class Call:
     seconds_left: float | None
 
 
-class Calls:
+class Service:
     def __init__(self, ctx: Context, settings: ServeSettings, submissions: Submissions) -> None:
         self._ctx = ctx
         self.read_only = settings.read_only
         self._submissions = submissions
         self._estimates = Estimates(ctx)
         redis, clock = ctx.redis, ctx.clock
-        # Counted apart, so that a user's browser cannot use up the turns of the backend.
+        # Separate limits, so that a user's browser cannot use up the backend's calls.
         self._user_limit = CallLimit(redis, "user", settings.user_calls_per_minute, clock)
         self._service_limit = CallLimit(redis, "service", settings.service_calls_per_user_per_minute, clock)
-        # Refused calls count here too: at the rate above, two users could keep all others from buying.
-        self._shop_limit = CallLimit(redis, "shop", 3 * settings.checkouts_per_hour, clock, HOUR_MS)
+        # Counts refused calls too. Under the limits above alone, two users could block all checkouts.
+        self._hourly_limit = CallLimit(redis, "shop", 3 * settings.checkouts_per_hour, clock, HOUR_MS)
         self._usages: Batcher[str, Usage] = Batcher(
             lambda users: read_usages(ctx.database, users, clock.now())
         )
@@ -58,14 +57,14 @@ class Calls:
         return api.GetCurrentUsageResponse(usage=await self._usage(fields.id_of("user_id", request.user_id)))
 
     async def spend_credits(self, request: api.SpendCreditsRequest, _: Call) -> api.SpendCreditsResponse:
-        wanted = Spend(
+        spend = Spend(
             fields.id_of("user_id", request.user_id),
             fields.credits(request.credits),
             fields.id_of("idempotency_key", request.idempotency_key),
             fields.text("description", request.description),
             request.allow_debt,
         )
-        receipt = await self._spends.spend(wanted)
+        receipt = await self._spends.spend(spend)
         return api.SpendCreditsResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
 
     async def reverse_spend(self, request: api.ReverseSpendRequest, _: Call) -> api.ReverseSpendResponse:
@@ -160,7 +159,7 @@ class Calls:
         )
         with structlog.contextvars.bound_contextvars(user_id=user_id):
             checkout = await checkout_service.create_checkout(
-                self._ctx, user_id, key, order, self._estimates, [self._limit_of(call), self._shop_limit]
+                self._ctx, user_id, key, order, self._estimates, [self._limit_of(call), self._hourly_limit]
             )
         response = api.CreateCheckoutResponse(
             checkout_id=checkout.id,
@@ -174,29 +173,25 @@ class Calls:
     async def cancel_subscription(
         self, request: api.CancelSubscriptionRequest, call: Call
     ) -> api.CancelSubscriptionResponse:
-        return api.CancelSubscriptionResponse(
-            usage=await self._change(partial(subscriptions.cancel, self._ctx), request, call)
-        )
+        return api.CancelSubscriptionResponse(usage=await self._change(subscriptions.cancel, request, call))
 
     async def resume_subscription(
         self, request: api.ResumeSubscriptionRequest, call: Call
     ) -> api.ResumeSubscriptionResponse:
-        return api.ResumeSubscriptionResponse(
-            usage=await self._change(partial(subscriptions.resume, self._ctx), request, call)
-        )
+        return api.ResumeSubscriptionResponse(usage=await self._change(subscriptions.resume, request, call))
 
     async def _change(
         self,
-        change: Callable[[str, str], Awaitable[None]],
+        change: Callable[[Context, str, str], Awaitable[None]],
         request: api.CancelSubscriptionRequest | api.ResumeSubscriptionRequest,
         call: Call,
     ) -> api.Usage:
         user_id = fields.id_of("user_id", request.user_id)
         subscription_id = fields.id_of("subscription_id", request.subscription_id)
         await self._limit_of(call).admit(user_id)
-        await self._shop_limit.admit(user_id)
+        await self._hourly_limit.admit(user_id)
         with structlog.contextvars.bound_contextvars(user_id=user_id, subscription_id=subscription_id):
-            await change(user_id, subscription_id)
+            await change(self._ctx, user_id, subscription_id)
         return await self._usage(user_id)
 
     def _limit_of(self, call: Call) -> CallLimit:

@@ -1,4 +1,4 @@
-"""The issuer's public keys: fetched when needed, cached, and followed through rotations."""
+"""The token issuer's public keys: fetched on demand, cached, and refreshed to follow rotations."""
 
 import asyncio
 import json
@@ -21,13 +21,13 @@ log = structlog.get_logger()
 
 # How long a key that the issuer has removed goes on working.
 FRESH_SECONDS = 300
-# The same, while the issuer cannot be asked.
+# How long cached keys work while the issuer is unreachable.
 USABLE_SECONDS = 3600
-# Between fetches, whatever callers send.
+# The least time between fetches, whatever callers send.
 PAUSE_SECONDS = 5
 FETCH_SECONDS = 3
 # How long a call whose key is cached waits for a newer set.
-_PATIENCE_SECONDS = 1
+_WAIT_SECONDS = 1
 _MAX_SET_BYTES = 256 * 1024
 _MIN_RSA_BITS = 2048
 _CURVES = {"ES256": ["P-256"], "ES384": ["P-384"], "ES512": ["P-521"], "EdDSA": ["Ed25519", "Ed448"]}
@@ -48,7 +48,7 @@ class SigningKeys:
         self._fetch: asyncio.Task[None] | None = None
 
     async def find(self, key_id: str | None) -> Key | None:
-        """None if the issuer has no such key."""
+        """Return the key, or None if the issuer has no such key."""
         key = self._cached(key_id)
         if key is not None and self._age(self._fetched_at) < FRESH_SECONDS:
             return key
@@ -56,7 +56,7 @@ class SigningKeys:
             self._fetch = asyncio.create_task(self._refresh())
         if self._fetch is not None and (key is None or not self._is_failing):
             # Unlike a bare await, this leaves the shared fetch running when one caller hangs up.
-            await asyncio.wait([self._fetch], timeout=None if key is None else _PATIENCE_SECONDS)
+            await asyncio.wait([self._fetch], timeout=None if key is None else _WAIT_SECONDS)
         key = self._cached(key_id)
         if key is None and self._is_failing:
             raise KeysUnavailable
@@ -76,7 +76,7 @@ class SigningKeys:
     async def _refresh(self) -> None:
         try:
             self._keys = _read_set(await self._download(), self._algorithms)
-        except Exception as error:  # Whatever went wrong, the keys are unknown and callers must hear so.
+        except Exception as error:  # After any failure, callers must learn that the keys are unknown.
             self._is_failing = True
             # aiohttp's messages can repeat the URL, and with it a password.
             is_safe = not isinstance(error, aiohttp.ClientError)
@@ -122,14 +122,14 @@ def _read_key(published: dict[str, Any], algorithms: Sequence[str]) -> Key:
     for algorithm in algorithms:
         # One odd key must not spoil the rest of the set.
         with suppress(jwt.PyJWTError, ValueError, TypeError, KeyError):
-            if _suits(published, algorithm):
+            if _can_verify(published, algorithm):
                 prepared = jwt.PyJWK(published, algorithm)
                 if published["kty"] != "RSA" or prepared.key.key_size >= _MIN_RSA_BITS:
                     key[algorithm] = prepared
     return key
 
 
-def _suits(published: dict[str, Any], algorithm: str) -> bool:
+def _can_verify(published: dict[str, Any], algorithm: str) -> bool:
     return (
         published.get("use", "sig") == "sig"
         and "verify" in published.get("key_ops", ["verify"])

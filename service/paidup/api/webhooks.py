@@ -1,4 +1,4 @@
-"""Takes Primer's webhooks: checks each, stores it, and only then answers."""
+"""Receives Primer's webhooks: verifies each, stores it, and only then acknowledges it."""
 
 import asyncio
 from collections.abc import Sequence
@@ -32,35 +32,35 @@ class Webhooks:
         self._awaiting_commit = 0
 
     def route(self) -> web.RouteDef:
-        return web.post(PATH, self._take)
+        return web.post(PATH, self._receive)
 
-    async def _take(self, request: web.Request) -> web.Response:
+    async def _receive(self, request: web.Request) -> web.Response:
         if (request.content_length or 0) > webhooks.MAX_BODY_BYTES:
-            return self._refusal(WebhookOutcome.TOO_LARGE, 413, _TOO_LARGE)
+            return self._refuse(WebhookOutcome.TOO_LARGE, 413, _TOO_LARGE)
         signatures = [value for name in webhooks.SIGNATURE_HEADERS if (value := request.headers.get(name))]
         try:
-            body = await _body_of(request)
-            # Before the signature, to be cheap. Only authentic ones take a place, so no stranger can.
+            body = await _read_body(request)
+            # Checked before the signature, which costs more. Only authentic webhooks count towards it.
             if self._awaiting_commit >= MAX_AWAITING_COMMIT:
-                return self._refusal(WebhookOutcome.NOT_STORED, 503, "too many are waiting; send it again")
+                return self._refuse(WebhookOutcome.NOT_STORED, 503, "too many are waiting; send it again")
             event = webhooks.read(body, signatures, self._secrets, self._ctx.clock.now())
             if event is not None:
                 await self._store(event)
         except web.HTTPRequestEntityTooLarge:
-            return self._refusal(WebhookOutcome.TOO_LARGE, 413, _TOO_LARGE)
+            return self._refuse(WebhookOutcome.TOO_LARGE, 413, _TOO_LARGE)
         except (TimeoutError, ConnectionError):
-            return self._refusal(WebhookOutcome.INCOMPLETE, 408, "the body did not arrive")
+            return self._refuse(WebhookOutcome.INCOMPLETE, 408, "the body did not arrive")
         except webhooks.NotAuthentic as error:
             log.warning(
                 "webhook_rejected", cause=error.cause, detail=str(error), off_by_seconds=error.off_by_seconds
             )
-            return self._refusal(WebhookOutcome(error.cause), 401, "the webhook could not be authenticated")
+            return self._refuse(WebhookOutcome(error.cause), 401, "the webhook could not be authenticated")
         except webhooks.Malformed as error:
             log.warning("webhook_rejected", cause="malformed", detail=str(error))
-            return self._refusal(WebhookOutcome.MALFORMED, 400, str(error))
+            return self._refuse(WebhookOutcome.MALFORMED, 400, str(error))
         except DatabaseUnavailable as error:
             log.warning("webhook_not_stored", cause=describe(error))
-            return self._refusal(
+            return self._refuse(
                 WebhookOutcome.NOT_STORED, 503, "the database is not answering; send it again"
             )
         self._ctx.telemetry.webhook(WebhookOutcome.PING if event is None else WebhookOutcome.STORED)
@@ -81,13 +81,13 @@ class Webhooks:
             )
         self._ctx.workers.wake(Queue.PAYMENTS)
 
-    def _refusal(self, outcome: WebhookOutcome, status: int, message: str) -> web.Response:
+    def _refuse(self, outcome: WebhookOutcome, status: int, message: str) -> web.Response:
         self._ctx.telemetry.webhook(outcome)
         return web.json_response({"error": message}, status=status)
 
 
-async def _body_of(request: web.Request) -> bytes:
-    if request.content.is_eof():  # It came with its headers, as most do, and needs no timer.
+async def _read_body(request: web.Request) -> bytes:
+    if request.content.is_eof():  # The body came with the headers, as most do, so no timer is needed.
         return await request.read()
     async with asyncio.timeout(_BODY_SECONDS):
         return await request.read()

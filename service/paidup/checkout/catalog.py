@@ -39,7 +39,7 @@ class Product:
 
 
 def product_of(price: ItemPrice, item: Item | None, offered: Collection[str]) -> Product:
-    """Raises `NotPossible` with the reason why it cannot be bought."""
+    """Return the price as a product, or raise `NotPossible` with the reason why it cannot be bought."""
 
     def refusal(why: str) -> NotPossible:
         return NotPossible(RefusalReason.NOT_FOR_SALE, f"item price {price.id} {why}")
@@ -95,7 +95,7 @@ async def product(ctx: Context, price_id: str) -> Product:
 
 @handles(COPY_CATALOG)
 async def copy_catalog(ctx: Context) -> None:
-    """Events tell only of changes, so a price that nobody edits or buys would never be listed."""
+    """Mirror every item and price. Events alone would miss a price that nobody edits or buys."""
     with spending(Priority.BACKGROUND, patience_seconds=300):
         for kind in (Item, ItemPrice):
             async for page in ctx.chargebee.listed(kind, {}):

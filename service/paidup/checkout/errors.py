@@ -1,4 +1,4 @@
-"""Why a checkout, or a change to a subscription, is refused."""
+"""Why a checkout is refused."""
 
 import math
 from datetime import timedelta
@@ -7,7 +7,7 @@ from paidup.infra.errors import PaidupError
 
 
 class BadOrder(PaidupError):
-    """Other values are needed."""
+    """The request's values are invalid."""
 
 
 class KeyReused(PaidupError):

@@ -20,7 +20,7 @@ SHARED_FOR = timedelta(minutes=1)
 class Price:
     # None if no invoice would be raised at once.
     estimate: Estimate | None
-    # The site has calendar billing, which is to begin after a whole first term.
+    # The site has calendar billing, so the subscription is aligned only after a whole first term.
     aligns_later: bool = False
 
 
@@ -32,11 +32,9 @@ class Estimates:
         self._customers_are_made_earlier = False
 
     async def price(self, user_id: str, product: Product, quantity: int) -> Price:
-        """Makes the customer, if there is none."""
-        buyer = None
-        if await mirror.knows_user(self._ctx.database, user_id) or await orders.has_any(
-            self._ctx.database, user_id
-        ):
+        """Return the user's price, creating their customer in Chargebee if there is none."""
+        buyer, database = None, self._ctx.database
+        if await mirror.knows_user(database, user_id) or await orders.has_any(database, user_id):
             price = await self._ask_or_create(user_id, product, quantity)
         elif (buyer := await self._first_time_buyer(user_id)) and buyer.is_like_new:
             price = await self._shared_price(user_id, product, quantity)
@@ -72,7 +70,10 @@ class Estimates:
         return price
 
     async def _ask_or_create(self, user_id: str, product: Product, quantity: int) -> Price:
-        """The customer may have been deleted. How a top-up's estimate says so is not documented."""
+        """Ask, and on a refusal create the customer, who may have been deleted, and ask again.
+
+        How a top-up's estimate reports a missing customer is not documented.
+        """
         try:
             return await self._ask(user_id, product, quantity)
         except Rejected as rejection:
@@ -94,7 +95,7 @@ class Estimates:
 
 
 def _is_prorated(estimate: Estimate, product: Product) -> bool:
-    """Under calendar billing a first term is cut short, and its price falls while the user pays."""
+    """Whether calendar billing cut the first term short. Its price would then fall while the user pays."""
     return product.period_unit in UNITS and any(
         0 < periods_covered(line.date_from, line.date_to, product.period, product.period_unit) < 1
         for line in estimate.line_items

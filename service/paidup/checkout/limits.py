@@ -1,4 +1,4 @@
-"""How many checkouts a user gets. After declines it is few, so that they are no use for testing cards."""
+"""Limits a user's checkouts, and more tightly after declines, so that they are no use for testing cards."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -8,12 +8,12 @@ from paidup.infra.database import Sql
 from paidup.infra.limits import CHECKOUT_PREFIX
 
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
-# In a day. After the first number there is one checkout an hour, and after the second none.
+# Declines in a day. From the first number on, a user gets one checkout an hour; from the second, none.
 DECLINES_THAT_SLOW, DECLINES_THAT_STOP = 3, 6
 
 
 async def check(sql: Sql, user_id: str, per_hour: int, now: datetime) -> None:
-    # Only declines in checkouts count: whoever's renewal has failed must be able to pay it.
+    # Only declines in checkouts count: a user whose renewal has failed must be able to pay it.
     [(made, declined)] = await sql.fetch(
         """SELECT ARRAY(SELECT created_at FROM checkouts WHERE user_id = $1 AND created_at > $2
                         ORDER BY 1 DESC LIMIT $3),
@@ -35,7 +35,7 @@ async def check(sql: Sql, user_id: str, per_hour: int, now: datetime) -> None:
 def _refusal(
     made: Sequence[datetime], declined: Sequence[datetime], per_hour: int, now: datetime
 ) -> TooManyCheckouts | None:
-    """Both are newest first."""
+    """`made` and `declined` are newest first."""
     if len(declined) >= DECLINES_THAT_STOP:
         return TooManyCheckouts("declines", declined[-1] + DAY - now)
     if len(declined) >= DECLINES_THAT_SLOW and made:

@@ -1,8 +1,7 @@
-"""Opens a checkout: a Primer session for a quoted amount, and the row that says what it buys.
+"""Creates a checkout: a Primer session for a quoted amount, and the row that says what it buys.
 
-The session comes first. Nobody can pay in it until its token is handed out, which follows the commit.
-
-What an order costs. The price comes from Chargebee, never from the caller.
+The price comes from Chargebee, never from the caller. The session is created before the row, which is safe
+because its token is handed out only after the commit.
 """
 
 import uuid
@@ -49,7 +48,7 @@ _TOKEN_LIFETIME = timedelta(hours=24)
 
 @dataclass(frozen=True)
 class Order:
-    """For an item price, or else for an invoice."""
+    """What to buy: an item price, or else an invoice."""
 
     item_price_id: str | None
     quantity: int
@@ -84,16 +83,16 @@ async def create_checkout(
 ) -> Checkout:
     if len(user_id) > MAX_ID_LENGTH:
         raise BadOrder(f"user_id is longer than the {MAX_ID_LENGTH} characters that Chargebee allows")
-    if earlier := await _earlier_if_any(ctx, ctx.database, user_id, key, order):
+    if earlier := await _repeat_or_admit(ctx, ctx.database, user_id, key, order):
         return earlier
     for limit in call_limits:
         await limit.admit(user_id)
     quote = await _quote(ctx, estimates, user_id, order)
-    checkout = await _with_a_session(ctx, user_id, key, order, quote)
+    checkout = await _open_session(ctx, user_id, key, order, quote)
 
     async with ctx.database.transaction() as transaction:
         await collection_lock.lock_payer(transaction, user_id)
-        if earlier := await _earlier_if_any(ctx, transaction, user_id, key, order):
+        if earlier := await _repeat_or_admit(ctx, transaction, user_id, key, order):
             return earlier
         if quote.invoice:
             await _check_no_payment_is_under_way(ctx, transaction, quote.invoice)
@@ -113,19 +112,8 @@ async def create_checkout(
     return checkout
 
 
-async def _quote(ctx: Context, estimates: Estimates, user_id: str, order: Order) -> Quote:
-    try:
-        with spending(Priority.CHECKOUT):
-            if order.invoice_id:
-                return await _quote_invoice(ctx, user_id, order.invoice_id)
-            return await _quote_price(ctx, estimates, user_id, order.item_price_id or "", order.quantity)
-    except BudgetSpent:
-        ctx.telemetry.checkout(CheckoutOutcome.OVER_BUDGET)
-        raise
-
-
-async def _earlier_if_any(ctx: Context, sql: Sql, user_id: str, key: str, order: Order) -> Checkout | None:
-    """Raises unless the call is a repeat, or the user may have another checkout."""
+async def _repeat_or_admit(ctx: Context, sql: Sql, user_id: str, key: str, order: Order) -> Checkout | None:
+    """Return the checkout that this key already made. Otherwise raise if the user may not have another."""
     if earlier := await order_repository.with_key(sql, user_id, key):
         if Order.of(earlier) != order:
             raise KeyReused
@@ -138,7 +126,7 @@ async def _earlier_if_any(ctx: Context, sql: Sql, user_id: str, key: str, order:
     return None
 
 
-async def _with_a_session(ctx: Context, user_id: str, key: str, order: Order, quote: Quote) -> Checkout:
+async def _open_session(ctx: Context, user_id: str, key: str, order: Order, quote: Quote) -> Checkout:
     checkout_id = CHECKOUT_PREFIX + uuid.uuid4().hex
     session = await ctx.primer.create_client_session(
         checkout_id, user_id, quote.amount, quote.currency, vault=quote.saves_the_card
@@ -162,7 +150,7 @@ async def _with_a_session(ctx: Context, user_id: str, key: str, order: Order, qu
 
 
 async def _check_no_payment_is_under_way(ctx: Context, transaction: Sql, invoice: Invoice) -> None:
-    # In the order in which money moves through them, so that none slips between two looks.
+    # Charges, payments, then the invoice: money moves in that order, so none is missed between reads.
     if await collection_lock.is_being_charged(transaction, invoice.id):
         raise NotPossible(
             RefusalReason.PAYMENT_UNDER_WAY,
@@ -176,6 +164,20 @@ async def _check_no_payment_is_under_way(ctx: Context, transaction: Sql, invoice
         )
     if await collection_lock.has_changed(transaction, invoice):
         raise RetryLater("the invoice has just changed", retry_in=0)
+
+
+# Quotes
+
+
+async def _quote(ctx: Context, estimates: Estimates, user_id: str, order: Order) -> Quote:
+    try:
+        with spending(Priority.CHECKOUT):
+            if order.invoice_id:
+                return await _quote_invoice(ctx, user_id, order.invoice_id)
+            return await _quote_price(ctx, estimates, user_id, order.item_price_id or "", order.quantity)
+    except BudgetSpent:
+        ctx.telemetry.checkout(CheckoutOutcome.OVER_BUDGET)
+        raise
 
 
 async def _quote_price(
@@ -199,13 +201,7 @@ async def _quote_price(
             "there is nothing to pay: credit or a discount in Chargebee covers the price",
         )
     kind = CheckoutKind.PLAN if product.is_plan else CheckoutKind.TOP_UP
-    return Quote(
-        kind,
-        estimate.amount_due,
-        estimate.currency_code,
-        product.is_plan,
-        aligns_later=price.aligns_later,
-    )
+    return Quote(kind, estimate.amount_due, estimate.currency_code, product.is_plan, None, price.aligns_later)
 
 
 async def _quote_invoice(ctx: Context, user_id: str, invoice_id: str) -> Quote:
@@ -218,18 +214,18 @@ async def _quote_invoice(ctx: Context, user_id: str, invoice_id: str) -> Quote:
         )
     if not currencies.is_supported(invoice.currency_code):
         raise NotPossible(RefusalReason.UNSUPPORTED_CURRENCY, f"paidup cannot record {invoice.currency_code}")
-    standing = await findings.unresolved(ctx.database, [invoice.id])
+    unresolved = await findings.unresolved(ctx.database, [invoice.id])
     subscription_id = min(invoice.recurring_subscription_ids, default="")
     subscription = await mirror.get(ctx.database, Subscription, subscription_id)
     invoices = await mirror.of_user(ctx.database, Invoice, user_id)
-    is_second = any(finding.kind is FindingKind.SECOND_FIRST_INVOICE for finding, _ in standing)
+    is_second = any(finding.kind is FindingKind.SECOND_FIRST_INVOICE for finding, _ in unresolved)
     if is_second or repeats_a_paid_term(invoice, subscription, invoices):
         raise NotPossible(
             RefusalReason.NOTHING_TO_PAY, "there is nothing to pay: the invoice's term was paid in advance"
         )
     is_first = billing_reason(invoice, subscription, invoices) is BillingReason.SUBSCRIPTION_CREATE
     if is_first and (subscription is None or subscription.status == "future"):
-        # Paying it may start a parked one, and that would not end one that has lapsed.
+        # Paying it may start a parked subscription, which would not end a lapsed one.
         await _check_not_subscribed(ctx, user_id, but=invoice.plan_subscription_ids, lapsed_too=True)
     renews = bool(invoice.recurring_subscription_ids)
     return Quote(CheckoutKind.INVOICE, invoice.amount_due, invoice.currency_code, renews, invoice)

@@ -3,9 +3,10 @@
 import typer
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.options import Apply, Json, OperatorName, Reason, operator_of
 from paidup.cli.output import Bars
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.cli.runner import print_json, with_app
 from paidup.infra import audit
 from paidup.infra.errors import PaidupError
 from paidup.invoices import backfill as invoice_backfill
@@ -17,10 +18,6 @@ from paidup.providers.chargebee.client import PAGE_SIZE
 def backfill(
     apply: Apply = False, as_json: Json = False, reason: Reason = "backfill", operator: OperatorName = None
 ) -> None:
-    """Copy Chargebee's history into the mirror. What was paid before the cut-over is not granted again.
-
-    Stop it at any time: the next run carries on from there.
-    """
     by = operator_of(operator, reason)
 
     async def work(app: App) -> tuple[list[ListState], Copied, str]:

@@ -12,21 +12,15 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors
 from paidup.cli.files.balances import HEADER, BalanceFile, read_balances, write_balances
 from paidup.cli.files.cells import DateOrder, DecimalMark
 from paidup.cli.files.columns import Named
 from paidup.cli.files.csv_export import write_csv
 from paidup.cli.files.tables import quoted, read_source
-from paidup.cli.options import Apply, Json, OperatorName, Reason, flag, operator_of
+from paidup.cli.options import Apply, Json, OperatorName, Reason, operator_of
 from paidup.cli.output import moment, say, table
-from paidup.cli.runner import (
-    ALL_WELL,
-    LEFT_TO_LOOK_AT,
-    nothing_changed,
-    plain_errors,
-    print_json,
-    with_database,
-)
+from paidup.cli.runner import nothing_changed, print_json, with_database
 from paidup.cutover import balances, imports
 from paidup.cutover.balances import Summary
 from paidup.cutover.imports import Review, Undoing
@@ -56,14 +50,15 @@ def import_balances(
     date_order: Annotated[DateOrder | None, typer.Option(help="How to read 01/02/2027.")] = None,
     decimal_mark: Annotated[DecimalMark | None, typer.Option(help="How to read 1,200 and 1.200.")] = None,
     allows_unknown: Annotated[
-        bool, flag("--allow-unknown-ids", help="Load users that Chargebee lacks.")
+        bool, typer.Option("--allow-unknown-ids", help="Load users that Chargebee lacks.")
     ] = False,
-    adds: Annotated[bool, flag("--add", help="Add to wallets that are in use, outside a cut-over.")] = False,
+    adds: Annotated[
+        bool, typer.Option("--add", help="Add to wallets that are in use, outside a cut-over.")
+    ] = False,
     as_json: Json = False,
     reason: Reason = "import-balances",
     operator: OperatorName = None,
 ) -> None:
-    """Add opening balances from another system: once for each user, and all or nothing."""
     by = operator_of(operator, reason)
     with plain_errors():
         source = read_source(file, sheet)
@@ -164,7 +159,6 @@ def undo_import(
     reason: Reason = "undo-import",
     operator: OperatorName = None,
 ) -> None:
-    """Take back the opening balances of one import. What has been spent of them becomes debt."""
     by = operator_of(operator, reason)
     if number is None:
         if apply:
@@ -198,7 +192,6 @@ def _list_imports(as_json: bool) -> None:
 def export_balances(
     file: Annotated[str, typer.Argument(help="Where to write.", show_default="standard output")] = "-",
 ) -> None:
-    """Write every wallet's balance at one moment, in the format that import-balances reads."""
     with plain_errors(), _whole_or_not_at_all(file) as stream:
         write_csv(stream, HEADER, [])
 

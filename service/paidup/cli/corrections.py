@@ -6,15 +6,15 @@ import typer
 
 from paidup.admin import corrections as admin_corrections
 from paidup.admin.corrections import Report
+from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT
 from paidup.cli.options import Apply, Json, OperatorName, Why, operator_of
 from paidup.cli.output import moment, say
-from paidup.cli.runner import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, nothing_changed, print_json, with_app
+from paidup.cli.runner import nothing_changed, print_json, with_app
 
 
 def corrections(
     reason: Why = "", operator: OperatorName = None, apply: Apply = False, as_json: Json = False
 ) -> None:
-    """Show what an upgrade from schema 0005 corrects in wallets. `serve` carries it out by itself."""
     by = operator_of(operator, reason) if apply else None
     report = with_app(lambda app: admin_corrections.run(app, by), writes=apply)
     if as_json:

@@ -6,13 +6,12 @@ import typer
 
 from paidup.admin import customers as customer_admin
 from paidup.admin.customers import WalletChange
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.options import Apply, Json, OperatorName, Why, checked_id, operator_of
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.cli.runner import print_json, with_app
 from paidup.infra.errors import printable
 
-customers = typer.Typer(
-    name="customers", no_args_is_help=True, help="Reopen a deleted customer's wallet, or merge two wallets."
-)
+customers = typer.Typer(no_args_is_help=True)
 
 
 @customers.command()

@@ -10,6 +10,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.files.csv_export import write_csv
 from paidup.cli.options import (
     Apply,
@@ -17,13 +18,12 @@ from paidup.cli.options import (
     OperatorName,
     Reason,
     checked_id,
-    flag,
     moment_of,
     operator_of,
     refuse_options_before_the_command,
 )
 from paidup.cli.output import moment, say, table
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app, with_database
+from paidup.cli.runner import print_json, with_app, with_database
 from paidup.cutover import imports
 from paidup.cutover import service as cutover_service
 from paidup.cutover.service import NEXT_STEP, OldPayment, Stage, UserCredits, credits_since
@@ -36,7 +36,7 @@ from paidup.invoices import cursor
 from paidup.invoices import cutover as invoice_cutover
 from paidup.providers.currencies import show
 
-cutover = typer.Typer(name="cutover")
+cutover = typer.Typer()
 
 At = Annotated[
     str | None,
@@ -51,7 +51,6 @@ _DECISIONS = {None: "undecided", True: "credited by the old system", False: "pai
 
 @cutover.callback(invoke_without_command=True)
 def status(context: typer.Context, at: At = None, as_json: Json = False) -> None:
-    """Show the stage of moving in, and preview the next step. Exit status 1 until it has ended."""
     if context.invoked_subcommand:
         return refuse_options_before_the_command(context)
     given = _time(at)
@@ -98,7 +97,7 @@ def would_have_granted(
         str | None,
         typer.Option("--since", help="A time, or an age such as 7d.", show_default="the first start"),
     ] = None,
-    as_csv: Annotated[bool, flag("--csv", help="Print CSV.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: Json = False,
 ) -> None:
     """List what paidup would have granted each user while it watched, to compare with the old system."""
@@ -125,9 +124,9 @@ def decide(
     payment_ids: Annotated[list[str] | None, typer.Argument(metavar="[PAYMENT]...")] = None,
     was_credited: Annotated[
         bool | None,
-        flag("--credited/--not-credited", help="Whether the old system granted credits for them."),
+        typer.Option("--credited/--not-credited", help="Whether the old system granted credits for them."),
     ] = None,
-    every: Annotated[bool, flag("--all", help="Every payment that is undecided.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Every payment that is undecided.")] = False,
     at: At = None,
     apply: Apply = False,
     as_json: Json = False,
@@ -176,7 +175,7 @@ def decide(
 @cutover.command()
 def finish(
     no_balances: Annotated[
-        bool, flag("--no-balances", help="The old system left nothing to import.")
+        bool, typer.Option("--no-balances", help="The old system left nothing to import.")
     ] = False,
     apply: Apply = False,
     as_json: Json = False,

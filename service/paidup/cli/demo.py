@@ -4,17 +4,18 @@ from typing import Annotated
 
 import typer
 
-from paidup.cli.options import flag
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors, run, until_signalled
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors
+from paidup.cli.runner import run, until_signalled
 from paidup.devtools.demo.setup import run_demo
 from paidup.devtools.servers.errors import ServerError
 from paidup.devtools.servers.local import LocalServers
 
 
 def demo(
-    once: Annotated[bool, flag("--once", help="Exit at the end; non-zero if a balance was wrong.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Exit at the end; non-zero if a balance was wrong.")
+    ] = False,
 ) -> None:
-    """Start everything locally, with no accounts, and show a payment becoming credits."""
     print("Starting PostgreSQL and Redis (fetched first, if they are not installed)...", flush=True)
     with plain_errors(ServerError), LocalServers() as servers:
         all_right = run(until_signalled(run_demo(servers, once=once)))

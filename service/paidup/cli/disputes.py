@@ -9,6 +9,7 @@ import typer
 from paidup.admin import disputes as dispute_admin
 from paidup.admin.disputes import OpenDispute
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.options import (
     Apply,
     Json,
@@ -18,13 +19,13 @@ from paidup.cli.options import (
     refuse_options_before_the_command,
 )
 from paidup.cli.repair import run_repairs
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_app
+from paidup.cli.runner import print_json, with_app
 from paidup.infra.errors import printable
 from paidup.payments.disputes import Outcome
 from paidup.providers.currencies import show
 from paidup.reconciliation.repair import Report
 
-disputes = typer.Typer(name="disputes")
+disputes = typer.Typer()
 
 
 class Decision(StrEnum):
@@ -34,7 +35,6 @@ class Decision(StrEnum):
 
 @disputes.callback(invoke_without_command=True)
 def _list(context: typer.Context, as_json: Json = False) -> None:
-    """List the open disputes, whose credits are withheld, or settle one."""
     if context.invoked_subcommand:
         return refuse_options_before_the_command(context)
     found = with_app(lambda app: dispute_admin.still_open(app), writes=False)

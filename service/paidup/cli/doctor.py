@@ -6,16 +6,9 @@ from typing import Annotated
 
 import typer
 
-from paidup.cli.options import Json, flag
-from paidup.cli.runner import (
-    ALL_WELL,
-    COULD_NOT_RUN,
-    LEFT_TO_LOOK_AT,
-    plain_errors,
-    print_json,
-    run,
-    until_signalled,
-)
+from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, plain_errors
+from paidup.cli.options import Json
+from paidup.cli.runner import print_json, run, until_signalled
 from paidup.doctor.probe.fixtures import PREFIX
 from paidup.doctor.results import Diagnosis, Result, Verdict
 from paidup.doctor.service import examine
@@ -28,12 +21,11 @@ _INDENT = " " * 9
 
 Probe = Annotated[
     bool,
-    flag("--probe", help="Also try unverified provider behaviour. Writes to a Chargebee test site."),
+    typer.Option("--probe", help="Also try unverified provider behaviour. Writes to a Chargebee test site."),
 ]
 
 
 def doctor(probe: Probe = False, as_json: Json = False) -> None:
-    """Check the settings, servers, clock, keys and catalog, and say how to fix each fault."""
     logs.configure("critical", sys.stderr)  # The report says it all, and has its secrets hidden.
     with plain_errors():
         diagnosis = run(until_signalled(examine(Clock(), with_probe=probe)))

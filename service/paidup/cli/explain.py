@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT
 from paidup.cli.options import Json, checked_id
 from paidup.cli.output import moment, say, table
-from paidup.cli.runner import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, print_json, with_database
+from paidup.cli.runner import print_json, with_database
 from paidup.explain import service as explain_service
 from paidup.explain.model import Kind, Verdict
 from paidup.explain.repository import MAX_EVENTS
@@ -35,7 +36,6 @@ def explain(
     ] = TIMELINE_LENGTH,
     as_json: Json = False,
 ) -> None:
-    """Answer "I paid and got no credits": a timeline, a verdict and the next command. Changes nothing."""
     any_id = checked_id(any_id)
 
     # Not `with_app`, which will not start without Redis.

@@ -15,6 +15,7 @@ from paidup.admin import payments as payment_admin
 from paidup.admin.findings import Change
 from paidup.admin.payments import Attachment
 from paidup.cli import repair
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.options import (
     PAGE_SIZE,
     Apply,
@@ -25,13 +26,12 @@ from paidup.cli.options import (
     Reason,
     User,
     checked_id,
-    flag,
     id_or_none,
     operator_of,
     refuse_options_before_the_command,
 )
 from paidup.cli.output import moment, say, table
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, nothing_changed, print_json, with_app, with_database
+from paidup.cli.runner import nothing_changed, print_json, with_app, with_database
 from paidup.findings import repository as finding_repository
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Filter, FindingsPage, FindingState, StoredFinding
@@ -43,7 +43,7 @@ from paidup.infra.limits import MAX_NUMBER
 from paidup.infra.shell import command_line
 from paidup.providers import currencies
 
-findings = typer.Typer(name="findings")
+findings = typer.Typer()
 MAX_DISMISSED_AT_ONCE = 5000
 Kind = Annotated[FindingKind | None, typer.Option("--kind", metavar="KIND", help="Only this kind.")]
 Numbers = Annotated[list[int], typer.Argument(metavar="N...", min=1, max=MAX_NUMBER, help="Finding numbers.")]
@@ -64,9 +64,7 @@ class WantedState(StrEnum):
 State = Annotated[WantedState, typer.Option("--state", help="Gone: it closed itself.")]
 
 
-@findings.callback(
-    invoke_without_command=True, help="List the money that disagrees, or show, resolve, dismiss or attach it."
-)
+@findings.callback(invoke_without_command=True)
 @findings.command("list")
 def list_findings(
     context: typer.Context,
@@ -119,7 +117,7 @@ def dismiss(
     user: User = None,
     before: Before = None,
     apply: Annotated[
-        bool, flag("--apply", help="Act on a filter. It needs the --before of its preview.")
+        bool, typer.Option("--apply", help="Act on a filter. It needs the --before of its preview.")
     ] = False,
     operator: OperatorName = None,
     as_json: Json = False,
@@ -193,7 +191,6 @@ def audit(
     limit: Limit = PAGE_SIZE,
     as_json: Json = False,
 ) -> None:
-    """List what operators have done: who, when, why, before and after."""
     user, subject = id_or_none(user), id_or_none(subject)
     found = with_database(
         lambda database, _: infra_audit.latest(database, limit + 1, user_id=user, subject=subject)

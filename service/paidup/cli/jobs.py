@@ -14,6 +14,7 @@ import typer
 
 from paidup.admin import jobs as job_admin
 from paidup.admin.jobs import Action, Applied, Preview
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.findings import audit_lines
 from paidup.cli.options import (
     PAGE_SIZE,
@@ -30,7 +31,7 @@ from paidup.cli.options import (
     refuse_options_before_the_command,
 )
 from paidup.cli.output import moment, say, table
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
+from paidup.cli.runner import print_json, with_database
 from paidup.infra.audit import AuditEntry, Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
@@ -43,7 +44,7 @@ from paidup.providers import currencies
 from paidup.reports import jobs as job_reports
 from paidup.reports.jobs import Filter, JobsPage, JobState, ListedJob, Stakes
 
-jobs = typer.Typer(name="jobs")
+jobs = typer.Typer()
 _WHEN = "When it ended, or else was made: ISO 8601, or an age such as 2h."
 JobId = Annotated[int, typer.Argument(metavar="ID", min=1, max=MAX_NUMBER, help="The job's id.")]
 InQueue = Annotated[Queue | None, typer.Option("--queue", case_sensitive=False, help="Only this queue's.")]
@@ -84,7 +85,7 @@ def _filter_of(context: typer.Context, ids: Sequence[int] = (), states: Sequence
     )
 
 
-@jobs.callback(invoke_without_command=True, help="List jobs and dead letters, or act on them.")
+@jobs.callback(invoke_without_command=True)
 @jobs.command("list")
 def list_jobs(
     context: typer.Context,

@@ -2,24 +2,18 @@
 
 import getpass
 from datetime import datetime, time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from paidup.cli.runner import plain_errors
+from paidup.cli.exits import plain_errors
 from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock, read_moment
 from paidup.infra.errors import PaidupError, printable
 from paidup.infra.limits import MAX_DESCRIPTION_LENGTH, MAX_NUMBER, id_problem
 
-
-def flag(name: str, help: str, **more: Any) -> Any:
-    """Without a metavar, Typer's help shows <bool>, as if the flag took a value."""
-    return typer.Option(name, help=help, metavar="", **more)
-
-
-Apply = Annotated[bool, flag("--apply", help="Act. Without it, nothing changes.")]
-Json = Annotated[bool, flag("--json", help="Print one JSON document.")]
+Apply = Annotated[bool, typer.Option("--apply", help="Act. Without it, nothing changes.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Reason = Annotated[str, typer.Option("--reason", help="Why. Kept in the audit log.")]
 Why = Annotated[str, typer.Option("--reason", help="Why. Needed with --apply, and kept in the audit log.")]
 OperatorName = Annotated[

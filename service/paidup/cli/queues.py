@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from paidup.admin import jobs as job_admin
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.options import Json, OperatorName, Reason, operator_of, refuse_options_before_the_command
 from paidup.cli.output import say, table
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
+from paidup.cli.runner import print_json, with_database
 from paidup.infra.audit import Operator
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
@@ -18,11 +19,11 @@ from paidup.jobs.queues import QueueState
 from paidup.monitoring import health
 from paidup.monitoring.health import duration
 
-queues = typer.Typer(name="queues")
+queues = typer.Typer()
 Which = Annotated[Queue, typer.Argument(metavar="QUEUE", case_sensitive=False, help=", ".join(Queue))]
 
 
-@queues.callback(invoke_without_command=True, help="List the queues, or pause, resume or tune one.")
+@queues.callback(invoke_without_command=True)
 @queues.command("list")
 def list_queues(context: typer.Context, as_json: Json = False) -> None:
     """List the queues. Exit status 1 if one is paused or late."""

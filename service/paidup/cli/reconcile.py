@@ -17,18 +17,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, plain_errors
 from paidup.cli.files import csv_export
-from paidup.cli.options import Apply, Json, OperatorName, Reason, checked_id, flag, moment_of, operator_of
+from paidup.cli.options import Apply, Json, OperatorName, Reason, checked_id, moment_of, operator_of
 from paidup.cli.output import Bars
-from paidup.cli.runner import (
-    ALL_WELL,
-    COULD_NOT_RUN,
-    LEFT_TO_LOOK_AT,
-    nothing_changed,
-    plain_errors,
-    print_json,
-    with_app,
-)
+from paidup.cli.runner import nothing_changed, print_json, with_app
 from paidup.infra.clock import Clock
 from paidup.infra.database import to_json
 from paidup.infra.errors import PaidupError, printable
@@ -86,7 +79,9 @@ def reconcile(
         str | None, typer.Option(help="Likewise. A date includes its day.", show_default="now")
     ] = None,
     user: Annotated[str | None, typer.Option(help="One user; without --since, their whole history.")] = None,
-    deep: Annotated[bool, flag("--deep", help="Fetch each payment by id, to see its refunds.")] = False,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Fetch each payment by id, to see its refunds.")
+    ] = False,
     grace: Annotated[
         int | None,
         typer.Option(
@@ -98,14 +93,10 @@ def reconcile(
     ] = None,
     apply: Apply = False,
     as_json: Json = False,
-    as_csv: Annotated[bool, flag("--csv", help="Print the gaps as CSV.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the gaps as CSV.")] = False,
     reason: Reason = "reconcile",
     operator: OperatorName = None,
 ) -> None:
-    """Compare Primer, Chargebee and the wallets, and name every gap. Never moves money at Primer.
-
-    Exit status: 0 clean, 1 gaps remain, 2 could not finish.
-    """
     if as_json and as_csv:
         raise typer.BadParameter("give --json or --csv, not both")
     first, last = moment_of(since, "--since", time.min), moment_of(until, "--until", time.max)

@@ -12,6 +12,7 @@ import typer
 from paidup.admin import renewals as renewal_admin
 from paidup.admin.renewals import Approval, Release
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT
 from paidup.cli.options import (
     PAGE_SIZE,
     Apply,
@@ -20,13 +21,12 @@ from paidup.cli.options import (
     User,
     Why,
     checked_id,
-    flag,
     id_or_none,
     operator_of,
     refuse_options_before_the_command,
 )
 from paidup.cli.output import moment, say, table
-from paidup.cli.runner import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, nothing_changed, print_json, with_app
+from paidup.cli.runner import nothing_changed, print_json, with_app
 from paidup.dunning.policy import Status
 from paidup.infra.audit import Operator
 from paidup.providers.currencies import show
@@ -46,7 +46,7 @@ from paidup.reports.renewals import (
 )
 from paidup.reports.upcoming_renewals import Upcoming
 
-renewals = typer.Typer(name="renewals")
+renewals = typer.Typer()
 Limit = Annotated[
     int, typer.Option("--limit", min=1, max=MAX_LISTED, help="At most this many, oldest first.")
 ]
@@ -57,7 +57,7 @@ OnlyStatus = Annotated[
 _PAUSED = "The renewals queue is paused, so nothing is charged until it is resumed."
 
 
-@renewals.callback(invoke_without_command=True, help="Show who would be charged, or approve or release one.")
+@renewals.callback(invoke_without_command=True)
 @renewals.command("list")
 def list_renewals(
     context: typer.Context,
@@ -97,7 +97,9 @@ def list_renewals(
 @renewals.command()
 def approve(
     invoices: Annotated[list[str] | None, typer.Argument(metavar="[INVOICE]...", help="Invoice ids.")] = None,
-    everything: Annotated[bool, flag("--all", help="Every one that is needs_approval or exhausted.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every one that is needs_approval or exhausted.")
+    ] = False,
     user: User = None,
     status: OnlyStatus = None,
     limit: Limit = MAX_LISTED,
@@ -129,7 +131,7 @@ def release(
     invoice: Annotated[str, typer.Argument(metavar="INVOICE", help="The invoice whose charge is unknown.")],
     even_if_received: Annotated[
         bool,
-        flag("--even-if-received", help="Also if Primer has said that it knows the charge's key."),
+        typer.Option("--even-if-received", help="Also if Primer has said that it knows the charge's key."),
     ] = False,
     apply: Apply = False,
     reason: Why = "",

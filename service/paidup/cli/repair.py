@@ -11,18 +11,11 @@ from typing import Annotated
 import typer
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, plain_errors
 from paidup.cli.files.tables import read_source
 from paidup.cli.files.user_lists import read_users
-from paidup.cli.options import Apply, Json, OperatorName, Reason, checked_id, flag, operator_of
-from paidup.cli.runner import (
-    ALL_WELL,
-    COULD_NOT_RUN,
-    LEFT_TO_LOOK_AT,
-    nothing_changed,
-    plain_errors,
-    print_json,
-    with_app,
-)
+from paidup.cli.options import Apply, Json, OperatorName, Reason, checked_id, operator_of
+from paidup.cli.runner import nothing_changed, print_json, with_app
 from paidup.findings.repository import Finding
 from paidup.infra.errors import printable
 from paidup.providers.currencies import show
@@ -47,10 +40,6 @@ def wallet_recovery_collect(
     reason: Reason = "wallet-recovery-collect",
     operator: OperatorName = None,
 ) -> None:
-    """Collect users' payments, invoices and subscriptions from both providers, and repair their wallets.
-
-    Works while the service is down, and never charges anyone. Without users, it reads standard input.
-    """
     by = operator_of(operator, reason)
     if not users and file is None:
         if sys.stdin is None or sys.stdin.isatty():
@@ -80,13 +69,14 @@ def replay(
         list[str] | None,
         typer.Argument(metavar="[ID]...", help="Payment, invoice, subscription or checkout ids."),
     ] = None,
-    stuck: Annotated[bool, flag("--stuck", help="Every subscription that is paid but parked.")] = False,
+    stuck: Annotated[
+        bool, typer.Option("--stuck", help="Every subscription that is paid but parked.")
+    ] = False,
     apply: Apply = False,
     as_json: Json = False,
     reason: Reason = "replay",
     operator: OperatorName = None,
 ) -> None:
-    """Run payments, invoices or subscriptions through the saga again."""
     if not ids and not stuck:
         raise typer.BadParameter("give payment, invoice or subscription ids, or --stuck")
     by = operator_of(operator, reason)

@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT
 from paidup.cli.files.csv_export import write_csv
-from paidup.cli.options import Json, flag
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, print_json, with_database
+from paidup.cli.options import Json
+from paidup.cli.runner import print_json, with_database
 from paidup.infra.clock import Clock
 from paidup.providers.currencies import DECIMALS
 from paidup.reports.revenue import CLOSING, Line, MonthlyReport, monthly_report
@@ -20,9 +21,8 @@ _SPELLINGS = ("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%m.%Y", "%b %Y", "%B %Y")
 def report(
     month: Annotated[str, typer.Option("--month", metavar="YYYY-MM", help="A calendar month, in UTC.")],
     as_json: Json = False,
-    as_csv: Annotated[bool, flag("--csv", help="Print CSV, for a spreadsheet.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Show a month's credits sold, granted, spent, expired, taken back and outstanding, with their money."""
     if as_json and as_csv:
         raise typer.BadParameter("give --json or --csv, not both")
     start = start_of(month)

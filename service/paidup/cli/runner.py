@@ -1,18 +1,16 @@
 """How every command runs and ends."""
 
 import asyncio
-import io
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from typing import Any, TextIO, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 import msgspec
-import typer
 import uvloop
 
 from paidup.app import App
+from paidup.cli.exits import plain_errors
 from paidup.infra import logs, migrations
 from paidup.infra.database import Database
 from paidup.infra.errors import PaidupError, ReadOnly
@@ -20,32 +18,8 @@ from paidup.infra.locks import redis_errors_wait
 from paidup.infra.settings import DatabaseSettings, Settings, load
 from paidup.invoices import cutover
 
-ALL_WELL, LEFT_TO_LOOK_AT, COULD_NOT_RUN = 0, 1, 2
 T = TypeVar("T")
 S = TypeVar("S", bound=DatabaseSettings)
-
-
-@contextmanager
-def plain_errors(*also: type[Exception]) -> Iterator[None]:
-    """An expected failure is a message and an exit status, not a traceback."""
-    expected: tuple[type[Exception], ...] = (PaidupError, *also)
-    try:
-        yield
-    except expected as error:
-        print(f"paidup: {error}", file=sys.stderr)
-        raise typer.Exit(COULD_NOT_RUN) from None
-
-
-def writing_whole(stream: TextIO) -> TextIO:
-    """The same stream, made to finish a write that the kernel has cut short.
-
-    Unbuffered, Python drops the rest of such a write. Closing uvloop's io_uring interrupts one a moment
-    later if it is waiting on a full pipe, as any signal does.
-    """
-    raw = getattr(stream, "buffer", None)
-    if not isinstance(raw, io.FileIO):
-        return stream
-    return open(raw.fileno(), "w", buffering=1, encoding=stream.encoding, errors=stream.errors, closefd=False)
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

@@ -40,7 +40,6 @@ def sandbox(
         int | None, typer.Option(min=1, help="Chargebee's rate limit.", show_default="unlimited")
     ] = None,
 ) -> None:
-    """Run a local, in-memory Chargebee and Primer, with a small catalog."""
     try:
         server = Sandbox(
             host,

@@ -15,11 +15,8 @@ import typer
 
 from paidup.app import App
 from paidup.cli import local_servers
-from paidup.cli.options import flag
-from paidup.cli.runner import plain_errors, run, until_signalled
-from paidup.devtools.servers.errors import ServerError
-from paidup.devtools.servers.folders import default_data_dir
-from paidup.devtools.servers.local import LocalServers
+from paidup.cli.exits import plain_errors, require_devtools
+from paidup.cli.runner import run, until_signalled
 from paidup.infra import logs, migrations
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import PaidupError, describe
@@ -35,22 +32,19 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 def serve(
     local: Annotated[
-        bool, flag("--local", help="Run on a private PostgreSQL and Redis that keep their data.")
+        bool, typer.Option("--local", help="Run on a private PostgreSQL and Redis that keep their data.")
     ] = False,
     data_dir: Annotated[Path | None, typer.Option(help="Where --local keeps its data.")] = None,
 ) -> None:
-    """Run the service: gRPC, webhooks, the poller and the workers. Migrates first if the schema is behind."""
-    with plain_errors(ServerError), ExitStack() as stack:
+    with plain_errors(), ExitStack() as stack:
         if data_dir and not local:
             raise PaidupError("--data-dir goes with --local")
         if local:
-            # Stand-ins, so that the other settings are checked before any server is started.
+            require_devtools("serve --local")
+            # Placeholders, so that the other settings are checked before any server is started.
             os.environ.update(PAIDUP_DATABASE_URL="postgresql://", PAIDUP_REDIS_URL="redis://")
             load(ServeSettings)
-            data_dir = data_dir or default_data_dir()
-            servers = stack.enter_context(LocalServers(data_dir))
-            os.environ.update(PAIDUP_DATABASE_URL=servers.database_url, PAIDUP_REDIS_URL=servers.redis_url)
-            stack.enter_context(local_servers.announced(servers))
+            data_dir = stack.enter_context(local_servers.running(data_dir))
         settings = load(ServeSettings)
         logs.configure(settings.log_level, sys.stdout, is_final=True)
         if local:
@@ -96,7 +90,6 @@ def _is_starting_up(error: BaseException) -> bool:
 
 
 def migrate() -> None:
-    """Bring the database's schema up to date. Needs only DATABASE_URL."""
     with plain_errors():
         settings = load(DatabaseSettings)
         logs.configure("warning", sys.stderr)

@@ -7,10 +7,11 @@ from dataclasses import asdict
 import typer
 
 from paidup.app import App
+from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors
 from paidup.cli.options import Json
 from paidup.cli.output import say, table
 from paidup.cli.queues import queue_lines
-from paidup.cli.runner import ALL_WELL, LEFT_TO_LOOK_AT, check_schema, plain_errors, print_json, quietly, run
+from paidup.cli.runner import check_schema, print_json, quietly, run
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.settings import Settings, load
 from paidup.monitoring.backlog import Backlog, Collections
@@ -21,7 +22,6 @@ from paidup.providers.currencies import show
 
 
 def status(as_json: Json = False) -> None:
-    """Say whether anyone is waiting for credits, and what is wrong. Calls neither provider."""
 
     # Not `with_app`: a server that is down is an answer here.
     async def read() -> Overview:

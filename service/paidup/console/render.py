@@ -1,4 +1,4 @@
-"""The templates, and the words and numbers that they share. Everything is escaped."""
+"""The Jinja environment, with its filters. All output is escaped."""
 
 from datetime import datetime
 from urllib.parse import urlencode
@@ -17,13 +17,13 @@ ROOT = "/console"
 
 
 def url(path: str = "", **query: object) -> str:
-    """Ids go in the query, where no character of theirs can change the path."""
+    """Build a console URL. Ids go in the query, so that they cannot change the path."""
     given = {name: str(value) for name, value in query.items() if value not in (None, "")}
     return ROOT + (f"/{path}" if path else "") + (f"?{urlencode(given)}" if given else "")
 
 
 def _as_text(value: object) -> object:
-    """Control characters, such as those that reverse a line, are spelt out."""
+    """Spell out control characters, such as those that reverse a line."""
     if type(value) is str and not value.isprintable():
         return "\n".join(map(printable, value.split("\n")))
     return "" if value is None else value
@@ -52,9 +52,9 @@ templates.filters.update(
     money=_money,
     duration=duration,
     command=command_line,
-    standing=renewal_text.in_words,
-    prospect=renewal_text.sentences,
-    given=lambda fields: {name: value for name, value in fields.items() if value},
+    renewal_status=renewal_text.in_words,
+    renewal_summary=renewal_text.sentences,
+    non_empty=lambda fields: {name: value for name, value in fields.items() if value},
     number="{:,}".format,
     signed="{:+,}".format,
     words=lambda name: str(name or "").replace("_", " "),

@@ -1,4 +1,4 @@
-"""One request to the console: who makes it, what it asks, and the ways to answer."""
+"""A request to the console: its account, its fields and its responses."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,21 +41,16 @@ class Console:
     monitor: Monitor
 
 
-def needed(value: T | None, what: str) -> T:
-    if value is None:
-        raise PaidupError(f"Give {what}.")
-    return value
-
-
 class ConsoleRequest:
-    def __init__(self, request: web.Request, console: Console) -> None:
-        self.request = request
-        self.console = console
+    def __init__(self, http: web.Request, console: Console) -> None:
+        self.http = http
+        self.monitor = console.monitor
         self.ctx = console.ctx
+        self.settings = console.settings
         self.database = console.ctx.database
         self.now = console.ctx.clock.now()
-        # The query's of a GET, and the form's of a POST.
-        self.fields: Mapping[str, str] = request.query
+        # The query of a GET, or the form of a POST.
+        self.fields: Mapping[str, str] = http.query
         self.account: Account | None = None
         self.csrf = ""
 
@@ -89,24 +84,23 @@ class ConsoleRequest:
             raise PaidupError(
                 f"Give a reason of 1 to {MAX_DESCRIPTION_LENGTH:,} characters. Nothing was changed."
             )
-        return Operator(f"{needed(self.account, 'your name').name} (console)", printable(reason))
+        return Operator(f"{required(self.account, 'your name').name} (console)", printable(reason))
 
-    def applies(self) -> bool:
-        """Whether a repair is to act, and not only to be shown."""
-        if self.text("apply") and self.console.settings.read_only:
+    def should_apply(self) -> bool:
+        if self.text("apply") and self.settings.read_only:
             raise ReadOnly
         return bool(self.text("apply"))
 
-    def repairer(self) -> Operator:
+    def repair_by(self) -> Operator:
         """A preview changes nothing, so it needs no reason."""
-        return self.operator() if self.applies() else SERVICE
+        return self.operator() if self.should_apply() else SERVICE
 
     def page(self, template: str, status: int = 200, **values: object) -> web.Response:
-        notice = unquote(self.request.cookies.get(_NOTICE, ""))
+        notice = unquote(self.http.cookies.get(_NOTICE, ""))
         text = templates.get_template(f"{template}.html").render(
             account=self.account,
             may_act=self.account is not None and self.account.role == "operator",
-            is_read_only=self.console.settings.read_only,
+            is_read_only=self.settings.read_only,
             csrf=self.csrf,
             fields=self.fields,
             notice=notice,
@@ -118,15 +112,14 @@ class ConsoleRequest:
             response.del_cookie(_NOTICE, path=ROOT)
         return response
 
-    def older(self, before: object) -> str | None:
-        """This list's next page."""
-        return str(self.request.rel_url.update_query(before=str(before))) if before else None
+    def next_url(self, before: object) -> str | None:
+        return str(self.http.rel_url.update_query(before=str(before))) if before else None
 
     def first_page(self, found: Sequence[Row], size: int) -> tuple[Sequence[Row], str | None]:
-        """The rows to show and the next page, from a read of one row more than `size`."""
-        return found[:size], self.older(len(found) > size and found[size - 1].id)
+        """Return the rows to show and the next page's URL. `found` is read with a limit of `size + 1`."""
+        return found[:size], self.next_url(len(found) > size and found[size - 1].id)
 
-    def go_to(self, location: str = url(), notice: str = "") -> web.Response:
+    def redirect(self, location: str = url(), notice: str = "") -> web.Response:
         response = web.Response(status=303, headers={"Location": location})
         if notice:
             self.set_cookie(response, _NOTICE, quote(notice), max_age=60)
@@ -134,7 +127,7 @@ class ConsoleRequest:
 
     def set_cookie(self, response: web.Response, name: str, value: str, max_age: int | None = None) -> None:
         # The port is plain HTTP behind a proxy, so only these headers tell how the browser reached us.
-        headers = self.request.headers
+        headers = self.http.headers
         is_https = any(headers.get(it, "").startswith("https") for it in ("Origin", "X-Forwarded-Proto"))
         response.set_cookie(
             name, value, path=ROOT, max_age=max_age, httponly=True, samesite="Lax", secure=is_https
@@ -142,3 +135,9 @@ class ConsoleRequest:
 
 
 Page = Callable[[ConsoleRequest], Awaitable[web.Response]]
+
+
+def required(value: T | None, what: str) -> T:
+    if value is None:
+        raise PaidupError(f"Give {what}.")
+    return value

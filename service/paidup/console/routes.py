@@ -1,11 +1,11 @@
-"""The console's addresses."""
+"""The console's routes."""
 
 from functools import partial
 from importlib.resources import files
 
 from aiohttp import web
 
-from paidup.console.access import HEADERS, Gate
+from paidup.console.access import HEADERS, Access
 from paidup.console.pages import audit, customers, findings, jobs, overview, queues, renewals, runs
 from paidup.console.render import url
 from paidup.console.request import Console, ConsoleRequest, Page
@@ -43,16 +43,16 @@ ACTIONS: dict[str, Page] = {
 
 
 def console_routes(console: Console) -> list[web.RouteDef]:
-    """None, and so 404, without accounts."""
+    """Without accounts there are no routes, so the console answers 404."""
     if not console.settings.console_accounts:
         return []
-    gate = Gate(console)
-    pages = {"sign-in": gate.sign_in, **PAGES, "{anything:.*}": _elsewhere}
-    actions = {"sign-in": gate.sign_in, "sign-out": gate.sign_out, **ACTIONS}
+    access = Access(console)
+    pages = {"sign-in": access.sign_in, **PAGES, "{anything:.*}": _not_found}
+    actions = {"sign-in": access.sign_in, "sign-out": access.sign_out, **ACTIONS}
     return [
         *(_static(name, kind) for name, kind in _STATIC.items()),
-        *(web.post(url(path), partial(gate.serve, action)) for path, action in actions.items()),
-        *(web.get(url(path), partial(gate.serve, page)) for path, page in pages.items()),
+        *(web.post(url(path), partial(access.serve, action)) for path, action in actions.items()),
+        *(web.get(url(path), partial(access.serve, page)) for path, page in pages.items()),
     ]
 
 
@@ -65,7 +65,7 @@ def _static(name: str, kind: str) -> web.RouteDef:
     return web.get(url(f"static/{name}"), serve)
 
 
-async def _elsewhere(visit: ConsoleRequest) -> web.Response:
-    if not visit.request.match_info["anything"]:
-        return visit.go_to()
-    return visit.page("problem", 404, words="There is no such page.")
+async def _not_found(request: ConsoleRequest) -> web.Response:
+    if not request.http.match_info["anything"]:
+        return request.redirect()
+    return request.page("problem", 404, words="There is no such page.")

@@ -39,10 +39,10 @@ class Sighting:
 @dataclass(frozen=True)
 class Evidence:
     user_id: str
-    sightings: Sequence[Sighting]
-    # By subscription. A move is one that an event, or an earlier verdict, has shown.
+    records: Sequence[Sighting]
+    # By subscription. The cause is MOVE if an event or an earlier check has shown that.
     departures: Mapping[str, Departure] = field(default_factory=dict)
-    # The event of any of those departures would have appeared by now.
+    # Any event for those departures would have appeared by now.
     is_settled: bool = True
     is_deleted: bool = False
     # The customer that it was merged into before, and when that was noticed.
@@ -56,7 +56,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class Emptied:
-    """All that it had is under one other customer, by what may have been moves."""
+    """All the customer's records are under one other customer, possibly by moves."""
 
     into: str
 
@@ -66,31 +66,31 @@ class Undecided:
     """The event of a move may yet appear."""
 
 
-# None: the customer is still itself, whatever has been moved.
-Verdict = Merged | Emptied | Undecided | None
+# None: no merge, although subscriptions may have moved.
+Outcome = Merged | Emptied | Undecided | None
 
 
-def judge(evidence: Evidence) -> Verdict:
-    gone = [it for it in evidence.sightings if it.owner not in (None, evidence.user_id)]
-    for sighting in gone:
-        if sighting.owner and _only_a_merge_explains(sighting, evidence):
-            return Merged(sighting.owner)
+def judge(evidence: Evidence) -> Outcome:
+    gone = [it for it in evidence.records if it.owner not in (None, evidence.user_id)]
+    for record in gone:
+        if record.owner and _only_a_merge_explains(record, evidence):
+            return Merged(record.owner)
     if not gone:
         return None
 
-    def cause_of(sighting: Sighting) -> Cause:
-        departure = evidence.departures.get(sighting.subscription_id or "")
+    def cause_of(record: Sighting) -> Cause:
+        departure = evidence.departures.get(record.subscription_id or "")
         return departure.cause if departure else Cause.UNKNOWN
 
     unexplained = [it for it in gone if cause_of(it) is not Cause.MOVE]
-    # What went with a deleted customer may have stayed with it until then.
-    has_lost_some = evidence.is_deleted and any(it.owner is None for it in evidence.sightings)
-    if unexplained and not evidence.is_settled and (has_lost_some or not evidence.is_deleted):
+    # A record that was deleted with the customer may have been theirs until then.
+    has_deleted_records = evidence.is_deleted and any(it.owner is None for it in evidence.records)
+    if unexplained and not evidence.is_settled and (has_deleted_records or not evidence.is_deleted):
         return Undecided()
     owners = {it.owner for it in unexplained or gone}
     left_by = max((departure.by for departure in evidence.departures.values()), default=0)
-    has_stayed = (has_lost_some and not unexplained) or any(
-        it.owner == evidence.user_id and it.created_at <= left_by for it in evidence.sightings
+    has_stayed = (has_deleted_records and not unexplained) or any(
+        it.owner == evidence.user_id and it.created_at <= left_by for it in evidence.records
     )
     if has_stayed or len(owners) > 1:
         return None
@@ -102,7 +102,7 @@ def is_certain(evidence: Evidence) -> bool:
     """Whether it was a merge, whatever the events show."""
     return any(
         it.owner not in (None, evidence.user_id) and _only_a_merge_explains(it, evidence)
-        for it in evidence.sightings
+        for it in evidence.records
     )
 
 

@@ -1,4 +1,4 @@
-"""Which ids a customer has had, which customers a subscription has had, and who was deleted."""
+"""Customers' former ids, subscriptions' former customers, and deleted customers."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,14 +10,23 @@ from paidup.infra.database import Sql
 from paidup.wallet import transfers
 
 
+@dataclass(frozen=True)
+class Deletion:
+    at: int
+    # Invoices raised up to then earn nothing.
+    voids_invoices: bool
+    # Invoices deleted before the customer was. None if that was not stored.
+    deleted_invoice_ids: list[str] | None
+
+
 async def former_ids(sql: Sql, user_id: str) -> list[str]:
-    """The customers that were merged into this one, directly or not. The latest comes first."""
+    """Return the customers merged into this one, directly or not, latest first."""
     merged = (transfer.from_user_id for transfer in await transfers.inward(sql, user_id))
     return [former for former in dict.fromkeys(merged) if former != user_id]
 
 
 async def current_id(sql: Sql, user_id: str, since: datetime | None = None) -> str:
-    """The customer that this one was last merged into, or else itself.
+    """Return the customer that this one was last merged into, or else the same id.
 
     A merged id can be used again. With `since`, only a merge noticed from then on counts.
     """
@@ -28,7 +37,7 @@ async def current_id(sql: Sql, user_id: str, since: datetime | None = None) -> s
 
 
 async def all_ids(sql: Sql, user_id: str) -> set[str]:
-    """This id, the one that it was merged into, and the others that were merged into that."""
+    """Return this id, its current id, and the former ids of that."""
     if await transfers.latest(sql, user_id) is None:
         return {user_id}
     current = await current_id(sql, user_id)
@@ -36,7 +45,7 @@ async def all_ids(sql: Sql, user_id: str) -> set[str]:
 
 
 async def former_owners(sql: Sql, subscription_id: str) -> list[str]:
-    """The customers that a subscription has left, by a move or a merge. The latest comes first."""
+    """Return the customers that a subscription has left, by a move or a merge, latest first."""
     rows = await sql.fetch(
         "SELECT from_user_id FROM subscription_moves WHERE subscription_id = $1 ORDER BY seen_at DESC",
         subscription_id,
@@ -54,7 +63,6 @@ async def departures_from(sql: Sql, user_id: str) -> dict[str, Departure]:
 
 
 async def left_for_unknown_cause(sql: Sql, subscription_ids: Collection[str]) -> list[str]:
-    """The customers that these subscriptions have left, by what is not yet known to be a move or a merge."""
     rows = await sql.fetch(
         """SELECT DISTINCT from_user_id FROM subscription_moves
            WHERE subscription_id = ANY($1) AND cause = 'unknown' ORDER BY 1""",
@@ -82,15 +90,6 @@ async def put_departure(
     )
 
 
-@dataclass(frozen=True)
-class Deletion:
-    at: int
-    # Invoices raised up to then earn nothing.
-    voids_invoices: bool
-    # Those that had been deleted singly. None if that was not noted.
-    deleted_invoice_ids: list[str] | None
-
-
 async def deletion_of(sql: Sql, user_id: str) -> Deletion | None:
     row = await sql.fetchrow("SELECT * FROM deleted_customers WHERE user_id = $1", user_id)
     if row is None:
@@ -98,27 +97,10 @@ async def deletion_of(sql: Sql, user_id: str) -> Deletion | None:
     return Deletion(to_unix(row["deleted_at"]), row["voids_invoices"], row["deleted_invoice_ids"])
 
 
-async def closed_unreported(sql: Sql, user_id: str | None = None) -> list[str]:
-    """The customers whose deletion changed a balance under schema 0005, and has not been looked at since."""
-    rows = await sql.fetch(
-        """SELECT user_id FROM deleted_customers AS deleted
-           WHERE deleted_invoice_ids IS NULL AND voids_invoices AND NOT is_checked
-             AND user_id = coalesce($1, user_id)
-             AND EXISTS (SELECT FROM ledger_entries WHERE user_id = deleted.user_id AND kind = 'closure')
-           ORDER BY 1""",
-        user_id,
-    )
-    return [row[0] for row in rows]
-
-
-async def mark_checked(transaction: Sql, user_id: str) -> None:
-    await transaction.execute("UPDATE deleted_customers SET is_checked = true WHERE user_id = $1", user_id)
-
-
 async def put_deletion(
     transaction: Sql, user_id: str, deleted_at: datetime, deleted_invoice_ids: list[str]
 ) -> bool:
-    """Says whether it is news."""
+    """Store a deletion. Returns whether it is new."""
     return bool(
         await transaction.fetchval(
             """INSERT INTO deleted_customers (user_id, deleted_at, deleted_invoice_ids) VALUES ($1, $2, $3)
@@ -138,3 +120,20 @@ async def stop_voiding(transaction: Sql, user_id: str) -> None:
     await transaction.execute(
         "UPDATE deleted_customers SET voids_invoices = false WHERE user_id = $1", user_id
     )
+
+
+async def closed_unreported(sql: Sql, user_id: str | None = None) -> list[str]:
+    """Return the customers whose deletion changed a balance under schema 0005, and is unchecked."""
+    rows = await sql.fetch(
+        """SELECT user_id FROM deleted_customers AS deleted
+           WHERE deleted_invoice_ids IS NULL AND voids_invoices AND NOT is_checked
+             AND user_id = coalesce($1, user_id)
+             AND EXISTS (SELECT FROM ledger_entries WHERE user_id = deleted.user_id AND kind = 'closure')
+           ORDER BY 1""",
+        user_id,
+    )
+    return [row[0] for row in rows]
+
+
+async def mark_checked(transaction: Sql, user_id: str) -> None:
+    await transaction.execute("UPDATE deleted_customers SET is_checked = true WHERE user_id = $1", user_id)

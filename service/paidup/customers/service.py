@@ -1,4 +1,7 @@
-"""A deleted customer's wallet is closed, not clawed back into debt. The id can be used again."""
+"""Deleted and emptied customers, and their findings.
+
+A deleted customer's wallet is closed, not clawed back into debt. The id can be used again.
+"""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -11,6 +14,23 @@ from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
 from paidup.providers.chargebee.records import Document
 from paidup.wallet import closures
+
+
+async def deleted_at(sql: Sql, user_id: str) -> int | None:
+    return (await deletion_times(sql, [user_id])).get(user_id)
+
+
+async def deletion_times(sql: Sql, user_ids: Collection[str]) -> dict[str, int]:
+    """Return when each was deleted, unless reopened. Invoices raised up to then earn nothing."""
+    rows = await sql.fetch(
+        "SELECT * FROM deleted_customers WHERE user_id = ANY($1) AND voids_invoices", list(user_ids)
+    )
+    return {row["user_id"]: to_unix(row["deleted_at"]) for row in rows}
+
+
+async def went_with_its_customer(sql: Sql, document: Document) -> bool:
+    deletion = await repository.deletion_of(sql, document.customer_id)
+    return deletion is not None and document.raised_at <= deletion.at
 
 
 async def report_forfeit(sql: Sql, user_id: str, now: datetime) -> Finding | None:
@@ -33,22 +53,5 @@ async def report_emptied(sql: Sql, user_id: str, into: str, balance: int, now: d
 
 async def was_only_moved(sql: Sql, user_id: str) -> bool:
     """Whether an operator has said, by dismissing `customer_emptied`, that there was no merge."""
-    standing = await findings.unresolved_of_kind(sql, FindingKind.CUSTOMER_EMPTIED, user_id)
-    return any(is_dismissed for _, is_dismissed in standing)
-
-
-async def deletion_times(sql: Sql, user_ids: Collection[str]) -> dict[str, int]:
-    """Invoices raised up to these times earn nothing. A reopened wallet has none."""
-    rows = await sql.fetch(
-        "SELECT * FROM deleted_customers WHERE user_id = ANY($1) AND voids_invoices", list(user_ids)
-    )
-    return {row["user_id"]: to_unix(row["deleted_at"]) for row in rows}
-
-
-async def deleted_at(sql: Sql, user_id: str) -> int | None:
-    return (await deletion_times(sql, [user_id])).get(user_id)
-
-
-async def went_with_its_customer(sql: Sql, document: Document) -> bool:
-    deletion = await repository.deletion_of(sql, document.customer_id)
-    return deletion is not None and document.raised_at <= deletion.at
+    unresolved = await findings.unresolved_of_kind(sql, FindingKind.CUSTOMER_EMPTIED, user_id)
+    return any(is_dismissed for _, is_dismissed in unresolved)

@@ -25,7 +25,8 @@ _EXPORTS_COMPARED = 10
 _USERS_UNDONE_AT_ONCE = 50
 _BUDGET_PATIENCE_SECONDS = 120
 
-_CUSTOMERS = "SELECT user_id FROM invoice_view UNION SELECT user_id FROM subscriptions UNION SELECT user_id FROM wallets"
+_CUSTOMERS = """SELECT user_id FROM invoice_view UNION SELECT user_id FROM subscriptions
+    UNION SELECT user_id FROM wallets"""
 _SUBSCRIBERS_WITHOUT_A_BALANCE = """
     SELECT user_id FROM subscriptions
     WHERE status IN ('active', 'non_renewing', 'in_trial', 'paused')

@@ -1,1 +1,1 @@
-"""`paidup doctor`: is this installation fit to run, and if not, what puts it right."""
+"""`paidup doctor`: checks that this installation can run, and says how to fix what is wrong."""

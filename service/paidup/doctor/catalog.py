@@ -1,9 +1,4 @@
-"""Reads the catalog, and every item price's credits by the rules that price an invoice.
-
-Likely mistakes in catalog metadata that is well formed. No I/O.
-
-What CreateCheckout would sell, by its own rules.
-"""
+"""Checks each item price's credit metadata, and what CreateCheckout would sell, by paidup's own rules."""
 
 import asyncio
 from collections import defaultdict
@@ -11,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from paidup.checkout.catalog import HOW_TO_MARK, product_of
-from paidup.doctor.results import Result, Verdict, skipped, trouble
+from paidup.doctor.results import FAULT, NOTE, OK, SKIPPED, Result, error_text, skipped
 from paidup.doctor.settings import Configuration
 from paidup.infra.errors import NotPossible, PaidupError
 from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
@@ -20,8 +15,8 @@ from paidup.providers.chargebee.records import CatalogEntry, Item, ItemPrice, R
 from paidup.providers.chargebee.responses import key_meant_by
 from paidup.providers.errors import Unreadable
 
-NAME = "credit metadata"
-_GIVE = 'give it, or its item, metadata such as {"credits": 300}.'
+_METADATA, _PRODUCTS = NAMES = ("credit metadata", "products")
+_ADD_CREDITS = 'give it, or its item, metadata such as {"credits": 300}.'
 _FIX_MALFORMED = (
     "Correct the malformed metadata in Chargebee. Until then, invoices for those prices earn nothing."
 )
@@ -30,38 +25,34 @@ _FIX_INHERITED = (
     'to grant them each month, {"credits_interval": "month"}.'
 )
 _FIX_UNSTATED = (
-    f"If a price that states no credits should earn some, {_GIVE} "
+    f"If a price that states no credits should earn some, {_ADD_CREDITS} "
     'If it should not, say so with {"credits": 0}, or each payment for it is a finding.'
 )
 _DAYS = {"day": 1, "week": 7, "month": 30, "year": 360}
-PRODUCTS = "products"
-
-
-NAMES = (NAME, PRODUCTS)
 
 
 async def check_catalog(chargebee: Chargebee, configuration: Configuration, seconds: float) -> list[Result]:
     offered = configuration.settings.offered_prices
     try:
-        prices, items, unreadable = await _read(chargebee, offered, seconds)
+        prices, items, unreadable = await _read_catalog(chargebee, offered, seconds)
     except (PaidupError, TimeoutError) as error:
         advice = "Try again in a minute. If this stays, check that the key may read the catalog."
-        saw = f"The catalog could not be read: {trouble(error)}"
-        return [Result(NAME, Verdict.SKIPPED, saw, advice), *skipped("Needs the catalog", PRODUCTS)]
-    credits = _judge(prices, items, unreadable)
-    if why := configuration.lacks("offered_prices"):
-        return [credits, *skipped(why, PRODUCTS)]
-    return [credits, check_products(prices, items, offered)]
+        saw = f"The catalog could not be read: {error_text(error)}"
+        return [Result(_METADATA, SKIPPED, saw, advice), *skipped("Needs the catalog", _PRODUCTS)]
+    credits = _check_metadata(prices, items, unreadable)
+    if why := configuration.skip_reason("offered_prices"):
+        return [credits, *skipped(why, _PRODUCTS)]
+    return [credits, _check_products(prices, items, offered)]
 
 
-async def _read(
+async def _read_catalog(
     chargebee: Chargebee, offered: Collection[str], seconds: float
 ) -> tuple[dict[str, ItemPrice], dict[str, Item], list[str]]:
-    items, unreadable_items = await _all(chargebee, Item, seconds)
-    prices, unreadable_prices = await _all(chargebee, ItemPrice, seconds)
-    # Lists lag, so what they lack is asked for by id.
+    items, unreadable_items = await _list_all(chargebee, Item, seconds)
+    prices, unreadable_prices = await _list_all(chargebee, ItemPrice, seconds)
+    # Lists lag, so missing entries are fetched by id.
     for price_id in sorted(set(offered) - set(prices)):
-        with suppress(Unreadable):  # The check of the products names it.
+        with suppress(Unreadable):  # `_check_products` reports it.
             prices |= await _by_id(chargebee, ItemPrice, price_id, seconds)
     needed = {price.item_id for price in prices.values() if price.item_id and not _is_deleted(price)}
     for item_id in sorted(needed - set(items)):
@@ -69,54 +60,7 @@ async def _read(
     return prices, items, unreadable_items + unreadable_prices
 
 
-def _is_deleted(price: ItemPrice) -> bool:
-    return price.deleted or price.status == "deleted"
-
-
-def _judge(prices: dict[str, ItemPrice], items: dict[str, Item], unreadable: list[str]) -> Result:
-    malformed = list(unreadable)
-    giving, without, misspelt, unstated, inherited, metered = 0, 0, [], [], [], []
-    live = [price for price in prices.values() if not _is_deleted(price)]  # An archived one still renews.
-    of_item: dict[str | None, list[ItemPrice]] = defaultdict(list)
-    for price in live:
-        of_item[price.item_id].append(price)
-    for price in live:
-        item = items.get(price.item_id or "")
-        try:
-            credits = offer_of(price, item).credits
-        except InvalidCreditMetadata as problem:
-            malformed.append(f"{price.id}: {problem}")
-            continue
-        is_metered = bool(item and item.metered)
-        giving += bool(credits and not is_metered)
-        without += not credits or is_metered
-        if slip := misspelling(price, item):
-            misspelt.append(f"{price.id}: {slip}")
-        elif not states("credits", price, item):
-            unstated.append(f"{price.id}: states no credits")
-        elif credits and is_metered:
-            metered.append(f"{price.id}: gives no credits, as it is metered")
-        elif credits and (doubt := inherited_period(price, item, of_item[price.item_id])):
-            inherited.append(f"{price.id}: {doubt}")
-
-    saw = f"Item prices: {giving} with credits, {without} without, {len(malformed)} malformed"
-    groups = (
-        (malformed, _FIX_MALFORMED),
-        (misspelt, "Correct the misspelt keys in Chargebee."),
-        (inherited, _FIX_INHERITED),
-        (unstated, _FIX_UNSTATED),
-        (metered, "A metered item earns no credits, whatever its metadata says."),
-    )
-    details = tuple(line for lines, _ in groups for line in sorted(lines))
-    advice = " ".join(words for lines, words in groups if lines)
-    if malformed or misspelt or not giving:
-        return Result(
-            NAME, Verdict.FAULT, saw, advice or f"For each price that should earn credits, {_GIVE}", details
-        )
-    return Result(NAME, Verdict.NOTE if details else Verdict.OK, saw, advice, details)
-
-
-async def _all(chargebee: Chargebee, kind: type[R], seconds: float) -> tuple[dict[str, R], list[str]]:
+async def _list_all(chargebee: Chargebee, kind: type[R], seconds: float) -> tuple[dict[str, R], list[str]]:
     found: dict[str, R] = {}
     unreadable: list[str] = []
     # The limit is for each page, so that a large catalog does not pass for a hang.
@@ -134,17 +78,68 @@ async def _by_id(chargebee: Chargebee, kind: type[R], resource_id: str, seconds:
     return {resource_id: resource} if resource else {}
 
 
+def _is_deleted(price: ItemPrice) -> bool:
+    return price.deleted or price.status == "deleted"
+
+
+def _check_metadata(prices: dict[str, ItemPrice], items: dict[str, Item], unreadable: list[str]) -> Result:
+    malformed = list(unreadable)
+    with_credits, without, misspelt, unstated, inherited, metered = 0, 0, [], [], [], []
+    live = [price for price in prices.values() if not _is_deleted(price)]  # An archived one still renews.
+    of_item: dict[str | None, list[ItemPrice]] = defaultdict(list)
+    for price in live:
+        of_item[price.item_id].append(price)
+    for price in live:
+        item = items.get(price.item_id or "")
+        try:
+            credits = offer_of(price, item).credits
+        except InvalidCreditMetadata as problem:
+            malformed.append(f"{price.id}: {problem}")
+            continue
+        is_metered = bool(item and item.metered)
+        with_credits += bool(credits and not is_metered)
+        without += not credits or is_metered
+        if typo := _misspelling(price, item):
+            misspelt.append(f"{price.id}: {typo}")
+        elif not _has_key("credits", price, item):
+            unstated.append(f"{price.id}: states no credits")
+        elif credits and is_metered:
+            metered.append(f"{price.id}: gives no credits, as it is metered")
+        elif credits and (doubt := _inherited_period(price, item, of_item[price.item_id])):
+            inherited.append(f"{price.id}: {doubt}")
+
+    saw = f"Item prices: {with_credits} with credits, {without} without, {len(malformed)} malformed"
+    groups = (
+        (malformed, _FIX_MALFORMED),
+        (misspelt, "Correct the misspelt keys in Chargebee."),
+        (inherited, _FIX_INHERITED),
+        (unstated, _FIX_UNSTATED),
+        (metered, "A metered item earns no credits, whatever its metadata says."),
+    )
+    details = tuple(line for lines, _ in groups for line in sorted(lines))
+    advice = " ".join(words for lines, words in groups if lines)
+    if malformed or misspelt or not with_credits:
+        return Result(
+            _METADATA,
+            FAULT,
+            saw,
+            advice or f"For each price that should earn credits, {_ADD_CREDITS}",
+            details,
+        )
+    return Result(_METADATA, NOTE if details else OK, saw, advice, details)
+
+
 def _keys_of(entry: CatalogEntry | None) -> set[str]:
     is_object = entry is not None and isinstance(entry.metadata, dict)
     return {key.strip().lower() for key in entry.metadata} if entry and is_object else set()
 
 
-def states(key: str, price: ItemPrice, item: Item | None) -> bool:
+def _has_key(key: str, price: ItemPrice, item: Item | None) -> bool:
     return key in _keys_of(price) | _keys_of(item)
 
 
-def misspelling(price: ItemPrice, item: Item | None) -> str | None:
-    """A key that is nearly one of ours, where that one is missing and would have counted."""
+def _misspelling(price: ItemPrice, item: Item | None) -> str | None:
+    """Describe a key that looks like a typo of a missing one."""
     stated: set[str] = set()
     for entry in filter(None, (price, item)):
         stated |= _keys_of(entry)
@@ -154,11 +149,11 @@ def misspelling(price: ItemPrice, item: Item | None) -> str | None:
     return None
 
 
-def inherited_period(price: ItemPrice, item: Item | None, siblings: Iterable[ItemPrice]) -> str | None:
-    """Says so if the price takes its item's credits, which seem meant for another price's period."""
-    if "credits" in _keys_of(price) or states("credits_interval", price, item) or not _days(price):
+def _inherited_period(price: ItemPrice, item: Item | None, siblings: Iterable[ItemPrice]) -> str | None:
+    """Describe credits that the price inherits from its item, but that seem meant for another period."""
+    if "credits" in _keys_of(price) or _has_key("credits_interval", price, item) or not _days(price):
         return None
-    # The item's number is taken to be for a month, or else for its shortest period.
+    # The item's credits are assumed to be for a month, or else for its shortest period.
     usual = min(filter(_days, siblings), key=lambda it: (_days(it) != _DAYS["month"], _days(it), it.id))
     if _days(usual) == _days(price):
         return None
@@ -177,7 +172,7 @@ def _period(price: ItemPrice) -> str:
     return f"a {price.period_unit}" if count == 1 else f"{count} {price.period_unit}s"
 
 
-def check_products(
+def _check_products(
     prices: Mapping[str, ItemPrice], items: Mapping[str, Item], offered: Collection[str]
 ) -> Result:
     on_sale, refusals = [], []
@@ -194,12 +189,12 @@ def check_products(
     saw = f"Plans on sale: {plans}, top-ups: {len(on_sale) - plans}"
     if offered and refusals:
         fix = "Correct these in Chargebee, or take them out of PAIDUP_OFFERED_PRICES."
-        return Result(PRODUCTS, Verdict.FAULT, saw, fix, tuple(refusals))
+        return Result(_PRODUCTS, FAULT, saw, fix, tuple(refusals))
     unmarked = tuple(it for it in refusals if it.endswith(HOW_TO_MARK))
     if not on_sale:
         advice = (
             "To use CreateCheckout, make an active plan or charge that has a price and gives credits, and "
             'add "for_sale": true to the price\'s metadata.'
         )
-        return Result(PRODUCTS, Verdict.NOTE, "Nothing is on sale", advice, tuple(refusals))
-    return Result(PRODUCTS, Verdict.OK, saw, details=unmarked)
+        return Result(_PRODUCTS, NOTE, "Nothing is on sale", advice, tuple(refusals))
+    return Result(_PRODUCTS, OK, saw, details=unmarked)

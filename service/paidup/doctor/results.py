@@ -1,7 +1,4 @@
-"""What a check or an experiment found.
-
-Keeps secrets out of the report, which people paste into tickets. Other programs' errors can quote them.
-"""
+"""The results of checks and experiments, with secrets hidden."""
 
 import asyncio
 import base64
@@ -18,7 +15,7 @@ _SECRET_NAME = re.compile(r"PAIDUP_\w*(KEY|SECRET|TOKEN)")
 _URL_NAME = re.compile(r"(PAIDUP_\w+|DATABASE|REDIS)_URL")
 # Not a URL parser: the URLs that get quoted are those that a parser misreads.
 _PASSWORD = re.compile(r"://[^:]*:(.+)@|password=([^&]+)")
-# Anything shorter is hidden only as a whole word, or it would spoil ordinary text.
+# A shorter secret is hidden only as a whole word, or it would garble ordinary text.
 _LONG = 8
 
 
@@ -28,6 +25,9 @@ class Verdict(StrEnum):
     NOTE = "note"
     FAULT = "fault"
     SKIPPED = "skipped"
+
+
+OK, NOTE, FAULT, SKIPPED = Verdict.OK, Verdict.NOTE, Verdict.FAULT, Verdict.SKIPPED
 
 
 @dataclass(frozen=True)
@@ -47,23 +47,24 @@ class Diagnosis:
 
 
 def skipped(why: str, *names: str) -> list[Result]:
-    return [Result(name, Verdict.SKIPPED, why) for name in names]
+    return [Result(name, SKIPPED, why) for name in names]
 
 
-async def attempt(name: str, check: Awaitable[Result], seconds: float, fix: str) -> Result:
-    """Whatever goes wrong is this check's fault to report, and stops no other."""
+async def run_check(name: str, check: Awaitable[Result], seconds: float, fix: str) -> Result:
+    """Any error or timeout becomes this check's fault, so that the others go on."""
     try:
         async with asyncio.timeout(seconds):
             return await check
     except Exception as error:
-        return Result(name, Verdict.FAULT, trouble(error), fix)
+        return Result(name, FAULT, error_text(error), fix)
 
 
-def trouble(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return "No answer came in time" if isinstance(error, TimeoutError) else describe(error)
 
 
 def redacted(results: list[Result]) -> list[Result]:
+    """Hide secrets, which other programs' errors can quote: people paste the report into tickets."""
     patterns = [
         re.escape(secret) if len(secret) >= _LONG else rf"(?<!\w){re.escape(secret)}(?!\w)"
         for secret in sorted(_secrets(), key=len, reverse=True)

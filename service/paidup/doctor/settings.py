@@ -1,7 +1,4 @@
-"""Checks the settings, and salvages the good ones so that other checks can still run.
-
-Compares the settings for end users' tokens with what their issuer publishes.
-"""
+"""Checks the settings, and compares those for end users' tokens with what the issuer publishes."""
 
 import difflib
 import ipaddress
@@ -15,12 +12,12 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from paidup.doctor.results import Result, Verdict, attempt
+from paidup.doctor.results import FAULT, NOTE, OK, Result, run_check
 from paidup.infra.errors import printable
 from paidup.infra.settings import PREFIX, ServeSettings, Settings, SettingsError, load
 
-# They only satisfy validation: a check that needs a broken setting is skipped.
-_STAND_INS = {
+# These only satisfy validation. A check that needs a broken setting is skipped.
+_PLACEHOLDERS = {
     "database_url": "postgresql://unset.invalid",
     "redis_url": "redis://unset.invalid",
     "chargebee_url": "http://unset.invalid/api/v2",
@@ -29,38 +26,18 @@ _STAND_INS = {
     "primer_api_key": "unset",
     "read_only": True,
 }
-NAME = "token issuer"
+_ISSUER = "token issuer"
 T = TypeVar("T")
 _MAX_BYTES = 256 * 1024
-_REACH = "Check PAIDUP_JWT_ISSUER and PAIDUP_JWT_JWKS_URL against a real token's `iss`, and the network."
-
-
+_FIX_ISSUER = "Check PAIDUP_JWT_ISSUER and PAIDUP_JWT_JWKS_URL against a real token's `iss`, and the network."
 PRIMER_SANDBOX_HOST = "api.sandbox.primer.io"
 
 
-class Account(Enum):
+class AccountKind(Enum):
     TEST = auto()
     LOOPBACK = auto()
-    # Or not known to be anything else.
+    # Or unknown, which is treated as live.
     LIVE = auto()
-
-
-def accounts_of(settings: Settings) -> dict[str, Account]:
-    return {
-        "Chargebee": _account(settings.chargebee_base_url, r"[a-z0-9-]+-test\.chargebee\.com"),
-        "Primer": _account(settings.primer_url, re.escape(PRIMER_SANDBOX_HOST)),
-    }
-
-
-def _account(address: str, test_host: str) -> Account:
-    host = URL(address).raw_host or ""
-    if re.fullmatch(test_host, host):
-        return Account.TEST
-    try:
-        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        is_loopback = False
-    return Account.LOOPBACK if is_loopback else Account.LIVE
 
 
 @dataclass(frozen=True)
@@ -68,17 +45,17 @@ class Configuration:
     settings: Settings
     broken: frozenset[str]
 
-    def lacks(self, *fields: str) -> str | None:
-        """Why a check that needs these cannot run."""
+    def skip_reason(self, *fields: str) -> str | None:
         names = [PREFIX + field.upper() for field in fields if field in self.broken]
         return f"Needs {' and '.join(names)}" if names else None
 
 
 def read() -> Configuration:
+    """Load the settings, with placeholders for the broken ones so that other checks can still run."""
     broken: set[str] = set()
     while True:
         try:
-            return Configuration(load(Settings, **dict(map(_stand_in, broken))), frozenset(broken))
+            return Configuration(load(Settings, **dict(map(_placeholder, broken))), frozenset(broken))
         except SettingsError as error:
             found = {line.partition(":")[0].removeprefix(PREFIX).lower() for line in _problems(error)}
             if "chargebee_site" in found & broken:  # The site was all that named Chargebee.
@@ -88,36 +65,36 @@ def read() -> Configuration:
             broken |= found
 
 
-def _stand_in(name: str) -> tuple[str, object]:
-    field = Settings.model_fields[name]
-    return PREFIX + name.upper() if field.validation_alias else name, _STAND_INS.get(name, field.default)
-
-
-def _problems(error: SettingsError) -> list[str]:
-    return [line.strip() for line in str(error).splitlines()[1:]]
-
-
 def check_settings(configuration: Configuration) -> Result:
     problems = _misspelt()
     try:
         load(ServeSettings)
     except SettingsError as error:
         problems = _problems(error) + problems
-    accounts = accounts_of(configuration.settings)
-    is_mixed = (accounts["Chargebee"], accounts["Primer"]) == (Account.LIVE, Account.TEST)
-    # Behind a proxy, nothing tells what kind of site it is.
+    accounts = account_kinds(configuration.settings)
+    is_mixed = (accounts["Chargebee"], accounts["Primer"]) == (AccountKind.LIVE, AccountKind.TEST)
+    # Behind a proxy, the URL does not show whether the site is live.
     if is_mixed and ".chargebee.com/" in configuration.settings.chargebee_base_url:
         problems.append(f"{PREFIX}PRIMER_URL: is Primer's sandbox, so test payments would pay a live site")
     if problems:
         fix = "Correct these variables; docs/settings.md describes each."
-        return Result("settings", Verdict.FAULT, "Incomplete or malformed", fix, tuple(problems))
+        return Result("settings", FAULT, "Incomplete or malformed", fix, tuple(problems))
     if configuration.settings.read_only:
-        return Result("settings", Verdict.NOTE, "Valid, and read-only: no balance changes")
-    return Result("settings", Verdict.OK, "Complete and valid")
+        return Result("settings", NOTE, "Valid, and read-only: no balance changes")
+    return Result("settings", OK, "Complete and valid")
+
+
+def _placeholder(name: str) -> tuple[str, object]:
+    field = Settings.model_fields[name]
+    return PREFIX + name.upper() if field.validation_alias else name, _PLACEHOLDERS.get(name, field.default)
+
+
+def _problems(error: SettingsError) -> list[str]:
+    return [line.strip() for line in str(error).splitlines()[1:]]
 
 
 def _misspelt() -> list[str]:
-    """The service ignores these in silence, and one of them may be meant to keep it read-only."""
+    """Find misspelt variables. The service ignores them, and one may be meant to keep it read-only."""
     known = [name.upper() for name in ServeSettings.model_fields]
     given = sorted(
         name.upper().removeprefix(PREFIX) for name in os.environ if name.upper().startswith(PREFIX)
@@ -130,6 +107,27 @@ def _misspelt() -> list[str]:
     ]
 
 
+def account_kinds(settings: Settings) -> dict[str, AccountKind]:
+    return {
+        "Chargebee": _account_kind(settings.chargebee_base_url, r"[a-z0-9-]+-test\.chargebee\.com"),
+        "Primer": _account_kind(settings.primer_url, re.escape(PRIMER_SANDBOX_HOST)),
+    }
+
+
+def _account_kind(address: str, test_host: str) -> AccountKind:
+    host = URL(address).raw_host or ""
+    if re.fullmatch(test_host, host):
+        return AccountKind.TEST
+    try:
+        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = False
+    return AccountKind.LOOPBACK if is_loopback else AccountKind.LIVE
+
+
+# The token issuer
+
+
 class _Discovery(msgspec.Struct):
     issuer: str
     jwks_uri: str = ""
@@ -140,44 +138,46 @@ class _KeySet(msgspec.Struct):
 
 
 async def check_issuer(seconds: float) -> list[Result]:
-    """Nothing, unless an issuer is set. The check of the settings names a malformed one."""
+    """Return no result unless an issuer is set. `check_settings` reports a malformed one."""
     try:
         settings = load(ServeSettings)
     except SettingsError:
         return []
     if settings.jwt_issuer is None or settings.jwks_url is None:
         return []
-    return [await attempt(NAME, _compare(settings.jwt_issuer, settings.jwks_url), seconds, _REACH)]
+    return [
+        await run_check(
+            _ISSUER, _compare_issuer(settings.jwt_issuer, settings.jwks_url), seconds, _FIX_ISSUER
+        )
+    ]
 
 
-async def _compare(issuer: str, jwks_url: str) -> Result:
+async def _compare_issuer(issuer: str, jwks_url: str) -> Result:
     async with aiohttp.ClientSession(
         headers={"Accept": "application/json", "User-Agent": "paidup"}
     ) as session:
         found: _Discovery | None = None
-        # The second place tells of an issuer that is mistyped, where the keys' address is right.
+        # The second URL finds a mistyped issuer, if the keys' URL is right.
         for base in dict.fromkeys((issuer.rstrip("/"), jwks_url.partition("/.well-known/")[0])):
-            found = found or await _read(session, f"{base}/.well-known/openid-configuration", _Discovery)
-        keys = await _read(session, jwks_url, _KeySet)
+            found = found or await _get_json(session, f"{base}/.well-known/openid-configuration", _Discovery)
+        keys = await _get_json(session, jwks_url, _KeySet)
     if found and found.issuer != issuer:
         saw = f"It calls itself {printable(found.issuer[:200])}, so every token would be refused"
-        return Result(NAME, Verdict.FAULT, saw, "Set PAIDUP_JWT_ISSUER to exactly that.")
+        return Result(_ISSUER, FAULT, saw, "Set PAIDUP_JWT_ISSUER to exactly that.")
     if keys is None or not keys.keys:
         where = (
             f"Set PAIDUP_JWT_JWKS_URL to {printable(found.jwks_uri[:200])}."
             if found and found.jwks_uri
-            else _REACH
+            else _FIX_ISSUER
         )
-        return Result(
-            NAME, Verdict.FAULT, "No signing keys were found, so every token would be refused", where
-        )
+        return Result(_ISSUER, FAULT, "No signing keys were found, so every token would be refused", where)
     if found is None:
         saw = "Its keys were read, but it has no discovery document to compare its name with"
-        return Result(NAME, Verdict.NOTE, saw, "Compare PAIDUP_JWT_ISSUER with a real token's `iss`.")
-    return Result(NAME, Verdict.OK, "Its discovery document agrees, and its keys were read")
+        return Result(_ISSUER, NOTE, saw, "Compare PAIDUP_JWT_ISSUER with a real token's `iss`.")
+    return Result(_ISSUER, OK, "Its discovery document agrees, and its keys were read")
 
 
-async def _read(session: aiohttp.ClientSession, url: str, kind: type[T]) -> T | None:
+async def _get_json(session: aiohttp.ClientSession, url: str, kind: type[T]) -> T | None:
     try:
         async with session.get(url, allow_redirects=False) as response:
             body = bytearray()

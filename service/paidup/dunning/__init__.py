@@ -1,1 +1,1 @@
-"""Charges renewal invoices to saved methods, never twice, and retries those that are declined."""
+"""Charges renewal invoices to saved payment methods, and retries declines (see retry_schedule.py)."""

@@ -14,9 +14,9 @@ from paidup.payments.cancellations import Reason
 
 # Primer's 90 s for the request, and the minute that its search can lag.
 RESEND_AFTER = timedelta(minutes=3)
-# Primer does not say how long it remembers a key. Past this, only a person ends the doubt.
+# Primer does not say how long it remembers a key. After this, an operator resolves an unknown charge.
 RESEND_WITHIN = timedelta(hours=1)
-# What a request's answer proves holds for its charge only if no other request was sent for that.
+# A refusal proves that no money moved only if it answers the charge's only request.
 _SENT_ONCE = "idempotency_key = $1 AND state = 'unknown' AND sent_at = created_at"
 
 
@@ -26,7 +26,7 @@ class ChargeState(StrEnum):
     PENDING = "pending"
     PAID = "paid"
     DECLINED = "declined"
-    # Primer made no payment of the request.
+    # Primer refused the request without creating a payment.
     REFUSED = "refused"
     # An operator has said that Primer has no payment for it, or that its pending one will take no money.
     VOID = "void"
@@ -53,12 +53,12 @@ class Charge:
 
     @property
     def is_live(self) -> bool:
-        """It has taken money, or may yet."""
+        """Whether it has taken money, or may yet."""
         return self.state in (ChargeState.UNKNOWN, ChargeState.PENDING, ChargeState.PAID)
 
     @property
     def was_declined_by_the_bank(self) -> bool:
-        """Not a processor that never answered, nor an amount that one may refuse for its size."""
+        """Whether it was declined, other than by a timeout or for a small amount."""
         timed_out = self.decline is not None and self.decline.reason == Reason.TIMED_OUT
         is_declined = self.state is ChargeState.DECLINED and not timed_out
         return is_declined and not is_small(self.amount, self.currency)
@@ -72,12 +72,12 @@ class Charge:
         return self.state is ChargeState.UNKNOWN and not self.was_received and is_in_time
 
     def stays_unknown(self, now: datetime) -> bool:
-        """No request for it is on its way, and none will be sent."""
+        """Whether its outcome is unknown, and no request for it is in flight or will be sent."""
         return self.state is ChargeState.UNKNOWN and now >= self.created_at + RESEND_WITHIN + RESEND_AFTER
 
 
 def was_too_small(charges: Sequence[Charge], amount: int | None, approved_at: datetime | None) -> bool:
-    """Whether an invoice's last charge failed for its size, and neither that nor an approval is new."""
+    """Whether the last charge was declined as too small, with no new amount or approval since."""
     last = charges[-1] if charges else None
     if last is None or last.decline is None or (approved_at and approved_at > last.created_at):
         return False
@@ -89,7 +89,7 @@ def _charge_of(row: asyncpg.Record) -> Charge:
 
 
 async def of_user(sql: Sql, user_id: str, invoice_id: str | None = None) -> list[Charge]:
-    """Oldest first. Also those of `invoice_id`, which changes hands when customers are merged."""
+    """Return the user's charges, oldest first, and those of `invoice_id`, whose owner a merge can change."""
     rows = await sql.fetch(
         "SELECT * FROM charges WHERE user_id = $1 OR invoice_id = $2 ORDER BY created_at, invoice_id, number",
         user_id,
@@ -142,7 +142,7 @@ async def note_payment(
     decline: Decline | None = None,
     ended_at: datetime | None = None,
 ) -> bool:
-    """True if that is news. An outcome is never replaced."""
+    """Store the charge's payment and state, unless it has ended. Returns whether anything changed."""
     outcome = await sql.execute(
         """UPDATE charges SET payment_id = $2, state = $3, decline = $4, ended_at = $5, was_received = true
            WHERE idempotency_key = $1 AND state IN ('unknown', 'pending') AND state <> $3""",
@@ -165,7 +165,7 @@ async def refuse_if_sent_once(sql: Sql, charge: Charge, decline: Decline) -> boo
 
 
 async def withdraw_if_sent_once(sql: Sql, charge: Charge) -> None:
-    """It never reached Primer, so it was no attempt."""
+    """Delete a charge that never reached Primer, so that it does not count as an attempt."""
     await sql.execute(f"DELETE FROM charges WHERE {_SENT_ONCE}", charge.idempotency_key)
 
 

@@ -1,4 +1,4 @@
-"""Sends a claimed charge to Primer, and finds out what came of it."""
+"""Claims a charge, sends it to Primer, and finds out its outcome."""
 
 import uuid
 from dataclasses import replace
@@ -35,25 +35,10 @@ ABANDONED_AFTER = timedelta(hours=1)
 _AUTHENTICATIONS = ("3DS_AUTHENTICATION", "PROCESSOR_3DS")
 
 
-def why_cancel_charge(payment: PaymentDetails, age: timedelta) -> Reason | None:
-    """Nobody is present to authenticate a charge of ours, so one that asks for it is not waited for."""
-    deadline = deadlines.for_method(payment.method_type).pending
-    if payment.action in _AUTHENTICATIONS or (payment.action and deadline):
-        return Reason.AUTHENTICATION_REQUIRED
-    return Reason.TIMED_OUT if payment.status == PENDING and deadline and age >= deadline else None
-
-
-def is_abandoned(payment: PaymentDetails, age: timedelta) -> bool:
-    """For a payment that the customer began."""
-    is_authenticating = payment.action in _AUTHENTICATIONS
-    deadline = ABANDONED_AFTER if is_authenticating else deadlines.for_method(payment.method_type).pending
-    return payment.status == PENDING and deadline is not None and age >= max(deadline, ABANDONED_AFTER)
-
-
-async def claim(transaction: Sql, case: RenewalFacts, method: Method) -> Charge:
-    """The caller holds the payer's lock, and has read the case under it."""
-    invoice = case.invoice
-    number = max((charge.number for charge in case.own_charges), default=0) + 1
+async def claim(transaction: Sql, facts: RenewalFacts, method: Method) -> Charge:
+    """Add the next charge. The caller holds the payer's lock, and has read the facts under it."""
+    invoice = facts.invoice
+    number = max((charge.number for charge in facts.own_charges), default=0) + 1
     payer_id = method.owner_id or invoice.customer_id
     charge = Charge(
         invoice.id,
@@ -64,8 +49,8 @@ async def claim(transaction: Sql, case: RenewalFacts, method: Method) -> Charge:
         method.card,
         invoice.amount_due or 0,
         invoice.currency_code,
-        case.now,
-        case.now,
+        facts.now,
+        facts.now,
     )
     await charges.add(transaction, charge)
     return charge
@@ -96,13 +81,13 @@ async def send(ctx: Context, charge: Charge) -> None:
         if not (is_refusal and is_small(charge.amount, charge.currency)):
             log.warning("charge_unanswered", number=charge.number, cause=describe(error))
             return ctx.telemetry.charge(ChargeOutcome.UNANSWERED)
-        # That error can hide a payment, but no other charge follows one that is too small.
+        # This error can hide a payment. That is safe here, as a charge that is too small is not retried.
         answer = NotCreated("PaymentError")
     match answer:
         case Created(payment_id, details):
-            await _note(ctx, charge, payment_id, None)
+            await _store_outcome(ctx, charge, payment_id, None)
             # A later reading need not show the required action.
-            if details and (reason := why_cancel_charge(details, timedelta())):
+            if details and (reason := _why_cancel(details, timedelta())):
                 await cancellations.cancel(ctx, payment_id, reason)
         case KeyIsKnown():
             await charges.mark_received(ctx.database, charge)
@@ -118,29 +103,31 @@ async def send(ctx: Context, charge: Charge) -> None:
             raise cause
 
 
-async def follow(ctx: Context, invoice_id: str) -> None:
+async def check_outcome(ctx: Context, invoice_id: str) -> None:
     """Ask Primer about the invoice's unfinished charge, if any, and cancel it once it is overdue."""
     charge = await charges.unfinished(ctx.database, invoice_id)
     if charge is None or (payment := await payment_of(ctx, charge)) is None:
         return
     if payment.status == PENDING:
-        begun = await cancellations.reason_for(ctx.database, payment.id)
-        if reason := begun or why_cancel_charge(payment, ctx.clock.now() - charge.sent_at):
+        earlier_reason = await cancellations.reason_for(ctx.database, payment.id)
+        if reason := earlier_reason or _why_cancel(payment, ctx.clock.now() - charge.sent_at):
             await cancellations.cancel(ctx, payment.id, reason)
             payment = await ctx.primer.details(payment.id) or payment
-    await _note(ctx, charge, payment.id, payment)
+    await _store_outcome(ctx, charge, payment.id, payment)
 
 
-async def cancel_abandoned(ctx: Context, case: RenewalFacts) -> bool:
+async def cancel_abandoned(ctx: Context, facts: RenewalFacts) -> bool:
     """Cancel the customer's own pending payments that hold up a charge. True if one may have ended."""
-    held = without_methods(case)
-    if case.on_since is None or held is None or held.reason != "pending_payment":
+    held = without_methods(facts)
+    if facts.on_since is None or held is None or held.reason != "pending_payment":
         return False
-    pending = [it for it in collection_lock.not_shown_on(case.invoice, case.other_payments) if it.is_pending]
-    old = [it for it in pending if case.now - it.primer_created_at >= ABANDONED_AFTER]
+    pending = [
+        it for it in collection_lock.not_shown_on(facts.invoice, facts.other_payments) if it.is_pending
+    ]
+    old = [it for it in pending if facts.now - it.primer_created_at >= ABANDONED_AFTER]
     for payment in old:
         details = await ctx.primer.details(payment.id)
-        if details and is_abandoned(details, case.now - payment.primer_created_at):
+        if details and _is_abandoned(details, facts.now - payment.primer_created_at):
             await cancellations.cancel(ctx, payment.id, Reason.ABANDONED)
         elif details and details.status != PENDING:
             await cancellations.read_again(ctx, payment.id)
@@ -148,7 +135,7 @@ async def cancel_abandoned(ctx: Context, case: RenewalFacts) -> bool:
 
 
 async def payment_of(ctx: Context, charge: Charge) -> PaymentDetails | None:
-    """None proves nothing: the search lags."""
+    """Find the charge's payment at Primer. None proves nothing, as the search lags."""
     if charge.payment_id:
         return await ctx.primer.details(charge.payment_id)
     known = [payment.id for payment in await payments.of_order(ctx.database, charge.invoice_id)]
@@ -161,8 +148,10 @@ async def payment_of(ctx: Context, charge: Charge) -> PaymentDetails | None:
     return None
 
 
-async def _note(ctx: Context, charge: Charge, payment_id: str, payment: PaymentDetails | None) -> None:
-    """Hands the payment to the saga, as a webhook would."""
+async def _store_outcome(
+    ctx: Context, charge: Charge, payment_id: str, payment: PaymentDetails | None
+) -> None:
+    """Store the charge's payment and state, and enqueue the saga for that payment."""
     state, decline, ended_at, now = ChargeState.PENDING, None, None, ctx.clock.now()
     if payment and payment.status in (SETTLED, *WITHOUT_MONEY):
         ended_at = max(charge.created_at, payment.changed_at or now)
@@ -177,3 +166,18 @@ async def _note(ctx: Context, charge: Charge, payment_id: str, payment: PaymentD
     if ended_at:
         log.info("charge_ended", payment_id=payment_id, state=state, reason=decline and decline.reason)
         ctx.telemetry.charge(ChargeOutcome.DECLINED if decline else ChargeOutcome.PAID)
+
+
+def _why_cancel(payment: PaymentDetails, age: timedelta) -> Reason | None:
+    """Return why our charge should be cancelled, if it should. Nobody is present to authenticate it."""
+    deadline = deadlines.for_method(payment.method_type).pending
+    if payment.action in _AUTHENTICATIONS or (payment.action and deadline):
+        return Reason.AUTHENTICATION_REQUIRED
+    return Reason.TIMED_OUT if payment.status == PENDING and deadline and age >= deadline else None
+
+
+def _is_abandoned(payment: PaymentDetails, age: timedelta) -> bool:
+    """Whether a payment that the customer began has been pending for too long."""
+    is_authenticating = payment.action in _AUTHENTICATIONS
+    deadline = ABANDONED_AFTER if is_authenticating else deadlines.for_method(payment.method_type).pending
+    return payment.status == PENDING and deadline is not None and age >= max(deadline, ABANDONED_AFTER)

@@ -1,4 +1,4 @@
-"""What a decline forbids, by Primer's verdict and the card networks' codes. No I/O."""
+"""Which retries a decline forbids, by Primer's advice and the card networks' codes. No I/O."""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _VAGUE_CODES = (None, "ERROR", "UNKNOWN", "DECLINED")
 
 
 class Bar(StrEnum):
-    """From the narrowest to the widest."""
+    """What may not be charged again, from the narrowest to the widest."""
 
     NOTHING = "nothing"
     # The method, for this invoice.
@@ -49,12 +49,12 @@ class Decline:
 
 
 def is_small(amount: int, currency: str) -> bool:
-    """Whether a processor may refuse it for its size alone."""
+    """Whether a processor may refuse the amount as too small."""
     return amount < _SMALL_BELOW_BY_CURRENCY.get(currency.upper(), _SMALL_BELOW)
 
 
 def decline_of(payment: PaymentDetails, cancelled_for: Reason | None = None) -> Decline:
-    """The payment and its last transaction each give a reason. The stricter holds."""
+    """Classify a failed payment. It and its last transaction each give a reason; the stricter counts."""
     reasons = payment.reasons
     bars = [_bar_of(reason, payment.network) for reason in reasons]
     is_unexplained = not cancelled_for and payment.status != "CANCELLED" and all(map(_is_vague, reasons))
@@ -74,7 +74,7 @@ def decline_of(payment: PaymentDetails, cancelled_for: Reason | None = None) -> 
 
 
 def refusal_of(error_id: str, amount: int, currency: str) -> Decline:
-    """For a request of which Primer made no payment."""
+    """Classify a request that Primer refused without creating a payment."""
     if error_id == "InvalidPaymentInstrumentToken":
         return Decline("invalid_saved_method", Bar.METHOD)
     return Decline(TOO_SMALL if is_small(amount, currency) else "refused_by_primer")

@@ -1,4 +1,4 @@
-"""Reads an invoice's case from paidup's tables, and brings those up to date before money is taken."""
+"""Reads an invoice's `RenewalFacts` from paidup's tables, and refreshes those before a charge."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,28 +27,8 @@ from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Customer, Invoice, Item, ItemPrice, R, Resource, Subscription
 
 
-def _price_ids(invoice: Invoice) -> set[str]:
-    return {line.entity_id for line in invoice.line_items if line.is_recurring and line.entity_id}
-
-
-async def _credits_end_at(sql: Sql, invoice: Invoice, subscription: Subscription) -> datetime | None:
-    lasting = set()
-    for price in await mirror.get_each(sql, ItemPrice, _price_ids(invoice)):
-        with suppress(InvalidCreditMetadata):
-            if not offer_of(price, await mirror.get(sql, Item, price.item_id or "")).ends_with_period:
-                lasting.add(price.id)
-    ends_at = policy.credits_end_at(invoice, subscription, lasting)
-    return None if ends_at is None else from_unix(ends_at)
-
-
-def _disputed_at(paid: Sequence[Payment]) -> datetime | None:
-    opened = [from_unix(money.at) for payment in paid for money in payment.disputes if money.amount]
-    standing = [it.paid_at for it in paid if it.paid_at and not any(money.amount for money in it.reversals)]
-    return max(opened) if opened and max([*standing, *opened]) == max(opened) else None
-
-
 async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
-    """None if the invoice is not mirrored."""
+    """Return None if the invoice is not mirrored."""
     now = ctx.clock.now()
     # The revision first: one that is too old only causes another look.
     status = await invoice_repository.status_of(sql, invoice_id)
@@ -61,13 +41,13 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
     renewal = await repository.get(sql, invoice_id)
     user_ids = [invoice.customer_id, *await customer_repository.former_ids(sql, invoice.customer_id)]
     invoices = await mirror.of_user(sql, Invoice, invoice.customer_id) if subscription else []
-    its_own = {
+    invoice_ids = {
         invoice_id,
         *(it.id for it in invoices if subscription_id in it.recurring_subscription_ids),
     }
-    standing = [finding for finding, _ in await findings.unresolved(sql, its_own)]
-    kinds = {it.kind for it in standing if it.subject == invoice_id}
-    is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it in standing)
+    unresolved = [finding for finding, _ in await findings.unresolved(sql, invoice_ids)]
+    kinds = {it.kind for it in unresolved if it.subject == invoice_id}
+    is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it in unresolved)
     may_be_replaced = subscription is not None and (is_given_up or subscription.status == "non_renewing")
     buyers = user_ids if may_be_replaced else []
     holds_until, open_until = await sessions.hold_on(ctx, sql, invoice_id, buyers)
@@ -105,13 +85,32 @@ async def _payments(sql: Sql, invoice: Invoice, buyers: Sequence[str]) -> list[P
     return found + [it for it in for_plans if not it.has_ended or it.primer_created_at >= raised_at]
 
 
-async def close_checkouts(ctx: Context, case: RenewalFacts) -> None:
-    await sessions.close_for_invoice(ctx, case.invoice.id, case.buyers)
+def _price_ids(invoice: Invoice) -> set[str]:
+    return {line.entity_id for line in invoice.line_items if line.is_recurring and line.entity_id}
 
 
-async def mirror_catalog(ctx: Context, case: RenewalFacts) -> None:
-    """It says whether credits expire with the term, and the mirror lacks a price that nobody has paid."""
-    for price_id in sorted(_price_ids(case.invoice)):
+async def _credits_end_at(sql: Sql, invoice: Invoice, subscription: Subscription) -> datetime | None:
+    lasting = set()
+    for price in await mirror.get_each(sql, ItemPrice, _price_ids(invoice)):
+        with suppress(InvalidCreditMetadata):
+            if not offer_of(price, await mirror.get(sql, Item, price.item_id or "")).ends_with_period:
+                lasting.add(price.id)
+    ends_at = policy.credits_end_at(invoice, subscription, lasting)
+    return None if ends_at is None else from_unix(ends_at)
+
+
+def _disputed_at(paid: Sequence[Payment]) -> datetime | None:
+    opened = [from_unix(it.at) for payment in paid for it in payment.disputes if it.amount]
+    kept = [it.paid_at for it in paid if it.paid_at and not any(each.amount for each in it.reversals)]
+    return max(opened) if opened and max([*kept, *opened]) == max(opened) else None
+
+
+# Refreshing the tables
+
+
+async def mirror_catalog(ctx: Context, facts: RenewalFacts) -> None:
+    """Mirror the invoice's prices, which say if its credits expire. An unpaid price can be missing."""
+    for price_id in sorted(_price_ids(facts.invoice)):
         price = await _mirrored(ctx, ItemPrice, price_id)
         if price and price.item_id:
             await _mirrored(ctx, Item, price.item_id)
@@ -124,17 +123,15 @@ async def _mirrored(ctx: Context, kind: type[R], resource_id: str) -> R | None:
     return found
 
 
-async def fetch_payments(ctx: Context, case: RenewalFacts) -> None:
-    """Every payment for it that Primer lists or has announced, and that we have not read yet."""
-    invoice = case.invoice
+async def fetch_payments(ctx: Context, facts: RenewalFacts) -> None:
+    """Fetch the invoice's payments that Primer lists or has announced, and that are not yet stored."""
+    invoice = facts.invoice
     ids: set[str] = set()
-    for user_id in [
-        invoice.customer_id,
-        *await customer_repository.former_ids(ctx.database, invoice.customer_id),
-    ]:
+    former_ids = await customer_repository.former_ids(ctx.database, invoice.customer_id)
+    for user_id in [invoice.customer_id, *former_ids]:
         ids.update(await payments.unfetched_of_user(ctx.database, user_id))
     orders = await order_repository.orders_for(ctx.database, invoice.id)
-    for order_id in orders + await sessions.plan_orders(ctx.database, case.buyers):
+    for order_id in orders + await sessions.plan_orders(ctx.database, facts.buyers):
         ids.update(await ctx.primer.payment_ids(order_id=order_id))
     unread = sorted(ids - (await payments.orders_of(ctx.database, ids)).keys())
     await jobs.enqueue_if_absent(ctx.database, ADVANCE_PAYMENT, unread, ctx.clock.now())
@@ -142,32 +139,32 @@ async def fetch_payments(ctx: Context, case: RenewalFacts) -> None:
         await saga.fetch(ctx, payment_id)
 
 
-async def retrieve(ctx: Context, case: RenewalFacts) -> None:
-    """By id, as the poller may be behind or paused."""
+async def refresh(ctx: Context, facts: RenewalFacts) -> None:
+    """Read the invoice and its subscription by id, as the poller may be behind or paused."""
     fresh: list[Resource] = [
-        await ctx.chargebee.retrieve(Invoice, case.invoice.id) or case.invoice.as_deleted()
+        await ctx.chargebee.retrieve(Invoice, facts.invoice.id) or facts.invoice.as_deleted()
     ]
-    for subscription_id in case.invoice.recurring_subscription_ids[:1]:
-        gone = case.subscription and case.subscription.as_deleted()
+    for subscription_id in facts.invoice.recurring_subscription_ids[:1]:
+        gone = facts.subscription and facts.subscription.as_deleted()
         if subscription := await ctx.chargebee.retrieve(Subscription, subscription_id) or gone:
             fresh.append(subscription)
     await sync.apply(ctx, fresh=fresh)
 
 
-async def is_collected_through_its_customer(ctx: Context, case: RenewalFacts) -> bool:
-    """Most subscriptions follow their customer's `auto_collection`, and customers are not mirrored."""
-    subscription = await mirror.get(ctx.database, Subscription, case.subscription_id)
+async def is_collected_through_its_customer(ctx: Context, facts: RenewalFacts) -> bool:
+    """Whether the subscription inherits `auto_collection` on. Customers are not mirrored, so it asks."""
+    subscription = await mirror.get(ctx.database, Subscription, facts.subscription_id)
     if subscription is None or subscription.auto_collection:
         return False
     customer = await ctx.chargebee.retrieve(Customer, subscription.customer_id)
     return customer is not None and customer.auto_collection == "on"
 
 
-async def mirror_earlier_invoices(ctx: Context, case: RenewalFacts) -> None:
-    """They lead to its saved method, and the mirror lacks those from before the cut-over."""
-    known = await mirror.of_user(ctx.database, Invoice, case.invoice.customer_id)
-    if not any(it.is_paid and case.subscription_id in it.recurring_subscription_ids for it in known):
+async def mirror_earlier_invoices(ctx: Context, facts: RenewalFacts) -> None:
+    """Mirror the subscription's paid invoices from before the cut-over, which lead to its saved method."""
+    known = await mirror.of_user(ctx.database, Invoice, facts.invoice.customer_id)
+    if not any(it.is_paid and facts.subscription_id in it.recurring_subscription_ids for it in known):
         paid = await ctx.chargebee.every(
-            Invoice, {"subscription_id": [case.subscription_id], "status": ["paid"]}
+            Invoice, {"subscription_id": [facts.subscription_id], "status": ["paid"]}
         )
         await sync.apply(ctx, hints=paid[-MAX_PAYMENTS:])

@@ -27,19 +27,20 @@ MAX_PAYMENTS = 12
 _LONG_AGO = datetime.fromtimestamp(0, UTC)
 
 
-async def for_renewal(ctx: Context, case: RenewalFacts) -> list[Method]:
-    if without_methods(case):
+async def for_renewal(ctx: Context, facts: RenewalFacts) -> list[Method]:
+    """Return the methods to try for the invoice, or none if the decision does not depend on them."""
+    if without_methods(facts):
         return []
-    ends_a_trial = case.billing_reason is BillingReason.TRIAL_END
+    ends_a_trial = facts.billing_reason is BillingReason.TRIAL_END
     methods = await of_subscription(
-        ctx, case.invoice.customer_id, case.subscription_id, had_a_trial=ends_a_trial
+        ctx, facts.invoice.customer_id, facts.subscription_id, had_a_trial=ends_a_trial
     )
-    barred = await _cards_barred_in_checkouts(ctx, case) if methods else set()
+    barred = await _cards_barred_in_checkouts(ctx, facts) if methods else set()
     return [method for method in methods if method.card not in barred]
 
 
-async def _cards_barred_in_checkouts(ctx: Context, case: RenewalFacts) -> set[str | None]:
-    failed = sorted((it for it in case.other_payments if it.has_failed), key=lambda it: it.primer_created_at)
+async def _cards_barred_in_checkouts(ctx: Context, facts: RenewalFacts) -> set[str | None]:
+    failed = sorted((it for it in facts.other_payments if it.has_failed), key=lambda it: it.primer_created_at)
     declined = [await ctx.primer.details(payment.id) for payment in failed[-MAX_PAYMENTS:]]
     return {
         it.payment_method.analytics_id
@@ -51,7 +52,7 @@ async def _cards_barred_in_checkouts(ctx: Context, case: RenewalFacts) -> set[st
 async def of_subscription(
     ctx: Context, user_id: str, subscription_id: str, *, had_a_trial: bool = False
 ) -> list[Method]:
-    """The preferred first."""
+    """Return the subscription's methods, the preferred first."""
     user_ids = [user_id, *await customer_repository.former_ids(ctx.database, user_id)]
     saved: list[PaymentInstrument] = []
     owners: dict[str, str] = {}
@@ -61,7 +62,7 @@ async def of_subscription(
             owners[instrument.token] = owner_id
     if all(it.deleted for it in saved):
         return []
-    methods = await _among(ctx, saved, user_ids, subscription_id, had_a_trial=had_a_trial)
+    methods = await _allowed_methods(ctx, saved, user_ids, subscription_id, had_a_trial=had_a_trial)
     # A merged id can be used again, and what is saved under it then is not the survivor's.
     merged_at = await transfers.last_emptied(ctx.database, user_ids[1:])
     return [
@@ -71,7 +72,7 @@ async def of_subscription(
     ]
 
 
-async def _among(
+async def _allowed_methods(
     ctx: Context,
     saved: Sequence[PaymentInstrument],
     user_ids: Sequence[str],
@@ -89,13 +90,13 @@ async def _among(
     ]
     async for payment_id, is_own in _payments_for(ctx, user_ids, invoices):
         payment = await ctx.primer.details(payment_id)
-        if payment and (methods := _following(payment, saved, is_own=is_own)) is not None:
+        if payment and (methods := _used_and_newer(payment, saved, is_own=is_own)) is not None:
             return methods
     subscription = await mirror.get(ctx.database, Subscription, subscription_id)
     had_a_trial = had_a_trial or bool(subscription and subscription.trial_end)
     if not had_a_trial or any(it.is_paid and it.successful_payments for it in invoices):
         return []
-    # A trial begins with a card that is saved, and has paid nothing.
+    # A trial begins with a saved card and no payment.
     usable = sorted((it for it in saved if not it.deleted), key=lambda it: (it.default, _saved_at(it)))
     return [_method_of(it) for it in reversed(usable)]
 
@@ -103,13 +104,13 @@ async def _among(
 async def _payments_for(
     ctx: Context, user_ids: Sequence[str], invoices: Sequence[Invoice]
 ) -> AsyncIterator[tuple[str, bool]]:
-    """Each id, and whether the present owner paid. An invoice may have been voided and regenerated."""
+    """Yield each payment id, and whether the present owner made it. Voided invoices count too."""
     known = await payments.of_orders(ctx.database, {it.id for it in invoices if not it.is_payable})
     recorded = [it for it in known if it.is_recorded]
     recorded.sort(key=lambda payment: payment.primer_created_at, reverse=True)
     for payment in [it for it in recorded if not it.has_failed][:MAX_PAYMENTS]:
         yield payment.id, payment.user_id in user_ids
-    # Those from before the cut-over are known only to Primer.
+    # Payments from before the cut-over are known only to Primer.
     if unexplained := {it.id for it in invoices if it.is_paid} - {it.order_id for it in recorded}:
         rows = [
             records.read_listed(row)
@@ -123,10 +124,13 @@ async def _payments_for(
             yield row.id, True
 
 
-def _following(
+def _used_and_newer(
     payment: PaymentDetails, saved: Sequence[PaymentInstrument], *, is_own: bool
 ) -> list[Method] | None:
-    """None if the payment used no saved method. A former owner's methods are not among `saved`."""
+    """Return the payment's method and those saved since, or None if it used no saved method.
+
+    A former owner's methods are not among `saved`.
+    """
     used = payment.payment_method
     if used is None:
         return None
@@ -135,13 +139,17 @@ def _following(
     same = same or [it for it in saved if used.analytics_id and it.analytics_id == used.analytics_id]
     if is_own and not same and not used.is_vaulted:
         return None
-    payer = max(same, key=lambda it: (not it.deleted, _saved_at(it)), default=None)
-    since = _saved_at(payer) if payer else payment.created_at
+    paid_with = max(same, key=lambda it: (not it.deleted, _saved_at(it)), default=None)
+    since = _saved_at(paid_with) if paid_with else payment.created_at
     newer = [it for it in saved if since and _saved_at(it) > since and not it.deleted]
     newer.sort(key=_saved_at, reverse=True)
     return [
         *(_method_of(it) for it in newer if it.default),
-        *([replace(_method_of(payer), used_at=payment.created_at)] if payer and not payer.deleted else []),
+        *(
+            [replace(_method_of(paid_with), used_at=payment.created_at)]
+            if paid_with and not paid_with.deleted
+            else []
+        ),
         *(_method_of(it) for it in newer if not it.default),
     ]
 

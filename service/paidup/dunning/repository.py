@@ -1,4 +1,4 @@
-"""The renewals table, which holds each invoice's last outlook, and the switch that turns charging on."""
+"""The renewals table, which holds each invoice's last decision, and the switch that turns charging on."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -33,8 +33,8 @@ async def get(sql: Sql, invoice_id: str) -> Renewal | None:
     return None if row is None else msgspec.convert(dict(row), Renewal)
 
 
-async def save(sql: Sql, case: RenewalFacts, outlook: Decision) -> None:
-    invoice, subscription = case.invoice, case.subscription
+async def save(sql: Sql, facts: RenewalFacts, decision: Decision) -> None:
+    invoice, subscription = facts.invoice, facts.subscription
     await sql.execute(
         """INSERT INTO renewals (invoice_id, user_id, subscription_id, status, reason, amount, currency,
                                  due_at, decline_reason, next_at, invoice_revision, subscription_version,
@@ -46,18 +46,18 @@ async def save(sql: Sql, case: RenewalFacts, outlook: Decision) -> None:
                looked_at = $13, billing_reason = $14""",
         invoice.id,
         invoice.customer_id,
-        case.subscription_id or None,
-        outlook.status,
-        outlook.reason,
+        facts.subscription_id or None,
+        decision.status,
+        decision.reason,
         invoice.amount_due or 0,
         invoice.currency_code,
-        case.due_at,
-        case.decline_reason,
-        outlook.at,
-        case.revision,
+        facts.due_at,
+        facts.decline_reason,
+        decision.at,
+        facts.revision,
         subscription and subscription.version,
-        case.now,
-        case.billing_reason,
+        facts.now,
+        facts.billing_reason,
     )
 
 
@@ -67,7 +67,7 @@ async def approve(transaction: Sql, invoice_id: str, now: datetime) -> None:
 
 
 async def changed_or_due(sql: Sql, now: datetime) -> list[str]:
-    """Also those that an earlier release left unclassified, or closed as no renewal."""
+    """Return the invoices to decide again, also those that an earlier release left unclassified."""
     rows = await sql.fetch(
         """SELECT invoice_view.id FROM invoice_view
            LEFT JOIN renewals ON invoice_id = invoice_view.id
@@ -88,7 +88,7 @@ async def changed_or_due(sql: Sql, now: datetime) -> list[str]:
 
 
 async def waiting_on_primer(sql: Sql, limit: int) -> list[str]:
-    """Those that a saved method or a payment's outcome would change, the longest unseen first."""
+    """Return invoices that wait for a saved method or a payment's outcome, the longest unchecked first."""
     rows = await sql.fetch(
         """SELECT invoice_id FROM renewals
            WHERE status <> 'closed' AND reason NOT IN ('too_old', 'term_ended')

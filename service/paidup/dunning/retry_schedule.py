@@ -1,7 +1,10 @@
-"""When to charge next, and which method. No I/O.
+"""The retry schedule: when a declined renewal is charged again, and to which payment method. No I/O.
 
-It depends only on the declines and the saved methods, so however we hear of a decline, and however
-often, the schedule is the same.
+Each method is tried when the invoice is due, then once after each wait in PAIDUP_DUNNING_WAITS_DAYS. A wait
+counts from that method's last decline, so the default of 2, 5, 7, 7 charges on days 0, 2, 7, 14 and 21.
+A decline can also delay a method or bar it (see declines.py), and an operator's approval restarts the count.
+
+The result depends only on the declines and the saved methods, not on how or how often we heard of them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,6 +21,8 @@ MAX_METHODS_FOR_AN_INVOICE = 10
 
 @dataclass(frozen=True)
 class Method:
+    """A saved payment method."""
+
     token: str
     # The same for every token of one card.
     card: str
@@ -39,17 +44,8 @@ class Failure:
     decline: Decline
 
     def was_of(self, method: Method) -> bool:
-        """A card that has been saved again since is a new method."""
+        """Whether this charge used the method. A card that was saved again since is a new method."""
         return self.token == method.token or (self.card == method.card and method.saved_at <= self.at)
-
-
-def failures_among(charges: Iterable[Charge]) -> list[Failure]:
-    failures = (
-        Failure(charge.invoice_id, charge.token, charge.card, charge.ended_at, charge.decline)
-        for charge in charges
-        if charge.decline and charge.ended_at
-    )
-    return sorted(failures, key=lambda failure: failure.at)
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,7 @@ class NoMethodLeft:
 
 @dataclass(frozen=True)
 class RetriesUsed:
-    pass
+    """Every usable method has had all of its tries."""
 
 
 def next_step(
@@ -77,9 +73,9 @@ def next_step(
     failures: Sequence[Failure],
     waits: Sequence[timedelta],
 ) -> Attempt | NoMethodLeft | RetriesUsed:
-    """`methods` has the preferred first. `failures` are all the user's, oldest first.
+    """Return the invoice's earliest next attempt, or why there is none.
 
-    Each method has a first try and then one retry for each wait. An operator's approval starts that anew.
+    `methods` has the preferred first. `failures` are all of the user's, oldest first.
     """
     own = [it for it in failures if it.invoice_id == invoice_id and it.at >= (approved_at or it.at)]
     usable = [method for method in methods if not any(_bars(it, method, invoice_id) for it in failures)]
@@ -98,6 +94,15 @@ def next_step(
     return NoMethodLeft(since + sum(waits, timedelta()))
 
 
+def failures_among(charges: Iterable[Charge]) -> list[Failure]:
+    failures = (
+        Failure(charge.invoice_id, charge.token, charge.card, charge.ended_at, charge.decline)
+        for charge in charges
+        if charge.decline and charge.ended_at
+    )
+    return sorted(failures, key=lambda failure: failure.at)
+
+
 def _bars(failure: Failure, method: Method, invoice_id: str) -> bool:
     match failure.decline.bars:
         case Bar.CARD:
@@ -110,6 +115,7 @@ def _bars(failure: Failure, method: Method, invoice_id: str) -> bool:
 
 
 def _not_before(method: Method, failures: Sequence[Failure]) -> list[datetime]:
+    """Return the times before which the issuer's advice or a network's limit forbids a charge."""
     of_card = [failure for failure in failures if failure.card == method.card]
     advised = [it.at + timedelta(hours=it.decline.wait_hours) for it in of_card if it.decline.wait_hours]
     limited = [of_card[-most].at + period for most, period in NETWORK_LIMITS if len(of_card) >= most]

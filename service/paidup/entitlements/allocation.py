@@ -14,8 +14,16 @@ from fractions import Fraction
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from paidup.entitlements.model import AccountFacts, InvoiceFacts, InvoiceState, NoteFacts, Tender
-from paidup.entitlements.refund_matching import BY_NAME, Match
+from paidup.entitlements.model import (
+    AccountFacts,
+    InvoiceFacts,
+    InvoiceState,
+    NoteFacts,
+    Tender,
+    age_order,
+    oldest_first,
+)
+from paidup.entitlements.refund_matching import BY_REFERENCE, Match
 
 NOTHING, EVERYTHING = Fraction(0), Fraction(1)
 
@@ -27,7 +35,7 @@ class Allocation:
     share: Fraction
     # By the lines' positions.
     line_shares: list[Fraction]
-    # Reversals of its own payments that Chargebee does not show, and that it has no money left for.
+    # Reversals of its payments that are not in Chargebee, and exceed what the invoice holds.
     unrecordable: int = 0
 
 
@@ -46,13 +54,13 @@ class _Balance:
     invoice: InvoiceFacts
     notes: list[NoteFacts]
     held: int
-    # In its notes, waiting to be spent or paid out.
+    # Credit on its notes that is not yet spent or paid out.
     unspent: int
     flows: list[_Flow] = field(default_factory=list)
-    # Reversed money that it no longer held, and that the invoices which it paid have to give up.
+    # Reversed money that it no longer held. It is taken from the invoices that its credit paid.
     shortfall: int = 0
     unrecordable: int = 0
-    # By note: the part that takes nothing from the lines after all.
+    # By note: the part that does not reduce the lines after all.
     given_back: Counter[str] = field(default_factory=Counter)
 
     def give_back(self, note_id: str, amount: int) -> None:
@@ -60,7 +68,7 @@ class _Balance:
         self.given_back[note_id] += amount
 
     def take(self, amount: int, *, from_unspent: int) -> int:
-        """Take reversed money, at most `from_unspent` of it from waiting credit. Returns what it lacks."""
+        """Take reversed money, at most `from_unspent` of it from unspent credit. Returns the shortfall."""
         from_unspent = min(from_unspent, amount, self.unspent)
         from_lines = min(amount - from_unspent, max(0, self.held))
         self.unspent -= from_unspent
@@ -76,7 +84,7 @@ def allocate(account: AccountFacts, matches: Sequence[Match]) -> dict[str, Alloc
     for match, amount in recorded_on_other_invoices(account, matches):
         balances[match.invoice_id].give_back(match.note_id, amount)
     for tender in account.tenders:
-        _give_back_repeats(tender, balances[tender.invoice_id], matches)
+        _give_back_duplicates(tender, balances[tender.invoice_id], matches)
         _take_reversals(tender, applied[tender.payment_id], balances, matches)
     for balance in payers_first:
         _pass_on_shortfall(balance, balances)
@@ -84,14 +92,24 @@ def allocate(account: AccountFacts, matches: Sequence[Match]) -> dict[str, Alloc
     return {invoice_id: _allocation_of(balance) for invoice_id, balance in balances.items()}
 
 
+def recorded_on_other_invoices(account: AccountFacts, matches: Sequence[Match]) -> list[tuple[Match, int]]:
+    """Return the staff records of reversals that are not on their payment's invoice, with amounts."""
+    return [
+        (match, amount)
+        for tender in account.tenders
+        for match, amount in _staff_records_of(tender, matches)
+        if match.invoice_id != tender.invoice_id
+    ]
+
+
 def _balances_of(account: AccountFacts) -> dict[str, _Balance]:
     balances, notes_of = {}, account.live_notes()
-    for invoice in sorted(account.invoices, key=InvoiceFacts.age_order):
+    for invoice in oldest_first(account.invoices):
         notes = notes_of[invoice.id]
         held = invoice.total - invoice.due - sum(note.total for note in notes)
         balance = balances[invoice.id] = _Balance(invoice, notes, held, sum(note.unspent for note in notes))
         spent = [(transfer, note.id) for note in notes for transfer in note.transfers]
-        spent.sort(key=lambda it: (it[0].at, len(it[0].invoice_id), it[0].invoice_id))
+        spent.sort(key=lambda it: age_order(it[0].at, it[0].invoice_id))
         balance.flows = [_Flow(note_id, balance, it.invoice_id, it.amount) for it, note_id in spent]
     return balances
 
@@ -108,24 +126,24 @@ def _payers_first(balances: Mapping[str, _Balance]) -> list[_Balance]:
         try:
             return [balances[it] for it in order.static_order() if it in balances]
         except CycleError as error:
-            # Credit that came back to where it started has paid for nothing on the way.
-            circle = [
+            # Credit that went round a cycle paid for nothing, so cancel it out.
+            cycle = [
                 next(it for it in balances[payer].flows if it.target_id == paid and it.amount > 0)
                 for payer, paid in pairwise(error.args[1])
             ]
-            came_back = min(flow.amount for flow in circle)
-            for flow in circle:
+            came_back = min(flow.amount for flow in cycle)
+            for flow in cycle:
                 flow.amount -= came_back
 
 
 def _reversals_by_invoice(account: AccountFacts) -> dict[str, list[tuple[str, int]]]:
-    """For each payment, how much of its reversals falls on each invoice that it is on.
+    """Split each payment's reversals among the invoices that the payment is on.
 
-    They come first from what is on no invoice, and last from its own. Staff can move a payment's record,
-    and Chargebee spends what is left of one on later invoices.
+    They fall first on money that is on no invoice, and last on the payment's own invoice. There can be
+    several: staff can move a record, and Chargebee spends a payment's excess on later invoices.
     """
     places: dict[str | None, list[tuple[str, int]]] = defaultdict(list)
-    for invoice in sorted(account.invoices, key=InvoiceFacts.age_order, reverse=True):
+    for invoice in reversed(oldest_first(account.invoices)):
         for application in invoice.applications:
             places[application.transaction_id].append((invoice.id, application.amount))
     found = {}
@@ -134,7 +152,7 @@ def _reversals_by_invoice(account: AccountFacts) -> dict[str, list[tuple[str, in
         parts = [(invoice_id, amount) for invoice_id, amount in on if invoice_id != tender.invoice_id]
         if tender.transaction_id is None or len(parts) < len(on):
             parts.append((tender.invoice_id, tender.amount - tender.surplus))
-        # What stays is counted from its own invoice on.
+        # The money that was not reversed fills the payment's own invoice first.
         whole, stays, taken = tender.amount, tender.amount - tender.reversed, []
         for invoice_id, applied in reversed(parts):
             amount = max(0, min(applied, whole))
@@ -144,21 +162,11 @@ def _reversals_by_invoice(account: AccountFacts) -> dict[str, list[tuple[str, in
     return found
 
 
-def recorded_on_other_invoices(account: AccountFacts, matches: Sequence[Match]) -> list[tuple[Match, int]]:
-    """Staff records of a reversal that are not on its payment's invoice, and how much of each is that."""
-    return [
-        (match, amount)
-        for tender in account.tenders
-        for match, amount in _staff_records_of(tender, matches)
-        if match.invoice_id != tender.invoice_id
-    ]
-
-
 def _staff_records_of(tender: Tender, matches: Sequence[Match]) -> list[tuple[Match, int]]:
-    """How much of each stands for a reversal at Primer. The rest went back some other way."""
+    """Return staff's refunds of a payment, each with the part that is a reversal at Primer."""
     found, left = [], tender.reversed
     records = [it for it in matches if it.match.tender_id == tender.payment_id and not it.is_own]
-    records.sort(key=lambda it: (it.match.matched_by != BY_NAME, it.invoice_id != tender.invoice_id))
+    records.sort(key=lambda it: (it.match.matched_by != BY_REFERENCE, it.invoice_id != tender.invoice_id))
     for record in records:
         if amount := min(left, record.match.amount):
             found.append((record, amount))
@@ -167,7 +175,7 @@ def _staff_records_of(tender: Tender, matches: Sequence[Match]) -> list[tuple[Ma
 
 
 def _shown_on_its_invoice(tender: Tender, matches: Sequence[Match]) -> tuple[int, list[tuple[Match, int]]]:
-    """What paidup has paid out of waiting notes there, and staff's records there."""
+    """Return what paidup paid out of unspent notes on the payment's invoice, and staff's records there."""
     here = (tender.payment_id, tender.invoice_id)
     paid_out = sum(
         it.match.amount for it in matches if it.is_own and (it.match.tender_id, it.invoice_id) == here
@@ -177,25 +185,25 @@ def _shown_on_its_invoice(tender: Tender, matches: Sequence[Match]) -> tuple[int
     ]
 
 
-def _give_back_repeats(tender: Tender, balance: _Balance, matches: Sequence[Match]) -> None:
-    """Staff can enter a reversal on its invoice after paidup has paid it out of a waiting note."""
+def _give_back_duplicates(tender: Tender, balance: _Balance, matches: Sequence[Match]) -> None:
+    """Count a reversal once if staff entered it after paidup had paid it out of an unspent note."""
     paid_out, by_staff = _shown_on_its_invoice(tender, matches)
     shown = paid_out + sum(amount for _, amount in by_staff)
-    repeated = min(tender.reversed, paid_out, shown - tender.reversed_from_invoice)
+    duplicated = min(tender.reversed, paid_out, shown - tender.reversed_from_invoice)
     for record, most in by_staff:
-        amount = max(0, min(repeated, most))
+        amount = max(0, min(duplicated, most))
         balance.give_back(record.note_id, amount)
-        repeated -= amount
+        duplicated -= amount
 
 
 def _take_reversals(
     tender: Tender, parts: list[tuple[str, int]], balances: Mapping[str, _Balance], matches: Sequence[Match]
 ) -> None:
-    """Take what went back at Primer once, however often Chargebee shows it."""
+    """Take each reversal at Primer once, however often Chargebee shows it."""
     if not parts:
         return
     records = [it for it in matches if it.match.tender_id == tender.payment_id]
-    # These have taken their money already, as credit notes.
+    # These are credit notes, so they have been deducted already.
     paid_out, by_staff = _shown_on_its_invoice(tender, matches)
     on_its_invoice = paid_out + sum(amount for _, amount in by_staff)
     own_notes = (it for it in balances[tender.invoice_id].invoice.notes if it.id in tender.own_note_ids)
@@ -205,7 +213,7 @@ def _take_reversals(
         shown = min(amount, on_its_invoice)
         on_its_invoice -= shown
         balance = balances[invoice_id]
-        # Only what is still to be recorded can pay out a waiting note.
+        # Only a reversal that is not yet recorded can use up unspent credit.
         unspent = balance.unspent
         lacking = balance.take(amount - shown, from_unspent=unrecorded)
         unrecorded -= unspent - balance.unspent
@@ -260,7 +268,7 @@ def _allocation_of(balance: _Balance) -> Allocation:
         counts = 1 - Fraction(balance.given_back[note.id], note.total or 1)
         for position, value in note.line_values:
             left[position] = max(NOTHING, left[position] - value * counts)
-    # What names no line falls on what is left of each, pro rata.
+    # Reductions that name no line are spread pro rata over what is left.
     scale = held / sum(left, NOTHING) if any(left) else NOTHING
     share = Fraction(held, invoice.total)
     line_shares = [

@@ -1,4 +1,4 @@
-"""Lines that cost nothing earn once for any stretch of a subscription's time.
+"""Lines that cost nothing earn once for any part of a subscription's time.
 
 A paid plan is credited back when it is left. A free one is not, so switching would mint credits.
 """
@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from paidup.entitlements.model import InvoiceFacts
+from paidup.entitlements.model import InvoiceFacts, oldest_first
 from paidup.entitlements.periods import DAY
 from paidup.entitlements.schedule import period_of
 
-Stretch = tuple[int, int]
-# How far a first term's line may begin from the moment at which its subscription started.
-SAME_START_SECONDS = 3600
+_Interval = tuple[int, int]
+# How far a first term's line may begin from its subscription's start.
+_SAME_START_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class _FreeLine:
     position: int
     start: int
     end: int
-    # As the invoice has it, which an early start does not always change.
+    # The start on the invoice, which an early start does not always update.
     billed_from: int
 
 
 def unclaimed_shares(
     invoices: Sequence[InvoiceFacts], started_at: Mapping[str, int]
 ) -> dict[tuple[str, int], Fraction]:
-    """For each free line, by invoice and position: the share of its time that no earlier one covered.
+    """Return the share of each free line's time that no earlier line covered, by invoice and position.
 
     Plans count against plans, and addons against addons.
     """
@@ -38,22 +38,22 @@ def unclaimed_shares(
     for (subscription_id, _), group in _grouped(invoices, started_at).items():
         replaced = _replaced_by_an_early_start(group, started_at.get(subscription_id))
         shares |= {(line.invoice_id, line.position): Fraction(0) for line in replaced}
-        claimed: list[Stretch] = []
+        claimed: list[_Interval] = []
         for lines in group:
-            standing = [line for line in lines if line not in replaced]
-            for line in standing:
+            live = [line for line in lines if line not in replaced]
+            for line in live:
                 overlap = sum(max(0, min(line.end, end) - max(line.start, start)) for start, end in claimed)
                 shares[line.invoice_id, line.position] = 1 - Fraction(overlap, line.end - line.start)
-            claimed = _merged(claimed + [(line.start, line.end) for line in standing])
+            claimed = _merged(claimed + [(line.start, line.end) for line in live])
     return shares
 
 
 def _grouped(
     invoices: Sequence[InvoiceFacts], started_at: Mapping[str, int]
 ) -> dict[tuple[str, bool], list[list[_FreeLine]]]:
-    """By subscription and kind of line, then by invoice, oldest first."""
+    """Group by subscription and kind of line, then by invoice, oldest first."""
     groups: dict[tuple[str, bool], dict[str, list[_FreeLine]]] = defaultdict(lambda: defaultdict(list))
-    for invoice in sorted(invoices, key=InvoiceFacts.age_order):
+    for invoice in oldest_first(invoices):
         for position, line in enumerate(invoice.lines):
             subscription_id = line.subscription_id
             if subscription_id and line.is_free and line.ends_at > line.starts_at:
@@ -64,10 +64,10 @@ def _grouped(
 
 
 def _replaced_by_an_early_start(invoices: list[list[_FreeLine]], started_at: int | None) -> set[_FreeLine]:
-    """Advance lines that were billed again when the subscription started. No credit note says so."""
+    """Return the advance lines that an early start billed again. No credit note shows this."""
     if started_at is not None:
         for count, lines in enumerate(invoices):
-            if any(abs(line.billed_from - started_at) <= SAME_START_SECONDS for line in lines):
+            if any(abs(line.billed_from - started_at) <= _SAME_START_SECONDS for line in lines):
                 return {
                     line
                     for earlier in invoices[:count]
@@ -77,9 +77,9 @@ def _replaced_by_an_early_start(invoices: list[list[_FreeLine]], started_at: int
     return set()
 
 
-def _merged(stretches: list[Stretch]) -> list[Stretch]:
-    merged: list[Stretch] = []
-    for start, end in sorted(stretches):
+def _merged(intervals: list[_Interval]) -> list[_Interval]:
+    merged: list[_Interval] = []
+    for start, end in sorted(intervals):
         if merged and start <= merged[-1][1]:
             merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
         else:

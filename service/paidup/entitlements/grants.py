@@ -1,4 +1,4 @@
-"""What each of an account's invoices should have given its wallet."""
+"""The money model's entry point: the credits that each of an account's invoices has earned."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,9 @@ from paidup.entitlements.schedule import period_of, schedule
 class RecordedRefunds(msgspec.Struct, frozen=True, omit_defaults=True):
     """What Chargebee shows of the reversals of one invoice's payments, besides paidup's own notes."""
 
-    # On whichever invoice.
+    # On any invoice.
     by_payment: dict[str, int] = {}
-    # The payments that an ambiguous refund may have returned.
+    # The payments that an ambiguous refund may belong to.
     in_doubt: tuple[str, ...] = ()
     # Refunds of its payments that are on other invoices, and refunds on it of other money.
     on_other_invoices: int = 0
@@ -28,16 +28,16 @@ class RecordedRefunds(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Entitlement:
-    # Those that are due, less what the old system granted; so below zero if value has gone since.
+    # The due grants, less what the old system granted. Negative if value was lost since the cut-over.
     grants: list[Grant]
     status: CreditStatus
     # The subscriptions whose plan it has paid for, with some of that value kept.
     funded_subscription_ids: list[str]
     next_grant_at: int | None = None
-    # Reversals of its payments that Chargebee does not show, and that fall on the invoices that it paid.
+    # See `Allocation.unrecordable`.
     unrecordable: int = 0
     recorded_refunds: RecordedRefunds = field(default_factory=RecordedRefunds)
-    # Of the refunds on its own notes.
+    # Of refunds on its notes.
     matches: Sequence[Match] = ()
     # Its lines that keep some value, and whose price stated no credits.
     unstated_keys: Sequence[str] = ()
@@ -48,7 +48,7 @@ class Entitlement:
 
 
 def entitlements(account: AccountFacts, as_of: int, cutover: int = 0) -> dict[str, Entitlement]:
-    """By invoice. What an invoice had earned by the `cutover` is left out."""
+    """Return each invoice's entitlement, less what it had earned by the `cutover`."""
     matches = match_refunds(account)
     allocations = allocate(account, matches)
     grants = _grants(account, allocations)
@@ -101,7 +101,7 @@ def _grants(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dic
 
 
 def _statuses(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dict[str, CreditStatus]:
-    """An invoice that keeps nothing stands or falls with those that its credit paid."""
+    """An emptied invoice takes the best status of the invoices that its credit paid."""
     own = {invoice.id: _own_status(invoice, allocations[invoice.id]) for invoice in account.invoices}
     notes, statuses = account.live_notes(), dict(own)
     for invoice_id in (it for it, status in own.items() if status is CreditStatus.EMPTIED):

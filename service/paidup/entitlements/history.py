@@ -1,4 +1,4 @@
-"""An account as it stood at the cut-over. What it had earned by then, the old system has granted."""
+"""Rewinds an account to the cut-over. The old system granted what it had earned by then."""
 
 from dataclasses import replace
 
@@ -58,8 +58,8 @@ def _note_at(moment: int, note: NoteFacts) -> NoteFacts:
 
 
 def _tender_at(moment: int, tender: Tender, invoice: InvoiceFacts) -> Tender:
-    """The old system is not taken to have heard of disputes."""
+    """Keep only the earlier refunds: the old system is assumed to have ignored disputes."""
     earlier = (it for it in tender.reversals if it.at < moment and it.kind is ReversalKind.REFUND)
-    # If its record has been taken off since, it still counts on the invoice that it had paid.
+    # A payment whose record was removed since still counts on the invoice that it had paid.
     transaction_id = tender.transaction_id if invoice.holds(tender.transaction_id) else None
     return replace(tender, reversals=tuple(earlier), transaction_id=transaction_id)

@@ -1,6 +1,6 @@
 """The facts that decide an account's credits. Money is in minor units, and times are Unix seconds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from fractions import Fraction
@@ -35,11 +35,11 @@ class Tender:
     # The part that was not recorded on its invoice.
     surplus: int = 0
     reversals: tuple[Reversal, ...] = ()
-    # Null while the record is being made.
+    # None while the record is being made.
     transaction_id: str | None = None
     # The credit notes that paidup raised to record its reversals.
     own_note_ids: tuple[str, ...] = ()
-    # paidup's own record of it makes the invoice paid.
+    # paidup's record of this payment is what makes the invoice paid.
     completes: bool = False
 
     @property
@@ -54,10 +54,10 @@ class Tender:
 
 @dataclass(frozen=True)
 class TransactionFacts:
-    """What a payment or a refund in Chargebee says of where its money came from."""
+    """What a Chargebee payment or refund says about the source of its money."""
 
     method: str = ""
-    # Digests of the words in its references. See `refunds.reference_digests`.
+    # Digests of the words in its references. See `refund_matching.reference_digests`.
     reference_digests: tuple[str, ...] = ()
     refunded_transaction_id: str | None = None
 
@@ -98,14 +98,13 @@ class NoteFacts:
     entered_at: int = 0
     # When it was voided or deleted.
     ended_at: int | None = None
-    # What it takes from the invoice's lines that it names, by their positions.
+    # What it credits on each invoice line that it names, by the line's position.
     line_values: tuple[tuple[int, Fraction], ...] = ()
     transfers: tuple[Transfer, ...] = ()
     refunds: tuple[Refund, ...] = ()
 
     @property
     def unspent(self) -> int:
-        """What could still be paid out."""
         used = sum(it.amount for it in self.transfers) + sum(it.amount for it in self.refunds)
         return max(0, self.total - used) if self.type == "refundable" else 0
 
@@ -122,7 +121,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     # The term's end, if staff have moved it from the line's.
     term_end: int | None = None
     is_monthly: bool = False
-    # Of each monthly grant.
+    # The life of each monthly grant.
     lasts_days: int | None = None
     # The catalog stated no credits. It earns nothing until an operator repairs it.
     is_unstated: bool = False
@@ -178,14 +177,19 @@ class InvoiceFacts:
     def holds(self, transaction_id: str | None) -> bool:
         return any(it.transaction_id == transaction_id for it in self.applications)
 
-    def age_order(self) -> tuple[int, int, str]:
-        """Oldest first. Within one second the ids decide: they count up, so "9" comes before "10"."""
-        return (self.raised_at, len(self.id), self.id)
+
+def age_order(at: int, invoice_id: str) -> tuple[int, int, str]:
+    """Sort key, oldest first. Within one second the ids decide: they count up, so "9" comes before "10"."""
+    return (at, len(invoice_id), invoice_id)
+
+
+def oldest_first(invoices: Iterable[InvoiceFacts]) -> list[InvoiceFacts]:
+    return sorted(invoices, key=lambda it: age_order(it.raised_at, it.id))
 
 
 @dataclass(frozen=True)
 class RefundMatch:
-    """Part of a Chargebee refund, and the payment that it returned."""
+    """Part of a Chargebee refund, and its payment."""
 
     refund_id: str
     # A Primer payment's id, or an offline payment's transaction id.
@@ -196,7 +200,7 @@ class RefundMatch:
 
 @dataclass(frozen=True)
 class AccountFacts:
-    """One customer's invoices: any one alone, or else all those that are linked to others."""
+    """One customer's invoices: a single one, or all the linked ones."""
 
     invoices: tuple[InvoiceFacts, ...]
     tenders: tuple[Tender, ...] = ()
@@ -206,7 +210,7 @@ class AccountFacts:
     started_at: Mapping[str, int] = field(default_factory=dict)
 
     def live_notes(self) -> dict[str, list[NoteFacts]]:
-        """By invoice. Without paidup's own notes, which only repeat what the reversals say."""
+        """Return the live notes by invoice, without paidup's own, which only repeat the reversals."""
         own = {note_id for tender in self.tenders for note_id in tender.own_note_ids}
         return {
             invoice.id: [note for note in invoice.notes if note.ended_at is None and note.id not in own]

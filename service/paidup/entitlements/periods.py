@@ -13,9 +13,9 @@ _DAYS = {"day": 1, "week": 7}
 _MONTHS = {"month": 1, "year": 12}
 UNITS = (*_DAYS, *_MONTHS)
 
-# A clock change, and the second by which some sites end a term early.
+# A daylight saving change, plus the second by which some sites end a term early.
 _SLACK_SECONDS = 3601
-# The site's time zone is not known. Between them, these give every date that a moment can have.
+# The site's time zone is not known. These offsets cover every date that a moment can have.
 _ZONE_OFFSETS = (0, -12 * 3600, 14 * 3600)
 
 
@@ -46,7 +46,7 @@ def add_periods(moment: int, count: int, unit: str) -> int:
 
 
 def _whole_months(first: date, last: date) -> int | None:
-    """The months between two dates, if one anchor day gives both: 31 gives 28 February and 31 March."""
+    """Count the months between two dates with one anchor day: 31 gives 28 February and 31 March."""
     anchor = max(first.day, last.day)
     if all(day.day == min(anchor, calendar.monthrange(day.year, day.month)[1]) for day in (first, last)):
         return (last.year - first.year) * 12 + last.month - first.month

@@ -1,7 +1,20 @@
-"""Matches the refunds that staff record in Chargebee to the payments that they returned.
+"""Matches each refund that is recorded in Chargebee to the payment that it refunds. No I/O.
 
-Primer's reversals need no matching: each belongs to its payment. A refund in Chargebee is only evidence,
-and may be a second sight of one of those.
+A reversal at Primer already belongs to its payment. A Chargebee refund may be a record of that reversal,
+which must not take credits twice, or a refund of other money. A "card" is a Primer payment; any other
+payment is "offline". The evidence, strongest first:
+
+    1. reference          its reference contains a Primer payment's id
+    2. stored match       an earlier run matched the refund for good
+    3. refunded offline   its `refunded_txn_id` is an offline payment
+    4. method             it went back by the method of an offline payment behind its invoice
+    5. refunded card      its `refunded_txn_id` is a card, and Primer shows a reversal
+    6. amount             it equals a reversal of a card behind its invoice
+    7. amount elsewhere   it equals a recent reversal of any of the account's cards
+    8. remainder          cards with unmatched reversals, then offline payments, then the only card
+
+Each rule sees every refund before the next rule runs, and may match part of one. A match that could as
+well be another payment's takes the smaller clawback, and becomes the finding `ambiguous_refund`.
 """
 
 import hashlib
@@ -20,26 +33,13 @@ from paidup.entitlements.model import (
 )
 from paidup.entitlements.periods import DAY
 
-# A refund on an invoice that a payment never reached can be its reversal if entered from this long before
-# that until this long after: staff catch up with their books at a month's end.
-ENTERED_BEFORE_SECONDS, ENTERED_AFTER_SECONDS = 3 * DAY, 45 * DAY
+# How long before or after a reversal rule 7 accepts a refund. Staff catch up at a month's end.
+_BEFORE_SECONDS, _AFTER_SECONDS = 3 * DAY, 45 * DAY
 # Chargebee has no "card" among its offline methods, so a card payment's refund is entered as one of these.
 _CARD_METHODS = ("other", "chargeback")
 _RECORDED_KINDS = (ReversalKind.REFUND, ReversalKind.CHARGEBACK)
-BY_NAME = "reference"
+BY_REFERENCE = "reference"
 _UNREAD = TransactionFacts()
-
-
-def reference_digests(references: Iterable[str]) -> tuple[str, ...]:
-    """Digest each reference and its words. A reference is free text, and may hold a name."""
-    words = {
-        word for text in references for word in (text, text.rsplit("/", 2)[0], *re.findall(r"[\w-]+", text))
-    }
-    return tuple(sorted(map(_digest, words)))
-
-
-def _digest(word: str) -> str:
-    return hashlib.sha256(word.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,10 @@ class Match:
     invoice_id: str
     note_id: str
     match: RefundMatch
-    # Worth storing: no later fact could show that it is wrong.
+    # No later fact could disprove it, so it is stored.
     is_final: bool = False
-    # It could as well be another payment's. It was given to this one, which takes fewer credits.
     is_ambiguous: bool = False
-    # paidup entered it, on a note that was waiting to be paid out.
+    # paidup entered the refund, on an unspent note.
     is_own: bool = False
 
 
@@ -68,28 +67,25 @@ class _Unmatched:
 
 
 def match_refunds(account: AccountFacts) -> list[Match]:
-    """Match by a name, a stored match, an offline payment's method, and then the amount.
-
-    What has no match is a refund of card money that Primer does not show.
-    """
-    matching = _Matching(account)
+    """Return the matches. What stays unmatched is a refund of card money that Primer does not show."""
+    rules = _Rules(account)
     for rule in (
-        matching.by_name,
-        matching.as_stored,
-        matching.by_refunded_offline,
-        matching.by_method,
-        matching.by_refunded_card,
-        matching.by_amount,
-        matching.by_amount_elsewhere,
-        matching.by_what_is_left,
+        rules.by_reference,
+        rules.by_stored_match,
+        rules.by_refunded_offline,
+        rules.by_method,
+        rules.by_refunded_card,
+        rules.by_amount,
+        rules.by_amount_elsewhere,
+        rules.by_remainder,
     ):
-        for refund in matching.refunds:
+        for refund in rules.refunds:
             if refund.rest:
                 rule(refund)
-    return matching.matches
+    return rules.matches
 
 
-class _Matching:
+class _Rules:
     def __init__(self, account: AccountFacts) -> None:
         self.matches: list[Match] = []
         self._account = account
@@ -114,32 +110,33 @@ class _Matching:
         for refund in self.refunds:
             self._find_payments(refund)
 
-    def by_name(self, refund: _Unmatched) -> None:
-        """Outranks a stored match, which can date from before the named payment's invoice was linked."""
+    def by_reference(self, refund: _Unmatched) -> None:
+        """Outranks a stored match, which may predate the link to the named payment's invoice."""
         if card := self._card_named_by(refund.facts):
-            self._give(refund, card.payment_id, BY_NAME, is_final=True)
+            self._add_match(refund, card.payment_id, BY_REFERENCE, is_final=True)
 
-    def as_stored(self, refund: _Unmatched) -> None:
+    def by_stored_match(self, refund: _Unmatched) -> None:
         for stored in self._account.matches:
             if stored.refund_id == refund.refund.id and (tender_id := self._tender_id(stored.tender_id)):
-                self._give(refund, tender_id, stored.matched_by, stored.amount)
+                self._add_match(refund, tender_id, stored.matched_by, stored.amount)
 
     def by_refunded_offline(self, refund: _Unmatched) -> None:
         refunded_id = self._tender_id(refund.facts.refunded_transaction_id)
         if refunded_id and refunded_id not in self._cards:
-            self._give(refund, refunded_id, "refunded_transaction", self._room_in(refunded_id), is_final=True)
+            self._add_match(
+                refund, refunded_id, "refunded_transaction", self._unrefunded(refunded_id), is_final=True
+            )
 
     def by_method(self, refund: _Unmatched) -> None:
-        """A bank transfer goes back by bank transfer."""
         method = refund.facts.method
         for offline_id in refund.offline_ids if method and method not in _CARD_METHODS else ():
             if self._account.transactions.get(offline_id, _UNREAD).method == method:
-                self._give(refund, offline_id, "method", self._room_in(offline_id), is_final=True)
+                self._add_match(refund, offline_id, "method", self._unrefunded(offline_id), is_final=True)
 
     def by_refunded_card(self, refund: _Unmatched) -> None:
-        """Chargebee fills in the refunded payment by itself, so Primer has to bear it out."""
+        """Chargebee fills in `refunded_txn_id` by itself, so Primer has to confirm it."""
         if card := self._cards.get(self._tender_id(refund.facts.refunded_transaction_id) or ""):
-            self._give(
+            self._add_match(
                 refund, card.payment_id, "refunded_transaction", self._unexplained(card), is_final=True
             )
 
@@ -147,34 +144,38 @@ class _Matching:
         same = [card for card in refund.cards if self._has_reversal_of(card, refund.rest)]
         if card := min(same, key=lambda it: bool(it.own_note_ids), default=None):
             could_be_offline = refund.facts.method != "chargeback" and any(
-                self._room_in(offline_id) >= refund.rest for offline_id in refund.offline_ids
+                self._unrefunded(offline_id) >= refund.rest for offline_id in refund.offline_ids
             )
             # paidup may have recorded this card's reversal itself, and another card's may yet come.
             is_final = not (could_be_offline or card.own_note_ids)
-            self._give(refund, card.payment_id, "amount", is_final=is_final, is_ambiguous=could_be_offline)
+            self._add_match(
+                refund, card.payment_id, "amount", is_final=is_final, is_ambiguous=could_be_offline
+            )
 
     def by_amount_elsewhere(self, refund: _Unmatched) -> None:
         """Staff may have picked the wrong invoice."""
         currency = self._invoices[refund.invoice_id].currency
         for card in self._account.tenders:
             delays = (refund.refund.at - it.at for it in card.reversals)
-            is_recent = any(-ENTERED_BEFORE_SECONDS <= delay <= ENTERED_AFTER_SECONDS for delay in delays)
+            is_recent = any(-_BEFORE_SECONDS <= delay <= _AFTER_SECONDS for delay in delays)
             is_alike = self._invoices[card.invoice_id].currency == currency
             if is_recent and is_alike and self._has_reversal_of(card, refund.rest):
-                self._give(refund, card.payment_id, "amount", is_ambiguous=True)
+                self._add_match(refund, card.payment_id, "amount", is_ambiguous=True)
 
-    def by_what_is_left(self, refund: _Unmatched) -> None:
-        has_choice = len(refund.cards) + sum(self._room_in(it) > 0 for it in refund.offline_ids) > 1
+    def by_remainder(self, refund: _Unmatched) -> None:
+        has_choice = len(refund.cards) + sum(self._unrefunded(it) > 0 for it in refund.offline_ids) > 1
         for card in refund.cards:
-            self._give(refund, card.payment_id, "payment", self._unexplained(card), is_ambiguous=has_choice)
+            self._add_match(
+                refund, card.payment_id, "payment", self._unexplained(card), is_ambiguous=has_choice
+            )
         for offline_id in refund.offline_ids:
-            self._give(refund, offline_id, "payment", self._room_in(offline_id))
+            self._add_match(refund, offline_id, "payment", self._unrefunded(offline_id))
         if len(refund.cards) == 1:
-            self._give(refund, refund.cards[0].payment_id, "payment")
+            self._add_match(refund, refund.cards[0].payment_id, "payment")
         elif not refund.cards:  # Such as credit that no payment is behind.
-            self._give(refund, "", "payment")
+            self._add_match(refund, "", "payment")
 
-    def _give(
+    def _add_match(
         self,
         refund: _Unmatched,
         tender_id: str,
@@ -203,7 +204,7 @@ class _Matching:
         return any(_digest(it) in refund.facts.reference_digests for it in references)
 
     def _find_payments(self, refund: _Unmatched) -> None:
-        """Those on its invoice, and on each invoice whose credit has paid that."""
+        """Collect the payments on the refund's invoice, and on each invoice whose credit paid it."""
         reached = [refund.invoice_id]
         for invoice_id in reached:
             reached += [it for it in dict.fromkeys(self._paid_by[invoice_id]) if it not in reached]
@@ -220,7 +221,7 @@ class _Matching:
                     refund.offline_ids.append(tender_id)
 
     def _tender_id(self, any_id: str | None) -> str | None:
-        """A transaction that passed for an offline payment can turn out to be a Primer payment's record."""
+        """Resolve an id to a card or an offline payment. A transaction may be a card's record."""
         if any_id is None or any_id in self._cards:
             return any_id
         card = next((it for it in self._account.tenders if it.transaction_id == any_id), None)
@@ -232,13 +233,25 @@ class _Matching:
         named = (it for it in self._account.tenders if _digest(it.payment_id) in facts.reference_digests)
         return next(named, None) if facts.reference_digests else None
 
-    def _room_in(self, offline_id: str) -> int:
+    def _unrefunded(self, offline_id: str) -> int:
         return self._applied[offline_id] - self._matched[offline_id]
 
     def _unexplained(self, card: Tender) -> int:
-        """What went back at Primer beyond the surplus, and has no staff record yet."""
+        """Return the card's reversals beyond its surplus that no staff record matches yet."""
         return card.reversed_from_invoice - self._matched[card.payment_id]
 
     def _has_reversal_of(self, card: Tender, amount: int) -> bool:
         unexplained = self._unexplained(card)
         return 0 < amount <= unexplained and amount in (unexplained, *(it.amount for it in card.reversals))
+
+
+def reference_digests(references: Iterable[str]) -> tuple[str, ...]:
+    """Digest each reference and its words. A reference is free text, and may hold a name."""
+    words = {
+        word for text in references for word in (text, text.rsplit("/", 2)[0], *re.findall(r"[\w-]+", text))
+    }
+    return tuple(sorted(map(_digest, words)))
+
+
+def _digest(word: str) -> str:
+    return hashlib.sha256(word.encode()).hexdigest()[:16]

@@ -12,7 +12,7 @@ from paidup.infra.clock import from_unix, to_unix
 
 
 def period_of(line: LineFacts, invoice: InvoiceFacts, started_at: int | None) -> tuple[int, int]:
-    """The time that a line pays for. After an early start, an advance invoice may keep its old dates."""
+    """Return the time that a line pays for. After an early start, its invoice may keep the old dates."""
     billed_from = min(other.starts_at for other in invoice.lines if other.is_recurring or other is line)
     # The first invoice after a trial is later than the start too, but was not raised in advance.
     if not (invoice.is_first and started_at and billed_from > max(started_at, invoice.raised_at) + DAY):
@@ -27,7 +27,7 @@ def period_of(line: LineFacts, invoice: InvoiceFacts, started_at: int | None) ->
 def schedule(
     key: str, line: LineFacts, terms: Terms, period: tuple[int, int], share: Fraction
 ) -> list[Grant]:
-    """The grants of a line that keeps this share of its value, rounded down once."""
+    """Return the grants for this share of a line, rounded down once."""
     credits = math.floor(terms.credits * share)
     if terms.is_monthly and line.ends_at > line.starts_at:
         return _monthly(key, line, terms, period, credits)
@@ -40,7 +40,7 @@ def schedule(
 
 
 def _monthly(key: str, line: LineFacts, terms: Terms, period: tuple[int, int], credits: int) -> list[Grant]:
-    """The earliest months are filled first, so a refund cuts what has not been granted yet."""
+    """Fill the earliest months first, so that a refund cuts what has not been granted yet."""
     months = periods_covered(line.starts_at, line.ends_at, 1, "month")
     count, (start, end) = math.ceil(months), period
     if months == count:

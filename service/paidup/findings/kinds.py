@@ -1,149 +1,161 @@
+"""Every kind of finding, each declared once.
+
+To add one, add a member to `FindingKind`. Report it with `report` in repository.py, and `clear` it there
+when its cause is gone. Then run scripts/generate-docs. No migration is needed. Never change a stored name.
+"""
+
 from enum import StrEnum
+from typing import Self
 
 
 class FindingKind(StrEnum):
-    UNDERPAYMENT = "underpayment"
-    OVERPAYMENT = "overpayment"
-    DUPLICATE_PAYMENT = "duplicate_payment"
-    PAYMENT_ON_VOID_INVOICE = "payment_on_void_invoice"
-    PAYMENT_ON_PENDING_INVOICE = "payment_on_pending_invoice"
-    CURRENCY_MISMATCH = "currency_mismatch"
-    UNSUPPORTED_CURRENCY = "unsupported_currency"
-    CUSTOMER_MISMATCH = "customer_mismatch"
-    UNKNOWN_ORDER = "unknown_order"
-    UNSETTLED_PAYMENT = "unsettled_payment"
-    RECORDING_REFUSED = "recording_refused"
-    RECORDED_ELSEWHERE = "recorded_elsewhere"
-    INVOICE_REOPENED = "invoice_reopened"
-    ACTIVATION_REFUSED = "activation_refused"
-    SECOND_FIRST_INVOICE = "second_first_invoice"
-    UNPRICED_ITEM = "unpriced_item"
-    RETURN_EXCEEDS_INVOICE = "return_exceeds_invoice"
-    AMBIGUOUS_REFUND = "ambiguous_refund"
-    SUBSCRIPTION_DELETED = "subscription_deleted"
-    OPEN_DISPUTE = "open_dispute"
-    UNKNOWN_PAYMENT_REVERSED = "unknown_payment_reversed"
-    RETURNED_MORE_THAN_PAID = "returned_more_than_paid"
-    RETURN_NOT_RECORDED = "return_not_recorded"
-    RETURN_OVER_RECORDED = "return_over_recorded"
-    UNDO_REFUSED = "undo_refused"
-    STARTED_UNPAID = "started_unpaid"
-    EXCESS_IN_CHARGEBEE = "excess_in_chargebee"
-    EXCESS_NOT_SETTLED = "excess_not_settled"
-    RECORDED_NOT_SETTLED = "recorded_not_settled"
-    REFUNDED_ONLY_IN_CHARGEBEE = "refunded_only_in_chargebee"
-    WALLET_MISMATCH = "wallet_mismatch"
-    CUSTOMER_DELETED = "customer_deleted"
-    CUSTOMER_EMPTIED = "customer_emptied"
-    EVENTS_EXPIRED = "events_expired"
-    SECOND_SUBSCRIPTION = "second_subscription"
-    CHECKOUT_NOT_FULFILLED = "checkout_not_fulfilled"
-    CHARGE_UNKNOWN = "charge_unknown"
-    DUNNING_EXHAUSTED = "dunning_exhausted"
-    STUCK_PAYMENT = "stuck_payment"
-    CANCEL_REFUSED = "cancel_refused"
-    STUCK_COLLECTION = "stuck_collection"
-    CHECKOUT_NOT_CLOSED = "checkout_not_closed"
-    UNDECIDED_PAYMENT = "undecided_payment"
-    START_IN_DOUBT = "start_in_doubt"
+    """Each member is: its stored name, what its subject is the id of, its meaning, and its repair."""
+
+    subject: str
+    meaning: str
+    repair: str
+
+    # The defaults let a type checker accept the lookup `FindingKind(name)`.
+    def __new__(cls, name: str, subject: str = "", meaning: str = "", repair: str = "") -> Self:
+        kind = str.__new__(cls, name)
+        kind._value_, kind.subject, kind.meaning, kind.repair = name, subject, meaning, repair
+        return kind
+
+    # fmt: off
+    UNDERPAYMENT = ("underpayment", "payment",
+        "Less was paid than was due. It is recorded.",
+        "Collect the rest of the invoice. The credits follow once it is paid.")
+    OVERPAYMENT = ("overpayment", "payment",
+        "More was paid than was due.",
+        "Refund the surplus at Primer. It was not recorded in Chargebee.")
+    DUPLICATE_PAYMENT = ("duplicate_payment", "payment",
+        "The invoice was already paid. Not recorded.",
+        "Refund the payment at Primer. The invoice was paid by something else.")
+    PAYMENT_ON_VOID_INVOICE = ("payment_on_void_invoice", "payment",
+        "The invoice is voided or deleted. Not recorded.",
+        "Refund the payment at Primer, or attach it to a new invoice.")
+    PAYMENT_ON_PENDING_INVOICE = ("payment_on_pending_invoice", "payment",
+        "The invoice is still open for usage.",
+        "Close the invoice in Chargebee. The payment is then recorded.")
+    CURRENCY_MISMATCH = ("currency_mismatch", "payment",
+        "The invoice has another currency. Not recorded.",
+        "Refund the payment at Primer, and collect in the invoice's currency.")
+    UNSUPPORTED_CURRENCY = ("unsupported_currency", "payment",
+        "Chargebee's unit for the currency is unknown.",
+        "Record the payment in Chargebee by hand, then dismiss this finding.")
+    CUSTOMER_MISMATCH = ("customer_mismatch", "payment",
+        "The invoice is another customer's. Not recorded.",
+        "Check who paid. Refund the payment, or attach it to its invoice.")
+    UNKNOWN_ORDER = ("unknown_order", "payment",
+        "A known customer paid for no known invoice.",
+        "Attach the payment to the invoice that was meant, or refund it.")
+    UNSETTLED_PAYMENT = ("unsettled_payment", "payment",
+        "Partly settled, or unfinished after 14 days.",
+        "Capture the rest, or cancel or refund the payment, at Primer.")
+    RECORDING_REFUSED = ("recording_refused", "payment",
+        "Chargebee refused the payment twice.",
+        "Remove the cause in Chargebee, then replay the payment.")
+    RECORDED_ELSEWHERE = ("recorded_elsewhere", "payment",
+        "Chargebee has the payment on another invoice, or as excess.",
+        "Attach it to the invoice it is on, or delete that record and replay it.")
+    INVOICE_REOPENED = ("invoice_reopened", "payment",
+        "The payment was removed, or its invoice voided or deleted.",
+        "Restore the payment on its invoice, or refund it at Primer.")
+    ACTIVATION_REFUSED = ("activation_refused", "subscription",
+        "Chargebee refused the start twice. Retried hourly.",
+        "Remove the cause in Chargebee, then replay the subscription.")
+    SECOND_FIRST_INVOICE = ("second_first_invoice", "invoice",
+        "An early start raised a second invoice.",
+        "The term was paid in advance: void this invoice, or write it off.")
+    UNPRICED_ITEM = ("unpriced_item", "item_price",
+        "Its `credits` metadata is missing or malformed.",
+        'Give the price metadata such as {"credits": 300}, then `paidup reconcile`.')
+    RETURN_EXCEEDS_INVOICE = ("return_exceeds_invoice", "invoice",
+        "More was reversed than the invoice kept.",
+        "Collect again for the invoices that this one's credit paid.")
+    AMBIGUOUS_REFUND = ("ambiguous_refund", "invoice",
+        "A refund in Chargebee may be one that Primer shows.",
+        "If it is Primer's refund, dismiss this. If not, see docs/credits.md.")
+    SUBSCRIPTION_DELETED = ("subscription_deleted", "subscription",
+        "It was deleted with its paid invoices.",
+        "Its credits stay. To take them back, refund its payments at Primer.")
+    OPEN_DISPUTE = ("open_dispute", "payment",
+        "Credits are withheld until the dispute ends.",
+        "If the outcome never reaches Primer, use `paidup disputes settle`.")
+    UNKNOWN_PAYMENT_REVERSED = ("unknown_payment_reversed", "payment",
+        "A refund or dispute names a payment unknown to Primer.",
+        "Check that the webhook and API key are for one Primer account.")
+    RETURNED_MORE_THAN_PAID = ("returned_more_than_paid", "payment",
+        "Its reversals exceed its amount.",
+        "It was refunded and charged back. Ask the processor for one.")
+    RETURN_NOT_RECORDED = ("return_not_recorded", "invoice",
+        "Credits were clawed back, but Chargebee refused the refund.",
+        "Remove the cause and replay the invoice, or record the refund by hand.")
+    RETURN_OVER_RECORDED = ("return_over_recorded", "invoice",
+        "A refund may have been recorded twice.",
+        "Chargebee gives back more than Primer did. Correct its notes.")
+    UNDO_REFUSED = ("undo_refused", "invoice",
+        "Chargebee refused to remove a failed payment.",
+        "The payment failed. Remove it from its invoice and delete it, in Chargebee.")
+    STARTED_UNPAID = ("started_unpaid", "subscription",
+        "A payment started it while still settling.",
+        "Its payment failed. Collect again, or cancel it and void the invoice.")
+    EXCESS_IN_CHARGEBEE = ("excess_in_chargebee", "payment",
+        "Someone recorded more of it than was due.",
+        "It will pay later invoices. If you refund it, do so in Chargebee too.")
+    EXCESS_NOT_SETTLED = ("excess_not_settled", "transaction",
+        "Chargebee holds more of a payment than Primer kept.",
+        "No money is behind it. Remove and delete that record in Chargebee.")
+    RECORDED_NOT_SETTLED = ("recorded_not_settled", "invoice",
+        "Chargebee shows a Primer payment that did not settle.",
+        "Collect the money, or remove the payment in Chargebee and delete it.")
+    REFUNDED_ONLY_IN_CHARGEBEE = ("refunded_only_in_chargebee", "invoice",
+        "Credits were clawed back, but Primer refunded nothing.",
+        "Refund it at Primer. If it went back another way, dismiss this.")
+    WALLET_MISMATCH = ("wallet_mismatch", "user",
+        "The balance differs from its entries or lots.",
+        "Its rows were changed outside paidup. Restore them to match the ledger.")
+    CUSTOMER_DELETED = ("customer_deleted", "user",
+        "Deleting the customer forfeited credits.",
+        "Undo it with `paidup customers reopen` or `merge`, or dismiss this.")
+    CUSTOMER_EMPTIED = ("customer_emptied", "user",
+        "Its subscriptions went to another customer, but its wallet stayed.",
+        "After a merge, use `paidup customers merge`. After a move, dismiss this.")
+    EVENTS_EXPIRED = ("events_expired", "provider",
+        "The poller is over 90 days behind.",
+        "The lists are copied instead. Check `paidup backfill`, then reconcile.")
+    SECOND_SUBSCRIPTION = ("second_subscription", "payment",
+        "The buyer of a plan already has one. Not recorded.",
+        "Refund it at Primer, or attach it to an unpaid invoice of theirs.")
+    CHECKOUT_NOT_FULFILLED = ("checkout_not_fulfilled", "payment",
+        "Too little was paid, or Chargebee refused the sale.",
+        "Remove the cause and replay the payment, or attach or refund it.")
+    CHARGE_UNKNOWN = ("charge_unknown", "invoice",
+        "A charge has no known outcome after an hour.",
+        "Replay its payment. If Primer has none, use `paidup renewals release`.")
+    DUNNING_EXHAUSTED = ("dunning_exhausted", "invoice",
+        "Retries have run out, or the amount is too small.",
+        "Ask the customer to pay it, or void it or write it off.")
+    STUCK_PAYMENT = ("stuck_payment", "payment",
+        "Past its deadline at Primer, or its capture or workflow failed.",
+        "Capture or cancel it at Primer, or ask the processor. The credits follow.")
+    CANCEL_REFUSED = ("cancel_refused", "payment",
+        "A pending payment blocks a renewal, and Primer will not cancel it.",
+        "Cancel it in Primer's dashboard, or use `paidup renewals release`.")
+    STUCK_COLLECTION = ("stuck_collection", "invoice",
+        "Unpaid 14 days after it fell due.",
+        "Chargebee's own payment is still in progress. Ask its gateway to end it.")
+    CHECKOUT_NOT_CLOSED = ("checkout_not_closed", "invoice",
+        "A checkout still blocks a charge after 45 minutes.",
+        "Ask Primer why it refuses. The charge follows once it has expired.")
+    UNDECIDED_PAYMENT = ("undecided_payment", "payment",
+        "Paid before the cut-over, and never recorded.",
+        "Say whether the old system credited it, with `paidup cutover decide`.")
+    START_IN_DOUBT = ("start_in_doubt", "subscription",
+        "Parked under a year ahead, and paid outside Primer.",
+        "If it should run now, start it in Chargebee. If not, dismiss this.")
+    # fmt: on
 
 
-# What each kind's subject is the id of. Things of different sorts can share an id.
-_ABOUT = {
-    "payment": (
-        FindingKind.UNDERPAYMENT,
-        FindingKind.OVERPAYMENT,
-        FindingKind.DUPLICATE_PAYMENT,
-        FindingKind.PAYMENT_ON_VOID_INVOICE,
-        FindingKind.PAYMENT_ON_PENDING_INVOICE,
-        FindingKind.CURRENCY_MISMATCH,
-        FindingKind.UNSUPPORTED_CURRENCY,
-        FindingKind.CUSTOMER_MISMATCH,
-        FindingKind.UNKNOWN_ORDER,
-        FindingKind.UNSETTLED_PAYMENT,
-        FindingKind.INVOICE_REOPENED,
-        FindingKind.RECORDING_REFUSED,
-        FindingKind.RECORDED_ELSEWHERE,
-        FindingKind.EXCESS_IN_CHARGEBEE,
-        FindingKind.SECOND_SUBSCRIPTION,
-        FindingKind.CHECKOUT_NOT_FULFILLED,
-        FindingKind.OPEN_DISPUTE,
-        FindingKind.UNKNOWN_PAYMENT_REVERSED,
-        FindingKind.RETURNED_MORE_THAN_PAID,
-        FindingKind.STUCK_PAYMENT,
-        FindingKind.UNDECIDED_PAYMENT,
-        FindingKind.CANCEL_REFUSED,
-    ),
-    "invoice": (
-        FindingKind.AMBIGUOUS_REFUND,
-        FindingKind.SECOND_FIRST_INVOICE,
-        FindingKind.RETURN_EXCEEDS_INVOICE,
-        FindingKind.UNDO_REFUSED,
-        FindingKind.RETURN_NOT_RECORDED,
-        FindingKind.RETURN_OVER_RECORDED,
-        FindingKind.RECORDED_NOT_SETTLED,
-        FindingKind.REFUNDED_ONLY_IN_CHARGEBEE,
-        FindingKind.CHARGE_UNKNOWN,
-        FindingKind.DUNNING_EXHAUSTED,
-        FindingKind.STUCK_COLLECTION,
-        FindingKind.CHECKOUT_NOT_CLOSED,
-    ),
-    "subscription": (
-        FindingKind.ACTIVATION_REFUSED,
-        FindingKind.STARTED_UNPAID,
-        FindingKind.START_IN_DOUBT,
-        FindingKind.SUBSCRIPTION_DELETED,
-    ),
-    "transaction": (FindingKind.EXCESS_NOT_SETTLED,),
-    "item_price": (FindingKind.UNPRICED_ITEM,),
-    "user": (FindingKind.WALLET_MISMATCH, FindingKind.CUSTOMER_DELETED, FindingKind.CUSTOMER_EMPTIED),
-    "provider": (FindingKind.EVENTS_EXPIRED,),
-}
-SUBJECTS = {kind: noun for noun, kinds in _ABOUT.items() for kind in kinds}
-
-REPAIRS = {
-    FindingKind.UNDERPAYMENT: "Collect the rest of the invoice. The credits follow once it is paid.",
-    FindingKind.OVERPAYMENT: "Refund the surplus at Primer. It was not recorded in Chargebee.",
-    FindingKind.DUPLICATE_PAYMENT: "Refund the payment at Primer. The invoice was paid by something else.",
-    FindingKind.PAYMENT_ON_VOID_INVOICE: "Refund the payment at Primer, or attach it to a new invoice.",
-    FindingKind.PAYMENT_ON_PENDING_INVOICE: "Close the invoice in Chargebee. The payment is then recorded.",
-    FindingKind.CURRENCY_MISMATCH: "Refund the payment at Primer, and collect in the invoice's currency.",
-    FindingKind.UNSUPPORTED_CURRENCY: "Record the payment in Chargebee by hand, then dismiss this finding.",
-    FindingKind.CUSTOMER_MISMATCH: "Check who paid. Refund the payment, or attach it to its invoice.",
-    FindingKind.UNKNOWN_ORDER: "Attach the payment to the invoice that was meant, or refund it.",
-    FindingKind.UNSETTLED_PAYMENT: "Capture the rest, or cancel or refund the payment, at Primer.",
-    FindingKind.RECORDING_REFUSED: "Remove the cause in Chargebee, then replay the payment.",
-    FindingKind.RECORDED_ELSEWHERE: "Attach it to the invoice it is on, or delete that record and replay it.",
-    FindingKind.INVOICE_REOPENED: "Restore the payment on its invoice, or refund it at Primer.",
-    FindingKind.ACTIVATION_REFUSED: "Remove the cause in Chargebee, then replay the subscription.",
-    FindingKind.SECOND_FIRST_INVOICE: "The term was paid in advance: void this invoice, or write it off.",
-    FindingKind.UNPRICED_ITEM: 'Give the price metadata such as {"credits": 300}, then `paidup reconcile`.',
-    FindingKind.RETURN_EXCEEDS_INVOICE: "Collect again for the invoices that this one's credit paid.",
-    FindingKind.AMBIGUOUS_REFUND: "If it is Primer's refund, dismiss this. If not, see docs/credits.md.",
-    FindingKind.SUBSCRIPTION_DELETED: "Its credits stay. To take them back, refund its payments at Primer.",
-    FindingKind.OPEN_DISPUTE: "If the outcome never reaches Primer, use `paidup disputes settle`.",
-    FindingKind.UNKNOWN_PAYMENT_REVERSED: "Check that the webhook and API key are for one Primer account.",
-    FindingKind.RETURNED_MORE_THAN_PAID: "It was refunded and charged back. Ask the processor for one.",
-    FindingKind.RETURN_NOT_RECORDED: "Remove the cause and replay the invoice, or record the refund by hand.",
-    FindingKind.RETURN_OVER_RECORDED: "Chargebee gives back more than Primer did. Correct its notes.",
-    FindingKind.UNDO_REFUSED: "The payment failed. Remove it from its invoice and delete it, in Chargebee.",
-    FindingKind.STARTED_UNPAID: "Its payment failed. Collect again, or cancel it and void the invoice.",
-    FindingKind.EXCESS_IN_CHARGEBEE: "It will pay later invoices. If you refund it, do so in Chargebee too.",
-    FindingKind.EXCESS_NOT_SETTLED: "No money is behind it. Remove and delete that record in Chargebee.",
-    FindingKind.RECORDED_NOT_SETTLED: "Collect the money, or remove the payment in Chargebee and delete it.",
-    FindingKind.REFUNDED_ONLY_IN_CHARGEBEE: "Refund it at Primer. If it went back another way, dismiss this.",
-    FindingKind.WALLET_MISMATCH: "Its rows were changed outside paidup. Restore them to match the ledger.",
-    FindingKind.CUSTOMER_DELETED: "Undo it with `paidup customers reopen` or `merge`, or dismiss this.",
-    FindingKind.CUSTOMER_EMPTIED: "After a merge, use `paidup customers merge`. After a move, dismiss this.",
-    FindingKind.EVENTS_EXPIRED: "The lists are copied instead. Check `paidup backfill`, then reconcile.",
-    FindingKind.SECOND_SUBSCRIPTION: "Refund it at Primer, or attach it to an unpaid invoice of theirs.",
-    FindingKind.CHECKOUT_NOT_FULFILLED: "Remove the cause and replay the payment, or attach or refund it.",
-    FindingKind.CHARGE_UNKNOWN: "Replay its payment. If Primer has none, use `paidup renewals release`.",
-    FindingKind.DUNNING_EXHAUSTED: "Ask the customer to pay it, or void it or write it off.",
-    FindingKind.STUCK_PAYMENT: "Capture or cancel it at Primer, or ask the processor. The credits follow.",
-    FindingKind.CANCEL_REFUSED: "Cancel it in Primer's dashboard, or use `paidup renewals release`.",
-    FindingKind.STUCK_COLLECTION: "Chargebee's own payment is still in progress. Ask its gateway to end it.",
-    FindingKind.CHECKOUT_NOT_CLOSED: "Ask Primer why it refuses. The charge follows once it has expired.",
-    FindingKind.UNDECIDED_PAYMENT: "Say whether the old system credited it, with `paidup cutover decide`.",
-    FindingKind.START_IN_DOUBT: "If it should run now, start it in Chargebee. If not, dismiss this.",
-}
+SUBJECTS = {kind: kind.subject for kind in FindingKind}
+REPAIRS = {kind: kind.repair for kind in FindingKind}

@@ -1,7 +1,4 @@
-"""The findings table. One gap is one finding, however often it is seen.
-
-Findings as an operator sees them: with their number, their state and their dates.
-"""
+"""The findings table. It holds one row for each subject and kind, however often the problem is seen."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +17,7 @@ from paidup.infra.limits import MAX_NUMBER
 log = structlog.get_logger()
 
 _STAYS_DISMISSED = "findings.state = 'dismissed' AND findings.amount IS NOT DISTINCT FROM excluded.amount"
-# After a rollback, the table can hold kinds of a later release. Those are only for an operator to browse.
+# After a rollback, the table can hold a later release's kinds. Only `StoredFinding` reads those.
 _KNOWN_KINDS = list(FindingKind)
 
 
@@ -40,109 +37,9 @@ class Finding:
         return REPAIRS[self.kind]
 
 
-async def report(sql: Sql, finding: Finding, now: datetime) -> None:
-    """One that was dismissed stays so, unless its amount has changed. Any other opens again."""
-    first_seen_at = await sql.fetchval(
-        f"""INSERT INTO findings (kind, subject, user_id, invoice_id, payment_id, amount, currency, evidence,
-                                 repair, first_seen_at, last_seen_at)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $10)
-           ON CONFLICT (subject, kind) DO UPDATE
-           SET amount = excluded.amount, evidence = excluded.evidence, last_seen_at = excluded.last_seen_at,
-               user_id = excluded.user_id, invoice_id = excluded.invoice_id, repair = excluded.repair,
-               state = CASE WHEN {_STAYS_DISMISSED} THEN 'dismissed' ELSE 'open' END,
-               closed_at = CASE WHEN {_STAYS_DISMISSED} THEN findings.closed_at END
-           RETURNING first_seen_at""",
-        finding.kind,
-        finding.subject,
-        finding.user_id,
-        finding.invoice_id,
-        finding.payment_id,
-        finding.amount,
-        finding.currency,
-        to_json(finding.evidence),
-        finding.repair,
-        now,
-    )
-    if first_seen_at == now:
-        log.warning("finding", kind=finding.kind, subject=finding.subject, user_id=finding.user_id)
-
-
-async def clear(sql: Sql, subjects: Collection[str], kinds: Collection[FindingKind], now: datetime) -> None:
-    """Close the findings whose gap is gone."""
-    if subjects:
-        await sql.execute(
-            """UPDATE findings SET state = 'gone', closed_at = $3
-               WHERE subject = ANY($1) AND kind = ANY($2) AND state IN ('open', 'dismissed')""",
-            list(subjects),
-            list(kinds),
-            now,
-        )
-
-
-async def report_or_clear(sql: Sql, finding: Finding, holds: object, now: datetime) -> None:
-    if holds:
-        await report(sql, finding, now)
-    else:
-        await clear(sql, [finding.subject], [finding.kind], now)
-
-
-async def open_for_user(sql: Sql, user_id: str) -> list[Finding]:
-    rows = await sql.fetch(
-        "SELECT * FROM findings WHERE user_id = $1 AND state = 'open' AND kind = ANY($2) ORDER BY id",
-        user_id,
-        _KNOWN_KINDS,
-    )
-    return [_finding_of(row) for row in rows]
-
-
-async def unresolved(sql: Sql, subjects: Collection[str]) -> list[tuple[Finding, bool]]:
-    """The findings whose gap is still there, as far as we know, and whether each is dismissed."""
-    rows = await sql.fetch(
-        """SELECT * FROM findings
-           WHERE subject = ANY($1) AND state IN ('open', 'dismissed') AND kind = ANY($2) ORDER BY id""",
-        list(subjects),
-        _KNOWN_KINDS,
-    )
-    return [(_finding_of(row), row["state"] == "dismissed") for row in rows]
-
-
-async def unresolved_of_kind(sql: Sql, kind: FindingKind, user_id: str | None) -> list[tuple[Finding, bool]]:
-    rows = await sql.fetch(
-        """SELECT * FROM findings
-           WHERE state IN ('open', 'dismissed') AND kind = $1 AND user_id = coalesce($2, user_id)""",
-        kind,
-        user_id,
-    )
-    return [(_finding_of(row), row["state"] == "dismissed") for row in rows]
-
-
-async def invoices_with(sql: Sql, kinds: Collection[FindingKind], user_id: str | None) -> list[str]:
-    rows = await sql.fetch(
-        """SELECT DISTINCT invoice_id FROM findings
-           WHERE state = 'open' AND kind = ANY($1) AND user_id = coalesce($2, user_id)""",
-        list(kinds),
-        user_id,
-    )
-    return [row["invoice_id"] for row in rows]
-
-
-def _finding_of(row: asyncpg.Record) -> Finding:
-    return msgspec.convert({**row, "evidence": msgspec.json.decode(row["evidence"])}, Finding)
-
-
-async def open_subjects(sql: Sql, kind: FindingKind, seen_since: datetime | None = None) -> set[str]:
-    rows = await sql.fetch(
-        """SELECT subject FROM findings
-           WHERE state = 'open' AND kind = $1 AND last_seen_at >= coalesce($2, last_seen_at)""",
-        kind,
-        seen_since,
-    )
-    return {row["subject"] for row in rows}
-
-
 class FindingState(StrEnum):
     OPEN = "open"
-    # It closed itself.
+    # Closed by paidup, because the problem has gone.
     GONE = "gone"
     RESOLVED = "resolved"
     DISMISSED = "dismissed"
@@ -184,13 +81,110 @@ class FindingsPage:
     # Both count everything that matches the filter, on any page.
     total: int
     open: int
-    # What to ask for to get the next page, if there is one.
+    # The `before` of the next page, if there is one.
     next_before: int | None
 
 
-def _stored_finding_of(row: asyncpg.Record) -> StoredFinding:
-    fields = {**row, "number": row["id"], "evidence": msgspec.json.decode(row["evidence"])}
-    return msgspec.convert(fields, StoredFinding)
+# For the code that detects problems
+
+
+async def report(sql: Sql, finding: Finding, now: datetime) -> None:
+    """Open or update a finding. A dismissed one stays dismissed unless its amount has changed."""
+    first_seen_at = await sql.fetchval(
+        f"""INSERT INTO findings (kind, subject, user_id, invoice_id, payment_id, amount, currency, evidence,
+                                 repair, first_seen_at, last_seen_at)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $10)
+           ON CONFLICT (subject, kind) DO UPDATE
+           SET amount = excluded.amount, evidence = excluded.evidence, last_seen_at = excluded.last_seen_at,
+               user_id = excluded.user_id, invoice_id = excluded.invoice_id, repair = excluded.repair,
+               state = CASE WHEN {_STAYS_DISMISSED} THEN 'dismissed' ELSE 'open' END,
+               closed_at = CASE WHEN {_STAYS_DISMISSED} THEN findings.closed_at END
+           RETURNING first_seen_at""",
+        finding.kind,
+        finding.subject,
+        finding.user_id,
+        finding.invoice_id,
+        finding.payment_id,
+        finding.amount,
+        finding.currency,
+        to_json(finding.evidence),
+        finding.repair,
+        now,
+    )
+    if first_seen_at == now:
+        log.warning("finding", kind=finding.kind, subject=finding.subject, user_id=finding.user_id)
+
+
+async def clear(sql: Sql, subjects: Collection[str], kinds: Collection[FindingKind], now: datetime) -> None:
+    """Close the findings whose problem has gone."""
+    if subjects:
+        await sql.execute(
+            """UPDATE findings SET state = 'gone', closed_at = $3
+               WHERE subject = ANY($1) AND kind = ANY($2) AND state IN ('open', 'dismissed')""",
+            list(subjects),
+            list(kinds),
+            now,
+        )
+
+
+async def report_or_clear(sql: Sql, finding: Finding, holds: object, now: datetime) -> None:
+    if holds:
+        await report(sql, finding, now)
+    else:
+        await clear(sql, [finding.subject], [finding.kind], now)
+
+
+async def open_for_user(sql: Sql, user_id: str) -> list[Finding]:
+    rows = await sql.fetch(
+        "SELECT * FROM findings WHERE user_id = $1 AND state = 'open' AND kind = ANY($2) ORDER BY id",
+        user_id,
+        _KNOWN_KINDS,
+    )
+    return [_finding_of(row) for row in rows]
+
+
+async def unresolved(sql: Sql, subjects: Collection[str]) -> list[tuple[Finding, bool]]:
+    """Return the open and dismissed findings, each with whether it is dismissed."""
+    rows = await sql.fetch(
+        """SELECT * FROM findings
+           WHERE subject = ANY($1) AND state IN ('open', 'dismissed') AND kind = ANY($2) ORDER BY id""",
+        list(subjects),
+        _KNOWN_KINDS,
+    )
+    return [(_finding_of(row), row["state"] == "dismissed") for row in rows]
+
+
+async def unresolved_of_kind(sql: Sql, kind: FindingKind, user_id: str | None) -> list[tuple[Finding, bool]]:
+    rows = await sql.fetch(
+        """SELECT * FROM findings
+           WHERE state IN ('open', 'dismissed') AND kind = $1 AND user_id = coalesce($2, user_id)""",
+        kind,
+        user_id,
+    )
+    return [(_finding_of(row), row["state"] == "dismissed") for row in rows]
+
+
+async def invoices_with(sql: Sql, kinds: Collection[FindingKind], user_id: str | None) -> list[str]:
+    rows = await sql.fetch(
+        """SELECT DISTINCT invoice_id FROM findings
+           WHERE state = 'open' AND kind = ANY($1) AND user_id = coalesce($2, user_id)""",
+        list(kinds),
+        user_id,
+    )
+    return [row["invoice_id"] for row in rows]
+
+
+async def open_subjects(sql: Sql, kind: FindingKind, seen_since: datetime | None = None) -> set[str]:
+    rows = await sql.fetch(
+        """SELECT subject FROM findings
+           WHERE state = 'open' AND kind = $1 AND last_seen_at >= coalesce($2, last_seen_at)""",
+        kind,
+        seen_since,
+    )
+    return {row["subject"] for row in rows}
+
+
+# For operators
 
 
 async def get(sql: Sql, number: int) -> StoredFinding | None:
@@ -243,3 +237,12 @@ async def close(transaction: Sql, number: int, state: FindingState, now: datetim
     await transaction.execute(
         "UPDATE findings SET state = $2, closed_at = $3 WHERE id = $1", number, state, now
     )
+
+
+def _finding_of(row: asyncpg.Record) -> Finding:
+    return msgspec.convert({**row, "evidence": msgspec.json.decode(row["evidence"])}, Finding)
+
+
+def _stored_finding_of(row: asyncpg.Record) -> StoredFinding:
+    fields = {**row, "number": row["id"], "evidence": msgspec.json.decode(row["evidence"])}
+    return msgspec.convert(fields, StoredFinding)

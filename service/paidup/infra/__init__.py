@@ -1,1 +1,1 @@
-"""Settings, database, migrations, locks, clock and logs: nothing here knows about money."""
+"""Settings, database, migrations, locks, clock and logs. Nothing here knows about money."""

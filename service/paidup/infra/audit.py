@@ -1,4 +1,4 @@
-"""The audit log: who did what, when and why, and how things stood before and after."""
+"""The audit log: who did what, when and why, with the state before and after."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,8 +10,6 @@ from paidup.infra.database import Sql, to_json
 
 # The actions that `explain` looks for.
 ATTACH, DETACH = "attach_payment", "detach_payment"
-
-
 _MAX_HISTORY = 100
 
 
@@ -63,7 +61,7 @@ async def latest(
 ) -> list[AuditEntry]:
     """Newest first."""
     wanted = {name: value for name, value in (("user_id", user_id), ("subject", subject)) if value}
-    conditions = "".join(f" AND {name} = ${place}" for place, name in enumerate(wanted, 2))
+    conditions = "".join(f" AND {name} = ${index}" for index, name in enumerate(wanted, 2))
     conditions += f" AND id < {int(before)}" if before else ""
     rows = await sql.fetch(
         f"SELECT * FROM audit_log WHERE true{conditions} ORDER BY id DESC LIMIT $1", limit, *wanted.values()
@@ -77,6 +75,6 @@ async def latest(
 
 
 async def history(sql: Sql, subject: str, actions: Collection[str] | None = None) -> list[AuditEntry]:
-    """Oldest first. A job, a finding and an invoice can have the same number, so `actions` says which."""
+    """Oldest first. A job, a finding and an invoice can share a number, so `actions` picks the kind."""
     entries = await latest(sql, _MAX_HISTORY, subject=subject)
     return [entry for entry in reversed(entries) if actions is None or entry.action in actions]

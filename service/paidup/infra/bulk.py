@@ -1,4 +1,4 @@
-"""A transaction for work on every wallet at once, which outlasts the pool's few seconds."""
+"""Long transactions outside the pool and its short timeout, for work on every wallet at once."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -28,7 +28,7 @@ _WRITING = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '30s'"
 
 @asynccontextmanager
 async def long_transaction(settings: DatabaseSettings, *, snapshot: bool) -> AsyncIterator[Connection]:
-    """A `snapshot` only reads, and sees one moment throughout."""
+    """With `snapshot`, the transaction is read-only and sees one moment throughout."""
     try:
         connection = await asyncpg.connect(**connect_options(settings), command_timeout=STATEMENT_SECONDS + 5)
         try:

@@ -18,11 +18,11 @@ log = structlog.get_logger()
 WINDOW_MS = 60_000
 HOUR_MS = 3_600_000
 MAX_USERS_IN_MEMORY = 10_000
-# A silent Redis must not use up the deadline of a call that has yet to store its work.
+# A hung Redis must not use up the deadline of a call that has yet to store its work.
 _REDIS_SECONDS = 0.25
-_REST_SECONDS = 1
-# A log of the window's calls. A counter would let twice the limit through around its reset.
-_TAKE_A_TURN = """
+_SKIP_REDIS_SECONDS = 1
+# A sliding log of calls. A counter would let twice the limit through around its reset.
+_ACQUIRE = """
 local allowed, window, now = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - window)
 local excess = redis.call('ZCARD', KEYS[1]) - allowed
@@ -47,47 +47,47 @@ class CallLimit:
     def __init__(
         self, redis: Redis, name: str, allowed: int, clock: Clock, window_ms: int = WINDOW_MS
     ) -> None:
-        self._take_a_turn = redis.register_script(_TAKE_A_TURN)
+        self._acquire = redis.register_script(_ACQUIRE)
         self._name = name
         self._allowed = allowed
         self._window_ms = window_ms
         self._clock = clock
-        self._fallback = LocalCounts(allowed, window_ms)
-        self._resting_until = 0.0
+        self._fallback = _LocalCounts(allowed, window_ms)
+        self._skip_redis_until = 0.0
 
     async def admit(self, user_id: str) -> None:
         now_ms = int(self._clock.now().timestamp() * 1000)
         wait_ms = await self._ask_redis(user_id, now_ms)
         if wait_ms is None:
-            wait_ms = self._fallback.take_a_turn(user_id, now_ms)
+            wait_ms = self._fallback.acquire(user_id, now_ms)
         if wait_ms:
             raise TooManyCalls(math.ceil(min(wait_ms, self._window_ms) / 1000))
 
     async def _ask_redis(self, user_id: str, now_ms: int) -> int | None:
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._skip_redis_until:
             return None
         key = f"paidup:calls:{self._name}:{user_id}"
         try:
             async with asyncio.timeout(_REDIS_SECONDS):
                 return int(
-                    await self._take_a_turn([key], [self._allowed, self._window_ms, now_ms, uuid.uuid4().hex])
+                    await self._acquire([key], [self._allowed, self._window_ms, now_ms, uuid.uuid4().hex])
                 )
         except (RedisError, OSError) as error:
             log.warning("call_limit_not_shared", cause=describe(error))
-            self._resting_until = time.monotonic() + _REST_SECONDS
+            self._skip_redis_until = time.monotonic() + _SKIP_REDIS_SECONDS
             return None
 
 
-class LocalCounts:
-    """One process's own count, for when Redis is down. It forgets the users who called longest ago."""
+class _LocalCounts:
+    """This process's own counts, for when Redis is down."""
 
     def __init__(self, allowed: int, window_ms: int = WINDOW_MS) -> None:
         self._allowed = allowed
         self._window_ms = window_ms
         self._windows: OrderedDict[str, tuple[int, int]] = OrderedDict()
 
-    def take_a_turn(self, user_id: str, now_ms: int) -> int:
-        """Returns 0, or the milliseconds until there is a turn."""
+    def acquire(self, user_id: str, now_ms: int) -> int:
+        """Return 0 if the call is allowed, or else the milliseconds to wait."""
         began_ms, calls = self._windows.pop(user_id, (now_ms, 0))
         if abs(now_ms - began_ms) >= self._window_ms:
             began_ms, calls = now_ms, 0

@@ -1,7 +1,4 @@
-"""The one source of the time of day. Timeouts and waits use the event loop's monotonic time.
-
-Times as an operator types them.
-"""
+"""The only source of the time of day, and time parsing. Timeouts use the event loop's monotonic time."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta
@@ -30,7 +27,7 @@ def as_utc(moment: datetime) -> datetime:
 
 
 def read_moment(text: str, time_of_day: time, now: datetime) -> datetime:
-    """ISO 8601, in UTC unless it says otherwise, or an age such as 2h. A date gets `time_of_day`."""
+    """Parse ISO 8601 (UTC unless it has an offset) or an age such as 2h. A bare date gets `time_of_day`."""
     text = text.strip().upper()
     if age := re.fullmatch(r"([0-9]{1,4}) ?([SMHD])", text):
         return now - timedelta(seconds=int(age[1]) * _SECONDS[age[2]])
@@ -45,7 +42,7 @@ def read_moment(text: str, time_of_day: time, now: datetime) -> datetime:
             return as_utc(given)
     except ValueError:
         pass
-    # "1/2/27" is January in some countries and February in others.
+    # No other formats: "1/2/27" is January in some countries and February in others.
     raise PaidupError(
         f"'{printable(text[:40])}' is not a date such as 2027-01-31, a time such as 2027-01-31T09:00Z, "
         "or an age such as 30m, 2h or 7d"

@@ -1,9 +1,4 @@
-"""JSON text for Postgres's json columns.
-
-Database URLs as hosts print them, for libpq or for an ORM.
-
-A Postgres pool that answers, or says that it cannot, within a fixed time.
-"""
+"""The Postgres pool. Every call either answers or raises `DatabaseUnavailable` within a fixed time."""
 
 import asyncio
 import math
@@ -19,8 +14,8 @@ import msgspec
 from paidup.infra.errors import ErrorFamily, RetryLater, describe
 from paidup.infra.settings import DatabaseSettings
 
-# asyncpg would send these to Postgres as settings, which it refuses.
-_FOR_OTHER_CLIENTS = frozenset(
+# URL options of libpq and ORMs. asyncpg would send them to Postgres as settings, which it refuses.
+_OTHER_CLIENTS_OPTIONS = frozenset(
     [
         "channel_binding",
         "connect_timeout",
@@ -68,20 +63,6 @@ OUTAGES = (
 )
 
 
-def to_json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def for_asyncpg(url: str) -> str:
-    base, _, query = url.partition("?")
-    given = dict(parse_qsl(query))
-    kept = {name: value for name, value in given.items() if name not in _FOR_OTHER_CLIENTS}
-    # asyncpg cannot bind to the channel, but can keep the encryption which that implies.
-    if given.get("channel_binding") == "require" and kept.get("sslmode", "prefer") in ("allow", "prefer"):
-        kept["sslmode"] = "require"
-    return f"{base}?{urlencode(kept)}" if kept else base
-
-
 class DatabaseUnavailable(RetryLater):
     family = ErrorFamily.DATABASE
 
@@ -107,69 +88,10 @@ class Sql(Protocol):
     async def execute(self, query: str, /, *args: Any) -> str: ...
 
 
-async def _keep_session(_: Any) -> None:
-    """Skip asyncpg's reset query: we leave no session state behind, and it costs a round trip."""
-
-
-def connect_options(settings: DatabaseSettings) -> dict[str, Any]:
-    """Safe behind a pooler."""
-    return {
-        "dsn": for_asyncpg(settings.database_url),
-        "timeout": settings.database_timeout_seconds,
-        "statement_cache_size": 0,
-        "server_settings": {"application_name": "paidup"},
-    }
-
-
-async def is_behind_a_pooler(connection: Any) -> bool:
-    """A pooler gives its clients process ids of its own."""
-    outcome: str = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
-    return outcome == "SELECT 0"
-
-
-class _Dated(asyncpg.Connection):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.opened_at = time.monotonic()
-
-
-class _Connection:
-    """Judges each statement's error, so that nothing raised by a caller's own code passes for an outage."""
-
-    def __init__(self, pooled: Any) -> None:
-        self._pooled = pooled
-
-    async def fetch(self, query: str, /, *args: Any) -> list[asyncpg.Record]:
-        rows: list[asyncpg.Record] = await self._run("fetch", query, args)
-        return rows
-
-    async def fetchrow(self, query: str, /, *args: Any) -> asyncpg.Record | None:
-        row: asyncpg.Record | None = await self._run("fetchrow", query, args)
-        return row
-
-    async def fetchval(self, query: str, /, *args: Any) -> Any:
-        return await self._run("fetchval", query, args)
-
-    async def execute(self, query: str, /, *args: Any) -> str:
-        outcome: str = await self._run("execute", query, args)
-        return outcome
-
-    async def _run(self, method: str, query: str, args: tuple[Any, ...]) -> Any:
-        try:
-            return await getattr(self._pooled, method)(query, *args)
-        except asyncpg.InvalidCachedStatementError as error:  # Outside a transaction, asyncpg repeats it.
-            raise SchemaChanged from error
-        except OUTAGES as error:
-            if isinstance(error, asyncpg.InterfaceError) and _is_open(self._pooled):
-                raise  # Misuse, such as a missing argument, is our bug. Waiting would never cure it.
-            _drop(self._pooled)
-            raise DatabaseUnavailable(error) from error
-
-
 class Database:
     def __init__(self, settings: DatabaseSettings) -> None:
         self._timeout = settings.database_timeout_seconds
-        # None until the first connection tells.
+        # None until the first connection detects it.
         self.is_pooled = settings.database_pooler
         self._pool = asyncpg.create_pool(
             **connect_options(settings),
@@ -177,16 +99,16 @@ class Database:
             min_size=0,
             max_size=settings.database_pool_size,
             command_timeout=self._timeout,
-            reset=_keep_session,
-            connection_class=_Dated,
+            reset=_skip_reset,
+            connection_class=_DatedConnection,
         )
-        # When a connection last went silent. What did that to one has probably done it to all.
-        self._silence_at = 0.0
+        # When a connection last hung. Older connections probably hang too, so `_acquire` drops them.
+        self._last_hang_at = 0.0
 
     async def _connect(self, dsn: str | None = None, **options: Any) -> Any:
-        """The server too must end a slow statement, or one that we gave up on would keep its locks."""
+        """Connect with a server-side timeout, or a statement that we abandoned would keep its locks."""
         limit_ms = math.ceil(self._timeout * 1000)
-        if self.is_pooled:  # It keeps no session's settings, so `end_frozen_transactions` reads the name.
+        if self.is_pooled:  # A pooler drops SET, so `end_frozen_transactions` reads the limit here.
             options["server_settings"] = {"application_name": f"paidup {limit_ms}ms"}
             return await asyncpg.connect(dsn, **options)
         caching: dict[str, Any] = options | {"statement_cache_size": _CACHED_STATEMENTS}
@@ -224,12 +146,12 @@ class Database:
                     deadline.reschedule((deadline.when() or 0) + seconds - self._timeout)
                     yield _Connection(pooled)
                 except asyncio.CancelledError:
-                    # Waiting for a silent server to confirm a cancellation would hang as well.
+                    # Waiting for a hung server to confirm a cancellation would hang too.
                     _drop(pooled)
-                    self._note_if_silent(taken_at)
+                    self._note_if_hung(taken_at)
                     raise
                 except DatabaseUnavailable:
-                    self._note_if_silent(taken_at)
+                    self._note_if_hung(taken_at)
                     raise
                 finally:
                     with suppress(*OUTAGES):  # The pool discards a connection that it cannot take back.
@@ -242,19 +164,19 @@ class Database:
     async def _acquire(self) -> Any:
         while True:
             pooled: Any = await self._pool.acquire()
-            if pooled.opened_at >= self._silence_at:
+            if pooled.opened_at >= self._last_hang_at:
                 return pooled
             _drop(pooled)
 
-    def _note_if_silent(self, taken_at: float) -> None:
-        """Time in the pool's queue does not count, or overload would keep us reconnecting."""
+    def _note_if_hung(self, taken_at: float) -> None:
+        """Time spent waiting for the pool does not count, or overload would cause endless reconnects."""
         now = time.monotonic()
-        if taken_at > self._silence_at and now - taken_at > self._timeout / 2:
-            self._silence_at = now
+        if taken_at > self._last_hang_at and now - taken_at > self._timeout / 2:
+            self._last_hang_at = now
 
     @asynccontextmanager
     async def transaction(self, *, commit: bool = True) -> AsyncIterator[Sql]:
-        """Never call a provider in here. With `commit=False` the work is a rehearsal, rolled back."""
+        """Never call a provider inside one. With `commit=False` it is a dry run, and is rolled back."""
         async with self._connection(TRANSACTION_SECONDS) as connection:
             await connection.execute(_BEGIN)
             try:
@@ -284,9 +206,9 @@ class Database:
             return await connection.execute(query, *args)
 
     async def end_frozen_transactions(self) -> None:
-        """Ends the two kinds of work that Postgres's own timeouts miss.
+        """End the two kinds of work that Postgres's own timeouts miss.
 
-        It does not count a client as idle once it has begun to prepare a statement. And behind a pooler,
+        A client that has begun to prepare a statement does not count as idle. And behind a pooler,
         a statement has no timeout.
         """
         await self.execute(
@@ -297,6 +219,80 @@ class Database:
                            AND state_change < now() - interval '{_FROZEN_AFTER}'
                        OR query_start < now() - substring(application_name FROM ' ([0-9]+ms)$')::interval)"""
         )
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def for_asyncpg(url: str) -> str:
+    """Adapt a URL that a host printed for libpq or an ORM."""
+    base, _, query = url.partition("?")
+    given = dict(parse_qsl(query))
+    kept = {name: value for name, value in given.items() if name not in _OTHER_CLIENTS_OPTIONS}
+    # asyncpg cannot bind to the channel, but can keep the encryption which that implies.
+    if given.get("channel_binding") == "require" and kept.get("sslmode", "prefer") in ("allow", "prefer"):
+        kept["sslmode"] = "require"
+    return f"{base}?{urlencode(kept)}" if kept else base
+
+
+def connect_options(settings: DatabaseSettings) -> dict[str, Any]:
+    """These are safe behind a pooler."""
+    return {
+        "dsn": for_asyncpg(settings.database_url),
+        "timeout": settings.database_timeout_seconds,
+        "statement_cache_size": 0,
+        "server_settings": {"application_name": "paidup"},
+    }
+
+
+async def is_behind_a_pooler(connection: Any) -> bool:
+    """Detect a pooler, which gives its clients process ids that are not the backend's."""
+    outcome: str = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
+    return outcome == "SELECT 0"
+
+
+class _DatedConnection(asyncpg.Connection):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.opened_at = time.monotonic()
+
+
+class _Connection:
+    """Translates errors for each statement, so that a caller's own error is not taken for an outage."""
+
+    def __init__(self, pooled: Any) -> None:
+        self._pooled = pooled
+
+    async def fetch(self, query: str, /, *args: Any) -> list[asyncpg.Record]:
+        rows: list[asyncpg.Record] = await self._run("fetch", query, args)
+        return rows
+
+    async def fetchrow(self, query: str, /, *args: Any) -> asyncpg.Record | None:
+        row: asyncpg.Record | None = await self._run("fetchrow", query, args)
+        return row
+
+    async def fetchval(self, query: str, /, *args: Any) -> Any:
+        return await self._run("fetchval", query, args)
+
+    async def execute(self, query: str, /, *args: Any) -> str:
+        outcome: str = await self._run("execute", query, args)
+        return outcome
+
+    async def _run(self, method: str, query: str, args: tuple[Any, ...]) -> Any:
+        try:
+            return await getattr(self._pooled, method)(query, *args)
+        except asyncpg.InvalidCachedStatementError as error:  # Outside a transaction, asyncpg retries.
+            raise SchemaChanged from error
+        except OUTAGES as error:
+            if isinstance(error, asyncpg.InterfaceError) and _is_open(self._pooled):
+                raise  # Misuse, such as a missing argument, is a bug that retrying cannot cure.
+            _drop(self._pooled)
+            raise DatabaseUnavailable(error) from error
+
+
+async def _skip_reset(_: Any) -> None:
+    """Skip asyncpg's reset query: we leave no session state behind, and it costs a round trip."""
 
 
 def _is_open(connection: Any) -> bool:
@@ -310,4 +306,4 @@ def _drop(connection: Any) -> None:
     try:
         connection.terminate()
     except asyncpg.InterfaceError:
-        return  # It had closed, and the pool has taken it back.
+        return  # Already closed, and back in the pool.

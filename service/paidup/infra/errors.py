@@ -1,10 +1,10 @@
-"""How work says that it could not finish. Any other exception is retried a limited number of times."""
+"""Shared errors. The class decides whether a job waits, retries or is dead."""
 
 from enum import StrEnum
 
 
 class ErrorFamily(StrEnum):
-    """What errors with one remedy have in common. docs/jobs.md explains each."""
+    """Groups errors that have the same remedy."""
 
     WAITING = "waiting"
     DATABASE = "database"
@@ -26,16 +26,16 @@ class ErrorFamily(StrEnum):
 
 
 class PaidupError(Exception):
-    """A failure that we expect, with a message that is fit for an operator."""
+    """An expected failure, with a message for an operator. A job retries it a limited number of times."""
 
     family = ErrorFamily.OTHER
 
 
 class RetryLater(PaidupError):
-    """Nothing is wrong with the work; something that it needs is busy or down. Uses no attempt."""
+    """Something that the work needs is busy or down. Waiting uses none of a job's attempts."""
 
     family = ErrorFamily.WAITING
-    # What it needs refuses this work while serving other work.
+    # The provider refuses this work while it serves other work.
     is_singled_out = False
 
     def __init__(self, message: str, retry_in: float = 1.0) -> None:
@@ -62,23 +62,6 @@ class ReadOnly(RetryLater):
         super().__init__(self.MESSAGE, retry_in=3600)
 
 
-def family_of(error: BaseException) -> ErrorFamily:
-    return error.family if isinstance(error, PaidupError) else ErrorFamily.BUG
-
-
-def describe(error: BaseException) -> str:
-    """One bounded line about an error, safe to store and to log."""
-    text = str(error)
-    if not isinstance(error, PaidupError):
-        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return printable(text[:500])
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that foreign text cannot steer a terminal or upset Postgres."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 class NotFound(PaidupError):
     pass
 
@@ -101,3 +84,20 @@ class NotPossible(PaidupError):
     def __init__(self, reason: RefusalReason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+def family_of(error: BaseException) -> ErrorFamily:
+    return error.family if isinstance(error, PaidupError) else ErrorFamily.BUG
+
+
+def describe(error: BaseException) -> str:
+    """Return one bounded line about an error, safe to store and to log."""
+    text = str(error)
+    if not isinstance(error, PaidupError):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return printable(text[:500])
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that untrusted text cannot steer a terminal or break a query."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

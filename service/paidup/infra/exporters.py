@@ -1,4 +1,4 @@
-"""Where the service's telemetry goes: to Prometheus when it asks, and by OTLP if that is configured."""
+"""Exports telemetry: to Prometheus when it scrapes, and by OTLP if that is configured."""
 
 import os
 import secrets
@@ -51,7 +51,7 @@ class Exporters:
         return prometheus_client.generate_latest(self._registry)
 
     def close(self) -> None:
-        """Sends what is left. It blocks."""
+        """Flush what is left. This blocks."""
         if self._tracers:
             self._tracers.shutdown()
         self._meters.shutdown()

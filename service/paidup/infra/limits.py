@@ -1,4 +1,4 @@
-"""Limits on what callers and providers may hand us. docs/api.md lists them."""
+"""Limits on the values that callers and providers send."""
 
 import re
 from typing import TypeGuard
@@ -6,7 +6,7 @@ from typing import TypeGuard
 # The longest id that either provider allows.
 MAX_ID_LENGTH = 255
 MAX_DESCRIPTION_LENGTH = 1000
-# Of a finding, a job or any other row that we number.
+# The largest id of a finding, a job or any other numbered row.
 MAX_NUMBER = 2**63 - 1
 # For one spend or one invoice line: thousands of these still fit a 64-bit balance.
 MAX_CREDITS = 10**15

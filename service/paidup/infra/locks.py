@@ -1,4 +1,4 @@
-"""Expiring locks in Redis. They keep work orderly; correctness never depends on holding one."""
+"""Expiring locks in Redis. They reduce contention; correctness never depends on holding one."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -21,45 +21,12 @@ log = structlog.get_logger()
 
 REDIS_TIMEOUT_SECONDS = 2
 _MAX_CONNECTIONS = 100
-_USER_LOCK_PATIENCE_SECONDS = 1.0
+_USER_LOCK_WAIT_SECONDS = 1.0
 
 
 class LockBusy(RetryLater):
     def __init__(self) -> None:
         super().__init__("another worker holds the lock", retry_in=0.25)
-
-
-class _WaryRedis(Redis):
-    async def execute_command(self, *args: Any, **options: Any) -> Any:
-        try:
-            return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
-        except RedisTimeoutError:
-            # What silenced one connection has probably silenced the idle ones too.
-            await self.connection_pool.disconnect(inuse_connections=False)
-            raise
-
-
-def connect_redis(url: str) -> Redis:
-    # The default pool raises when all its connections are in use.
-    pool = BlockingConnectionPool.from_url(
-        url,
-        max_connections=_MAX_CONNECTIONS,
-        timeout=REDIS_TIMEOUT_SECONDS,
-        socket_timeout=REDIS_TIMEOUT_SECONDS,
-        socket_connect_timeout=REDIS_TIMEOUT_SECONDS,
-        # One retry replaces a connection that went stale in the pool.
-        retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),
-    )
-    client: Redis = _WaryRedis.from_pool(pool)
-    return client
-
-
-@contextmanager
-def redis_errors_wait() -> Iterator[None]:
-    try:
-        yield
-    except (RedisError, OSError) as error:
-        raise RedisUnavailable(error) from error
 
 
 class Locks:
@@ -69,12 +36,12 @@ class Locks:
 
     @asynccontextmanager
     async def user(self, user_id: str) -> AsyncIterator[None]:
-        async with self.hold(f"user:{user_id}", patience=_USER_LOCK_PATIENCE_SECONDS):
+        async with self.hold(f"user:{user_id}", patience=_USER_LOCK_WAIT_SECONDS):
             yield
 
     @asynccontextmanager
     async def hold(self, name: str, patience: float = 0) -> AsyncIterator[asyncio.Task[None]]:
-        """Take a lock and renew it while the body runs. The task that is yielded ends if it is lost."""
+        """Take a lock, and renew it while the body runs. The yielded task ends if the lock is lost."""
         lock = self._redis.lock(
             f"paidup:lock:{name}",
             timeout=self._lease_seconds,
@@ -102,3 +69,36 @@ class Locks:
             except (LockError, RedisError, OSError):
                 log.warning("lock_lost", lock=name)
                 return
+
+
+def connect_redis(url: str) -> Redis:
+    # The default pool raises when all its connections are in use.
+    pool = BlockingConnectionPool.from_url(
+        url,
+        max_connections=_MAX_CONNECTIONS,
+        timeout=REDIS_TIMEOUT_SECONDS,
+        socket_timeout=REDIS_TIMEOUT_SECONDS,
+        socket_connect_timeout=REDIS_TIMEOUT_SECONDS,
+        # One retry replaces a connection that went stale in the pool.
+        retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),
+    )
+    client: Redis = _ReconnectingRedis.from_pool(pool)
+    return client
+
+
+@contextmanager
+def redis_errors_wait() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, OSError) as error:
+        raise RedisUnavailable(error) from error
+
+
+class _ReconnectingRedis(Redis):
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        try:
+            return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        except RedisTimeoutError:
+            # If one connection hangs, the idle ones probably do too.
+            await self.connection_pool.disconnect(inuse_connections=False)
+            raise

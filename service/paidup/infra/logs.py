@@ -1,4 +1,4 @@
-"""JSON logs, one object a line, for our own records and our libraries' alike."""
+"""JSON logs, one object a line, for paidup and its libraries."""
 
 import asyncio
 import json
@@ -13,6 +13,30 @@ from structlog.typing import EventDict
 
 # Railway drops a replica's lines above 500 a second, errors among them.
 MAX_INFO_LINES_A_SECOND = 400
+
+
+def configure(level: str, stream: TextIO, *, is_final: bool = False) -> None:
+    """With `is_final`, loggers are faster but ignore any later configuration."""
+    shared: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        _add_message,
+        structlog.processors.TimeStamper(fmt="iso", utc=True),
+        # Plain tracebacks: the richer formats print local variables, and those hold secrets.
+        structlog.processors.format_exc_info,
+    ]
+    encode, lines = json.JSONEncoder(default=str).encode, _BufferedLines(stream)
+    render = structlog.processors.JSONRenderer(lambda event, **_: encode(event))
+    structlog.configure(
+        processors=[*([] if level == "debug" else [_InfoLimit()]), *shared, render],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: lines,
+        cache_logger_on_first_use=is_final,
+    )
+    handler = logging.StreamHandler(lines)
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(foreign_pre_chain=shared, processor=render))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
 
 
 class _InfoLimit:
@@ -34,13 +58,13 @@ class _InfoLimit:
 
 
 def _add_message(_: object, __: str, event: EventDict) -> EventDict:
-    """The key by which Railway, among others, shows and searches a line."""
+    """Add the key by which Railway, among others, shows and searches a line."""
     event["message"] = event.get("event")
     return event
 
 
-class _Lines:
-    """Info lines of one turn of the event loop share a write. A graver line goes out at once, after them."""
+class _BufferedLines:
+    """Writes one event-loop turn's info lines together. Any other line flushes them and itself at once."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -68,27 +92,3 @@ class _Lines:
             if self._waiting:
                 self._stream.write("".join([self._waiting.popleft() for _ in range(len(self._waiting))]))
                 self._stream.flush()
-
-
-def configure(level: str, stream: TextIO, *, is_final: bool = False) -> None:
-    """Loggers are faster with a final configuration, but ignore any later one."""
-    shared: list[structlog.typing.Processor] = [
-        structlog.contextvars.merge_contextvars,
-        structlog.processors.add_log_level,
-        _add_message,
-        structlog.processors.TimeStamper(fmt="iso", utc=True),
-        # Plain tracebacks: the richer formats print local variables, and those hold secrets.
-        structlog.processors.format_exc_info,
-    ]
-    encode, lines = json.JSONEncoder(default=str).encode, _Lines(stream)
-    render = structlog.processors.JSONRenderer(lambda event, **_: encode(event))
-    structlog.configure(
-        processors=[*([] if level == "debug" else [_InfoLimit()]), *shared, render],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: lines,
-        cache_logger_on_first_use=is_final,
-    )
-    handler = logging.StreamHandler(lines)
-    handler.setFormatter(structlog.stdlib.ProcessorFormatter(foreign_pre_chain=shared, processor=render))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""Applies the numbered SQL files, forward only, once however many replicas start together."""
+"""Applies the numbered SQL files, forward only, and once even if several replicas start together."""
 
 import asyncio
 import hashlib
@@ -43,13 +43,13 @@ def read(folder: Path) -> list[Migration]:
 
 
 def shipped() -> list[Migration]:
-    """The wheel carries the files inside the package; a checkout keeps them at its top."""
+    """Return this release's migrations: inside the package in a wheel, or at the top of a checkout."""
     package = Path(__file__).parents[1]
     return read(package / "migrations") or read(package.parents[1] / "migrations")
 
 
 async def pending(sql: Sql, migrations: list[Migration]) -> list[Migration]:
-    """What has yet to run. Files of a later release are ignored, so that a rollback can start."""
+    """Return the unapplied migrations. A later release's are ignored, so that a rollback can start."""
     if await sql.fetchval("SELECT to_regclass('schema_migrations') IS NULL"):
         return migrations
     applied = {row["name"]: row["checksum"] for row in await sql.fetch("SELECT * FROM schema_migrations")}
@@ -65,8 +65,8 @@ async def migrate(settings: DatabaseSettings, migrations: list[Migration] | None
     async with _connect(settings) as connection:
         if not await pending(connection, migrations):
             return []
-        async with _connect(settings) as guard:
-            await _take_lock(guard)
+        async with _connect(settings) as lock_connection:
+            await _take_lock(lock_connection)
             await connection.execute(
                 """CREATE TABLE IF NOT EXISTS schema_migrations (
                        name text PRIMARY KEY,
@@ -77,19 +77,19 @@ async def migrate(settings: DatabaseSettings, migrations: list[Migration] | None
             for migration in todo:
                 await _apply(connection, migration)
                 log.info("migration_applied", name=migration.name)
-            await guard.execute("COMMIT")
+            await lock_connection.execute("COMMIT")
             return [migration.name for migration in todo]
 
 
-async def _take_lock(guard: Sql) -> None:
-    # A transaction's lock cannot leak behind a pooler. It is polled, because a blocked waiter holds a
-    # snapshot, which CREATE INDEX CONCURRENTLY would wait for in turn.
+async def _take_lock(lock_connection: Sql) -> None:
+    # A transaction-level lock cannot leak behind a pooler. It is polled, because a blocked waiter holds a
+    # snapshot, which CREATE INDEX CONCURRENTLY would wait for: a deadlock.
     while True:
-        await guard.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0")
-        if await guard.fetchval("SELECT pg_try_advisory_xact_lock($1)", _LOCK_KEY):
-            await guard.execute("SELECT")  # A simple query drops the snapshot of the one before.
+        await lock_connection.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0")
+        if await lock_connection.fetchval("SELECT pg_try_advisory_xact_lock($1)", _LOCK_KEY):
+            await lock_connection.execute("SELECT")  # A simple query releases the previous query's snapshot.
             return
-        await guard.execute("ROLLBACK")
+        await lock_connection.execute("ROLLBACK")
         await asyncio.sleep(0.1)
 
 
@@ -103,7 +103,7 @@ async def _apply(connection: Sql, migration: Migration) -> None:
             await connection.execute("BEGIN")
             await connection.execute(migration.sql)
     except OUTAGES:
-        raise  # No fault of the file.
+        raise  # Not the migration's fault.
     except asyncpg.PostgresError as error:
         raise MigrationError(f"{migration.name} failed: {describe(error)}") from error
     await connection.execute(
@@ -113,7 +113,7 @@ async def _apply(connection: Sql, migration: Migration) -> None:
 
 
 async def _drop_unfinished_index(connection: Sql, migration: Migration) -> None:
-    """A failed concurrent build leaves an invalid index, which IF NOT EXISTS would take for the real one."""
+    """Drop the invalid index that a failed concurrent build leaves, which IF NOT EXISTS would accept."""
     for name in _INDEX_NAME.findall(migration.sql):
         if await connection.fetchval(
             "SELECT NOT indisvalid FROM pg_index WHERE indexrelid = to_regclass($1)", name

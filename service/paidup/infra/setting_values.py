@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have, each with its check."""
+"""The settings' types, each with its validation."""
 
 import re
 import ssl
@@ -6,13 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    SecretStr,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr
 from pydantic_settings import NoDecode
 from yarl import URL
 
@@ -21,6 +15,16 @@ from paidup.infra.clock import as_utc
 MIN_PASSWORD_LENGTH = 12
 # Asymmetric only. With a shared secret, whoever can check a token can also make one.
 JWT_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+
+
+class TimeWithoutOffset(datetime):
+    """Read as UTC, although whoever typed it may have meant their own zone."""
+
+
+class Account(BaseModel, frozen=True):
+    name: str
+    role: Literal["viewer", "operator"]
+    password: SecretStr
 
 
 def url(*schemes: str, ending: str = "", needs_host: bool = True, is_base: bool = True) -> AfterValidator:
@@ -62,7 +66,7 @@ def _site_name(value: str) -> str:
 
 
 def _origin(value: str) -> str:
-    """As a browser spells it in `Origin`: lower case, and no default port."""
+    """Normalize to a browser's `Origin` header: lower case, and no default port."""
     problem = "must be origins such as https://app.example.com, with no path or wildcard"
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*://[^/?#@*\s]+/?", value):
         raise ValueError(problem)
@@ -95,10 +99,6 @@ def _certificate(path: Path) -> Path:
     return path
 
 
-class TimeWithoutOffset(datetime):
-    """Read as UTC, although whoever typed it may have meant their own zone."""
-
-
 def _iso_time(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -107,12 +107,6 @@ def _iso_time(value: Any) -> Any:
         return as_utc(given) if given.tzinfo else TimeWithoutOffset.combine(given.date(), given.time(), UTC)
     except (ValueError, OverflowError):
         raise ValueError("must be an ISO 8601 time, such as 2027-01-31T00:00:00Z") from None
-
-
-class Account(BaseModel, frozen=True):
-    name: str
-    role: Literal["viewer", "operator"]
-    password: SecretStr
 
 
 def _account(value: Any) -> Any:
@@ -126,7 +120,7 @@ def _account(value: Any) -> Any:
     return {"name": parts[1].lower(), "role": parts[2].lower(), "password": parts[3]}
 
 
-def _named_once(accounts: tuple[Account, ...]) -> tuple[Account, ...]:
+def _unique_names(accounts: tuple[Account, ...]) -> tuple[Account, ...]:
     if len({account.name for account in accounts}) < len(accounts):
         raise ValueError("must name each account once")
     return accounts
@@ -144,4 +138,4 @@ Origin = Annotated[str, AfterValidator(_origin)]
 Algorithm = Annotated[str, AfterValidator(_algorithm)]
 Moment = Annotated[datetime | None, BeforeValidator(_iso_time)]
 WaitDays = Annotated[Several[Annotated[float, Field(gt=0, le=90)]], Field(max_length=14)]
-Accounts = Annotated[Several[Annotated[Account, BeforeValidator(_account)]], AfterValidator(_named_once)]
+Accounts = Annotated[Several[Annotated[Account, BeforeValidator(_account)]], AfterValidator(_unique_names)]

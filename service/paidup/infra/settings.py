@@ -1,4 +1,4 @@
-"""Settings, read from the environment. docs/settings.md describes each."""
+"""Settings, read from the environment. After a change here, run scripts/generate-docs."""
 
 import os
 import re
@@ -36,6 +36,7 @@ from paidup.infra.setting_values import (
 
 PREFIX = "PAIDUP_"
 T = TypeVar("T")
+WebUrl = Annotated[str, url("https", "http")]
 
 
 class SettingsError(PaidupError):
@@ -55,46 +56,72 @@ class DatabaseSettings(BaseSettings):
     )
 
     database_url: Annotated[str, url("postgresql", "postgres", needs_host=False)] = Field(
-        validation_alias=_either_name("DATABASE_URL"), repr=False
+        validation_alias=_either_name("DATABASE_URL"), repr=False, description="PostgreSQL 15 or later"
     )
-    database_pool_size: int = Field(10, ge=2, le=500)
-    database_pooler: bool | None = None
-    database_timeout_seconds: Seconds = 4
-    read_only: bool = False
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
+    database_pool_size: int = Field(10, ge=2, le=500, description="Connections for each replica")
+    database_pooler: bool | None = Field(None, description="Whether PgBouncer is in front. Detected if unset")
+    database_timeout_seconds: Seconds = Field(4, description="Time limit of one statement")
+    read_only: bool = Field(False, description="Change no balance, and write to no provider")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = Field(
+        "info", description="debug, info, warning or error"
+    )
 
 
 class Settings(DatabaseSettings):
-    """What the saga needs, in the service or in a recovery command."""
+    """What every command that reaches the providers needs."""
 
     redis_url: Annotated[str, url("redis", "rediss", "unix", needs_host=False)] = Field(
-        validation_alias=_either_name("REDIS_URL"), repr=False
+        validation_alias=_either_name("REDIS_URL"), repr=False, description="Redis or Valkey"
     )
-    chargebee_url: Annotated[str, url("https", "http", ending="/api/v2")] | None = None
-    chargebee_site: SiteName | None = None
-    chargebee_api_key: Key
-    chargebee_requests_per_minute: int = Field(120, ge=20, le=1_000_000)
-    primer_url: Annotated[str, url("https", "http")]
-    primer_api_key: Key
-    provider_timeout_seconds: Seconds = 10
-    start_from: Moment = None
-    paid_status: Annotated[Literal["settled", "settling"], BeforeValidator(str.lower)] = "settled"
-    chargebee_refund_reason: str | None = Field(None, max_length=100)
-    chargebee_payout_reason: str | None = Field(None, max_length=100)
-    chargebee_cancel_reason: str | None = Field(None, max_length=100)
-    rechecks_per_second: float = Field(2, gt=0, le=1000)
-    retention_days: int = Field(30, ge=1, le=36_500)
-    reconcile_days: int = Field(7, ge=0, le=366)
-    parked_after_days: int = Field(300, ge=1, le=36_500)
-    poll_interval_seconds: Seconds = 5
-    poll_settle_seconds: Seconds = 300
-    sweep_interval_seconds: Seconds = 60
-    lease_seconds: Seconds = 10
-    offered_prices: Several[str] = ()
-    checkouts_per_hour: int = Field(10, ge=1, le=1_000_000)
-    renewals: bool = False
-    dunning_waits_days: WaitDays = (2, 5, 7, 7)
-    dunning_cancels: bool = False
+    chargebee_url: Annotated[str, url("https", "http", ending="/api/v2")] | None = Field(
+        None, description="Overrides the site. Ends in `/api/v2`"
+    )
+    chargebee_site: SiteName | None = Field(None, description="Such as `acme-test`. Required without a URL")
+    chargebee_api_key: Key = Field(description="A key that may read and write")
+    chargebee_requests_per_minute: int = Field(
+        120,
+        ge=20,
+        le=1_000_000,
+        description="The request budget, for all replicas and commands. Keep it under the site's limit",
+    )
+    primer_url: WebUrl = Field(description="`https://api.primer.io` or `https://api.sandbox.primer.io`")
+    primer_api_key: Key = Field(description="A key with [these scopes](providers.md#primer)")
+    provider_timeout_seconds: Seconds = Field(10, description="Time limit of one request")
+    start_from: Moment = Field(
+        None, description="The cut-over, in ISO 8601 with an offset. Stored once; by default the first start"
+    )
+    paid_status: Annotated[Literal["settled", "settling"], BeforeValidator(str.lower)] = Field(
+        "settled", description="`settling` grants credits before settlement"
+    )
+    chargebee_refund_reason: str | None = Field(
+        None, max_length=100, description="Reason code for a refund's credit note"
+    )
+    chargebee_payout_reason: str | None = Field(
+        None, max_length=100, description="Reason code for paying out a note"
+    )
+    chargebee_cancel_reason: str | None = Field(
+        None, max_length=100, description="Reason code for a cancellation"
+    )
+    rechecks_per_second: float = Field(
+        2,
+        gt=0,
+        le=1000,
+        description="Pace of the daily refund check. 2 covers about 85,000 payments in 30 days",
+    )
+    retention_days: int = Field(30, ge=1, le=36_500, description="How long finished work is kept")
+    reconcile_days: int = Field(7, ge=0, le=366, description="The daily run's window; 0 turns it off")
+    parked_after_days: int = Field(300, ge=1, le=36_500, description="How far ahead a parked start lies")
+    poll_interval_seconds: Seconds = Field(5, description="Each poll is one Chargebee request")
+    poll_settle_seconds: Seconds = Field(300, description="How late an event may appear")
+    sweep_interval_seconds: Seconds = Field(60, description="The period of most periodic jobs")
+    lease_seconds: Seconds = Field(10, description="Life of a leader's lease, user's lock or job's claim")
+    offered_prices: Several[str] = Field((), description="Item prices on sale. Overrides `for_sale`")
+    checkouts_per_hour: int = Field(10, ge=1, le=1_000_000, description="For each user")
+    renewals: bool = Field(False, description="Charge renewals. Set it alike on every replica")
+    dunning_waits_days: WaitDays = Field(
+        (2, 5, 7, 7), description="The wait before each retry: at most 14, of up to 90 days"
+    )
+    dunning_cancels: bool = Field(False, description="Cancel the subscription when retries run out")
 
     @field_validator("chargebee_site")
     @classmethod
@@ -112,28 +139,47 @@ class Settings(DatabaseSettings):
 class ServeSettings(Settings):
     """What `paidup serve` needs."""
 
-    primer_webhook_secret: Several[SecretStr]
-    service_token: Several[Key]
-    host: str | None = None
-    grpc_port: Port = 50051
-    http_port: Port = Field(8080, validation_alias=_either_name("HTTP_PORT", "PORT"))
-    grpc_tls_cert_file: CertificateFile | None = None
-    grpc_tls_key_file: ReadableFile | None = None
-    cors_origins: Several[Origin] = ()
-    jwt_issuer: str | None = Field(None, min_length=1)
-    jwt_jwks_url: Annotated[str, url("https", "http", is_base=False)] | None = Field(None, repr=False)
-    jwt_authorized_parties: Several[str] = ()
-    jwt_audience: Several[str] = ()
-    jwt_user_claim: str = Field("sub", min_length=1)
-    jwt_algorithms: Several[Algorithm] = ("RS256", "ES256")
-    # A call can cost three Chargebee requests, so this is half of the default budget.
-    user_calls_per_minute: int = Field(20, ge=1, le=1_000_000)
-    service_calls_per_user_per_minute: int = Field(120, ge=1, le=1_000_000)
-    metrics_token: Several[Key] = ()
-    otlp_url: Annotated[str, url("https", "http")] | None = Field(
-        None, validation_alias=_either_name("OTLP_URL", "OTEL_EXPORTER_OTLP_ENDPOINT"), repr=False
+    primer_webhook_secret: Several[SecretStr] = Field(description="Several during a rotation")
+    service_token: Several[Key] = Field(description="What your servers send. Several during a rotation")
+    host: str | None = Field(None, description="Listen address. By default all, IPv4 and IPv6")
+    grpc_port: Port = Field(50051, description="For gRPC")
+    http_port: Port = Field(
+        8080,
+        validation_alias=_either_name("HTTP_PORT", "PORT"),
+        description="For webhooks, JSON calls, health and the console",
     )
-    console_accounts: Accounts = ()
+    grpc_tls_cert_file: CertificateFile | None = Field(None, description="A PEM chain, to serve TLS")
+    grpc_tls_key_file: ReadableFile | None = Field(None, description="Its unencrypted key")
+    cors_origins: Several[Origin] = Field((), description="Origins that browsers may call from. No wildcards")
+    jwt_issuer: str | None = Field(None, min_length=1, description="The exact `iss` of end users' tokens")
+    jwt_jwks_url: Annotated[str, url("https", "http", is_base=False)] | None = Field(
+        None,
+        repr=False,
+        description="By default the issuer + `/.well-known/jwks.json`. Use https; redirects are not followed",
+    )
+    jwt_authorized_parties: Several[str] = Field((), description="Accepted `azp` values")
+    jwt_audience: Several[str] = Field(
+        (), description="Accepted `aud` values. An issuer needs these or `azp`"
+    )
+    jwt_user_claim: str = Field("sub", min_length=1, description="The claim with the Chargebee customer id")
+    jwt_algorithms: Several[Algorithm] = Field(
+        ("RS256", "ES256"), description="Any of RS, PS or ES with 256, 384 or 512, and EdDSA"
+    )
+    # A call can cost three Chargebee requests, so this is half of the default budget.
+    user_calls_per_minute: int = Field(
+        20, ge=1, le=1_000_000, description="An end user's calls that reach a provider"
+    )
+    service_calls_per_user_per_minute: int = Field(
+        120, ge=1, le=1_000_000, description="The service token's, for each user"
+    )
+    metrics_token: Several[Key] = Field((), description="Turns `/metrics` on. Not the service token")
+    otlp_url: WebUrl | None = Field(
+        None,
+        validation_alias=_either_name("OTLP_URL", "OTEL_EXPORTER_OTLP_ENDPOINT"),
+        repr=False,
+        description="An OpenTelemetry collector's HTTP address",
+    )
+    console_accounts: Accounts = Field((), description="`NAME:ROLE:PASSWORD`. Turns the console on")
 
     # In these checks, a variable that is absent from `info.data` is malformed and has been reported.
 
@@ -202,7 +248,7 @@ S = TypeVar("S", bound=DatabaseSettings)
 
 
 def load(kind: type[S], **overrides: Any) -> S:
-    """Read the environment, or name every variable that is wrong. Values are never repeated."""
+    """Read the environment, or name every variable that is wrong. Errors never quote a value."""
     try:
         return kind(**overrides)
     except ValidationError as invalid:
@@ -215,7 +261,7 @@ def load(kind: type[S], **overrides: Any) -> S:
 
 
 def _variable(kind: type[DatabaseSettings], location: str) -> str:
-    """The variable that a field was read from. Pydantic reports its first alias, whichever was set."""
+    """Return the variable that a field was read from. Pydantic always reports the first alias."""
     ours = PREFIX + location.upper().removeprefix(PREFIX)
     field = kind.model_fields.get(ours.removeprefix(PREFIX).lower())
     aliases = field.validation_alias if field else None

@@ -1,11 +1,11 @@
-"""Commands for a person to paste."""
+"""Formats commands for a person to paste."""
 
 import shlex
 from collections.abc import Iterable
 
 
 def command_line(words: Iterable[str]) -> str:
-    """Safe to print, and to paste into a shell."""
+    """The result is safe to print, and to paste into a shell."""
     return " ".join(map(_quoted, words))
 
 

@@ -1,4 +1,4 @@
-"""Small pieces for running things beside each other."""
+"""Helpers for running and stopping asyncio tasks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -25,58 +25,55 @@ async def running(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]
 
 
 @asynccontextmanager
-async def reading_ahead(items: AsyncIterator[T], at_most: int) -> AsyncIterator[AsyncIterator[list[T]]]:
-    """The same items, in runs of those that were fetched while the run before was in use.
-
-    An error waits for its own turn.
-    """
-    room, has_news = asyncio.Semaphore(at_most), asyncio.Event()
+async def reading_ahead(items: AsyncIterator[T], limit: int) -> AsyncIterator[AsyncIterator[list[T]]]:
+    """Prefetch up to `limit` items, and yield them in batches. An error follows the items before it."""
+    room, arrived = asyncio.Semaphore(limit), asyncio.Event()
     fetched: list[T] = []
 
     async def fetch() -> None:
         await room.acquire()
         async for item in items:
             fetched.append(item)
-            has_news.set()
+            arrived.set()
             await room.acquire()
 
-    async def in_runs(fetching: asyncio.Task[None]) -> AsyncIterator[list[T]]:
+    async def in_batches(fetching: asyncio.Task[None]) -> AsyncIterator[list[T]]:
         while fetched or not fetching.done():
             if not fetched:
-                has_news.clear()
-                await has_news.wait()
+                arrived.clear()
+                await arrived.wait()
                 continue
-            run, fetched[:] = fetched[:], []
-            for _ in run:
+            batch, fetched[:] = fetched[:], []
+            for _ in batch:
                 room.release()
-            yield run
+            yield batch
         fetching.result()
 
     async with running(fetch()) as fetching:
-        fetching.add_done_callback(lambda _: has_news.set())
-        yield in_runs(fetching)
+        fetching.add_done_callback(lambda _: arrived.set())
+        yield in_batches(fetching)
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
-    # Asked more than once, because a library can swallow a cancellation that races with its timeout.
+    # Repeated, because a library can swallow a cancellation that races with its timeout.
     while unfinished := [task for task in tasks if not task.done()]:
         for task in unfinished:
             task.cancel()
         await asyncio.wait(unfinished, timeout=5)
     for task in tasks:
         if not task.cancelled():
-            task.exception()  # Whoever cared has read it; keep asyncio from logging it again.
+            task.exception()  # Mark it as retrieved, or asyncio would log it again.
 
 
-async def at_most(at_once: int, work: Callable[[S], Awaitable[T]], subjects: Iterable[S]) -> list[T]:
-    """The results in order. The first failure stops the rest, and is raised as it is."""
-    turns = asyncio.Semaphore(at_once)
+async def at_most(limit: int, work: Callable[[S], Awaitable[T]], subjects: Iterable[S]) -> list[T]:
+    """Map `work` over the subjects, `limit` at a time. The first failure cancels the rest, and is raised."""
+    slots = asyncio.Semaphore(limit)
 
-    async def in_turn(subject: S) -> T:
-        async with turns:
+    async def run_one(subject: S) -> T:
+        async with slots:
             return await work(subject)
 
-    tasks = [asyncio.create_task(in_turn(subject)) for subject in subjects]
+    tasks = [asyncio.create_task(run_one(subject)) for subject in subjects]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -98,7 +95,7 @@ async def supervise(name: str, loop: Callable[[], Awaitable[None]], pause_second
         except RetryLater as waiting:
             log.warning("loop_waiting", loop=name, cause=describe(waiting))
         except (Exception, asyncio.CancelledError) as error:
-            # A cancellation that nobody asked of this task has leaked from one that the loop awaited.
+            # If this task is not being cancelled, the error has leaked from a task that the loop awaited.
             if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
                 raise
             log.exception("loop_crashed", loop=name)

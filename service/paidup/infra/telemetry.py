@@ -1,4 +1,4 @@
-"""What paidup measures about itself. docs/monitoring.md lists the names, which are a contract.
+"""paidup's metrics and traces. The metric names are a public contract.
 
 Every label's values come from a fixed list: never an id, and never a provider's text.
 """
@@ -42,7 +42,7 @@ class CallOutcome(StrEnum):
 
 
 class Conflict(StrEnum):
-    """Whose write was refused because another had taken over."""
+    """Whose write was refused because another worker or leader had taken over."""
 
     JOB = "job"
     CURSOR = "cursor"
@@ -63,7 +63,7 @@ class ChargeOutcome(StrEnum):
 
 
 class Gauge(Enum):
-    """Each one's name and help."""
+    """Each metric's name and help text."""
 
     HEALTH = ("paidup_health", "0 healthy, 1 degraded, 2 unhealthy")
     UNCREDITED = ("paidup_uncredited_payments", "Payments that are waiting for their credits")
@@ -92,7 +92,7 @@ Readings = Mapping[Gauge, list[metrics.Observation]]
 
 
 class Telemetry:
-    """Without providers it exports nothing, as in a command."""
+    """Without OpenTelemetry providers, as in a command, it exports nothing."""
 
     def __init__(
         self,
@@ -103,11 +103,11 @@ class Telemetry:
         self.replica_name = replica_name
         meter = (meters or metrics.NoOpMeterProvider()).get_meter("paidup")
         self._tracer = tracers.get_tracer("paidup") if tracers else None
-        # Counts that the heartbeat has yet to add to those of all replicas.
+        # Counts that the heartbeat has yet to add to the `activity` table.
         self.activity: Counter[str] = Counter()
         self.readings: Readings = {}
 
-        # Counted here and read when asked for, as the SDK's own counter is slow for so busy a path.
+        # A plain dict read on demand, because the SDK's counter is too slow for this path.
         self._webhooks = dict.fromkeys(WebhookOutcome, 0)
         meter.create_observable_counter(
             "paidup_webhooks", [self._read_webhooks], description="Primer's webhooks"
@@ -141,8 +141,8 @@ class Telemetry:
         for charge in ChargeOutcome:
             self._charges.add(0, {"outcome": charge.value})
         for provider in ("chargebee", "primer"):
-            for ending in CallOutcome:
-                self._calls.add(0, {"provider": provider, "outcome": ending.value})
+            for outcome in CallOutcome:
+                self._calls.add(0, {"provider": provider, "outcome": outcome.value})
 
     def _read(self, gauge: Gauge, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
         return self.readings.get(gauge, ())
@@ -181,11 +181,11 @@ class Telemetry:
     def span(
         self, name: str, kind: trace.SpanKind, parent: str | None = None
     ) -> AbstractContextManager[trace.Span]:
-        """A child of the stored `parent`, or else of the current span, or else a new trace."""
+        """Start a child of the stored `parent`, or else of the current span, or else a new trace."""
         return self._traced(self._tracer, name, kind, parent) if self._tracer else NO_SPAN
 
     def span_within_a_trace(self, name: str, kind: trace.SpanKind) -> AbstractContextManager[trace.Span]:
-        """For what also happens every few seconds on no payment's behalf."""
+        """Start a span only inside a trace, so that routine polling creates no traces."""
         return self.span(name, kind) if trace.get_current_span().is_recording() else NO_SPAN
 
     @staticmethod
@@ -209,7 +209,7 @@ class Telemetry:
 
 
 def trace_parent() -> str | None:
-    """The current span, in a form that a job can carry to another replica."""
+    """Return the current span in a form that a job can carry to another replica."""
     carrier: dict[str, str] = {}
     _W3C.inject(carrier)
     return carrier.get("traceparent")

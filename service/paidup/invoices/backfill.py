@@ -26,8 +26,8 @@ from paidup.providers.retry import with_retries
 
 log = structlog.get_logger()
 
-# What an invoice needs comes before it, or each would be retrieved by itself.
-LISTS: tuple[type[Resource], ...] = (Item, ItemPrice, Subscription, Invoice, CreditNote)
+# The catalog and subscriptions come before invoices, or each would be retrieved singly.
+_LISTS: tuple[type[Resource], ...] = (Item, ItemPrice, Subscription, Invoice, CreditNote)
 # Their wallets are locked together, and a spend may be waiting.
 _ROWS_AT_ONCE = 20
 _BUDGET_PATIENCE_SECONDS = 900
@@ -38,7 +38,7 @@ _EVENTS = "chargebee"
 class Copied:
     # The rows that this run read, by list.
     counts: dict[str, int] = field(default_factory=dict)
-    # What was left out, also by an interrupted run that this one carried on. All the rest was copied.
+    # What was left out, also by an interrupted run that this one resumed.
     problems: list[str] = field(default_factory=list)
 
 
@@ -50,58 +50,22 @@ class ListState:
     state: str
 
 
-async def is_mirror_whole(sql: Sql) -> bool:
-    """Whether every list has been copied, with nothing left out."""
-    whole = await sql.fetchval(
-        "SELECT count(*) FROM backfill WHERE finished_at IS NOT NULL AND left_out = '{}'"
-    )
-    return bool(whole == len(LISTS))
-
-
-async def has_finished(sql: Sql) -> bool:
-    return bool(await sql.fetchval("SELECT count(finished_at) FROM backfill") == len(LISTS))
-
-
-async def schedule_unless_finished(sql: Sql, now: datetime) -> None:
-    """An old invoice that paidup has never seen would be granted again if its payment were entered anew."""
-    if not await has_finished(sql):
-        await jobs.enqueue_if_absent(sql, BACKFILL, [_EVENTS], now)
-
-
-async def stand_in_for_events(transaction: Sql, unread_since: datetime, now: datetime) -> None:
-    await transaction.execute("DELETE FROM backfill")
-    finding = Finding(FindingKind.EVENTS_EXPIRED, _EVENTS, evidence={"unread_since": unread_since})
-    await findings.report(transaction, finding, now)
-    await jobs.enqueue(transaction, BACKFILL, [_EVENTS], now)
-    log.error("events_expired", unread_since=unread_since, remedy="copying Chargebee's lists instead")
-
-
-async def states(ctx: Context) -> list[ListState]:
-    rows = await ctx.database.fetch("SELECT collection, finished_at FROM backfill")
-    states = {name: "copied" if finished_at else "begun" for name, finished_at in rows}
-    return [
-        ListState(
-            kind.COLLECTION,
-            await mirror.count(ctx.database, kind),
-            states.get(kind.COLLECTION, "waiting"),
-        )
-        for kind in LISTS
-    ]
-
-
-async def left_out(ctx: Context) -> list[str]:
-    rows = await ctx.database.fetch("SELECT unnest(left_out) FROM backfill ORDER BY collection")
-    return [row[0] for row in rows]
+@handles(BACKFILL)
+async def backfill(ctx: Context, _: str) -> None:
+    copied = await run(ctx)
+    for problem in copied.problems:
+        await jobs.dead_letter(ctx.database, BACKFILL, problem, problem, ctx.clock.now())
+    log.info("backfilled", **copied.counts)
 
 
 async def run(ctx: Context, on_page: Callable[[str, int], None] = lambda *_: None) -> Copied:
-    """Carries on where an interrupted run stopped. After a whole one, it starts again."""
+    """Copy every list. Resumes an interrupted run, or starts again after a finished one."""
     await ctx.database.execute(
-        "DELETE FROM backfill WHERE (SELECT count(finished_at) FROM backfill) = $1", len(LISTS)
+        "DELETE FROM backfill WHERE (SELECT count(finished_at) FROM backfill) = $1", len(_LISTS)
     )
     copied = Copied()
     with spending(Priority.BACKGROUND, _BUDGET_PATIENCE_SECONDS):
-        for kind in LISTS:
+        for kind in _LISTS:
             await _copy(ctx, kind, copied, on_page)
     copied.problems = await left_out(ctx)
     if not copied.problems:
@@ -109,12 +73,46 @@ async def run(ctx: Context, on_page: Callable[[str, int], None] = lambda *_: Non
     return copied
 
 
-@handles(BACKFILL)
-async def backfill(ctx: Context, _: str) -> None:
-    copied = await run(ctx)
-    for problem in copied.problems:
-        await jobs.dead_letter(ctx.database, BACKFILL, problem, problem, ctx.clock.now())
-    log.info("backfilled", **copied.counts)
+async def schedule_unless_finished(sql: Sql, now: datetime) -> None:
+    """Queue the backfill. Without it, re-entering an old payment would grant its invoice again."""
+    if not await has_finished(sql):
+        await jobs.enqueue_if_absent(sql, BACKFILL, [_EVENTS], now)
+
+
+async def replace_expired_events(transaction: Sql, unread_since: datetime, now: datetime) -> None:
+    await transaction.execute("DELETE FROM backfill")
+    finding = Finding(FindingKind.EVENTS_EXPIRED, _EVENTS, evidence={"unread_since": unread_since})
+    await findings.report(transaction, finding, now)
+    await jobs.enqueue(transaction, BACKFILL, [_EVENTS], now)
+    log.error("events_expired", unread_since=unread_since, remedy="copying Chargebee's lists instead")
+
+
+async def has_finished(sql: Sql) -> bool:
+    return bool(await sql.fetchval("SELECT count(finished_at) FROM backfill") == len(_LISTS))
+
+
+async def is_mirror_whole(sql: Sql) -> bool:
+    """Whether every list has been copied, with nothing left out."""
+    whole = await sql.fetchval(
+        "SELECT count(*) FROM backfill WHERE finished_at IS NOT NULL AND left_out = '{}'"
+    )
+    return bool(whole == len(_LISTS))
+
+
+async def states(ctx: Context) -> list[ListState]:
+    rows = await ctx.database.fetch("SELECT collection, finished_at FROM backfill")
+    states = {name: "copied" if finished_at else "begun" for name, finished_at in rows}
+    return [
+        ListState(
+            kind.COLLECTION, await mirror.count(ctx.database, kind), states.get(kind.COLLECTION, "waiting")
+        )
+        for kind in _LISTS
+    ]
+
+
+async def left_out(ctx: Context) -> list[str]:
+    rows = await ctx.database.fetch("SELECT unnest(left_out) FROM backfill ORDER BY collection")
+    return [row[0] for row in rows]
 
 
 async def _copy(
@@ -154,7 +152,7 @@ async def _apply(ctx: Context, rows: list[Resource], left_out: list[str]) -> Non
 async def _save(
     ctx: Context, name: str, reached: int, left_out: list[str], finished_at: datetime | None
 ) -> None:
-    once_each = list(dict.fromkeys(map(printable, left_out)))  # Carrying on rereads some rows.
+    once_each = list(dict.fromkeys(map(printable, left_out)))  # Resuming rereads some rows.
     await ctx.database.execute(
         """INSERT INTO backfill (collection, reached, left_out, finished_at) VALUES ($1, $2, $3, $4)
            ON CONFLICT (collection) DO UPDATE SET reached = $2, left_out = $3, finished_at = $4""",

@@ -1,4 +1,4 @@
-"""Why an invoice was raised. Chargebee does not say, so it is told from its lines and neighbours. No I/O."""
+"""Infers why an invoice was raised from its lines and earlier invoices. Chargebee does not say. No I/O."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -27,7 +27,7 @@ class BillingReason(StrEnum):
 def billing_reason(
     invoice: Invoice, subscription: Subscription | None, invoices: Iterable[Invoice]
 ) -> BillingReason:
-    """`invoices` are its customer's, also the voided and deleted ones."""
+    """`invoices` are all its customer's, including voided and deleted ones."""
     if not invoice.recurring_subscription_ids:
         is_listed = any(line.entity_type == "charge_item_price" for line in invoice.line_items)
         return BillingReason.PURCHASE if is_listed else BillingReason.MANUAL
@@ -39,7 +39,7 @@ def billing_reason(
         return BillingReason.SUBSCRIPTION_CREATE
     earlier = _earlier(invoice, subscription, invoices)
     plan = _plan_line(invoice, subscription)
-    is_billed_again = plan is not None and any(_gave_way_to(plan, it, subscription) for it in earlier)
+    is_billed_again = plan is not None and any(_replaces(plan, it, subscription) for it in earlier)
     if plan and not is_billed_again and _follows_the_trial(plan, invoice, subscription):
         return BillingReason.TRIAL_END
     if invoice.first_invoice:
@@ -84,7 +84,7 @@ def _plan_line(invoice: Invoice, subscription: Subscription) -> Line | None:
 def _follows_the_trial(plan: Line, invoice: Invoice, subscription: Subscription) -> bool:
     if subscription.trial_end:
         return abs(plan.date_from - subscription.trial_end) <= SAME_TERM_SECONDS
-    # A copy that was stored without its trial's end: it became active some time after it started.
+    # The snapshot was stored without `trial_end`. Activation after the start then implies a trial.
     is_at_activation = abs(plan.date_from - (subscription.activated_at or 0)) <= SAME_TERM_SECONDS
     return invoice.first_invoice and is_at_activation and not _is_from_the_start(plan, subscription)
 
@@ -98,8 +98,8 @@ def _begins_within_the_term(plan: Line, subscription: Subscription) -> bool:
     return start + SAME_TERM_SECONDS < plan.date_from < end - SAME_TERM_SECONDS
 
 
-def _gave_way_to(plan: Line, earlier: Invoice, subscription: Subscription) -> bool:
-    """Whether `earlier` billed the same time. An overlap alone may come of a term that was cut short."""
+def _replaces(plan: Line, earlier: Invoice, subscription: Subscription) -> bool:
+    """Whether `earlier` billed the same time. An overlap is not enough: the term may have been cut short."""
     before = _plan_line(earlier, subscription)
     if before is None or not before.date_from <= plan.date_from < before.date_to - SAME_TERM_SECONDS:
         return False
@@ -113,7 +113,7 @@ def _is_withdrawn(invoice: Invoice) -> bool:
 
 
 def _advance_invoices(plan: Line, subscription: Subscription, earlier: Sequence[Invoice]) -> list[Invoice]:
-    """The first invoices for the same plan that were raised for a later start than the real one."""
+    """Return the first invoices for the same plan that were raised for a later start."""
     return [
         it
         for it in earlier

@@ -1,4 +1,4 @@
-"""What the catalog's metadata says that an item price gives. The price's keys come before its item's."""
+"""Reads an item price's credits from the catalog's metadata. The price's keys override its item's."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from paidup.infra.errors import PaidupError
 from paidup.infra.limits import MAX_CREDITS
 from paidup.providers.chargebee.records import CatalogEntry, Item, ItemPrice
 
-MAX_LASTING_DAYS = 36_500
+_MAX_LASTING_DAYS = 36_500
 
 
 class InvalidCreditMetadata(PaidupError):
@@ -47,13 +47,13 @@ def offer_of(price: ItemPrice | None, item: Item | None) -> Offer:
     word = re.sub(r"[ -]", "_", str(expiry[1]).strip().lower()) if expiry else "never"
     if expiry is None or word in ("never", "period_end"):
         return Offer(credits, ends_with_period=word == "period_end", is_monthly=is_monthly)
-    if days := _whole_number(expiry[1], 1, MAX_LASTING_DAYS):
+    if days := _whole_number(expiry[1], 1, _MAX_LASTING_DAYS):
         return Offer(credits, lasts_days=days, is_monthly=is_monthly)
     raise _malformed("credits_expire", *expiry, '"never", "period_end" or a number of days')
 
 
 def is_for_sale(price: ItemPrice) -> bool:
-    """Never by its item's metadata, or a price made for staff would be sold with its siblings."""
+    """Ignores the item's metadata, or a price made for staff would be sold with the item's others."""
     mark = _look_up("for_sale", [price])
     return mark is not None and str(mark[1]).strip().lower() in ("true", "yes", "1")
 

@@ -1,7 +1,7 @@
-"""Invoices that schema 0005's rules worked out: what they lack, and why their credits change now.
+"""Corrects invoices that were last evaluated under schema 0005's rules, and says why credits change.
 
 A migration marks them `under_old_rules`. Any posting corrects them, but only the upgrade's own pass,
-which has read all the evidence, takes the mark off.
+which has read all the evidence, removes the mark.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -68,13 +68,13 @@ async def are_pending(sql: Sql) -> bool:
 
 
 async def begin(sql: Sql, now: datetime) -> None:
-    """Note when the old rules ended. What happens from then on is no correction."""
+    """Store when the old rules ended. Later changes are not corrections."""
     await sql.execute("INSERT INTO old_rules (ended_at) VALUES ($1) ON CONFLICT DO NOTHING", now)
     await repair_late_writes(sql)
 
 
 async def repair_late_writes(sql: Sql, user_ids: Collection[str] | None = None) -> None:
-    """Do again what the migrations did to rows, as the old release may have gone on running after them."""
+    """Repeat the migrations' row updates, as the old release may have kept running after them."""
     whose, values = ("", ()) if user_ids is None else ("AND invoices.user_id = ANY($1)", (list(user_ids),))
     await sql.execute(
         f"UPDATE invoices SET standing = 'credited' WHERE standing = 'passed_on' {whose}", *values
@@ -88,7 +88,7 @@ async def repair_late_writes(sql: Sql, user_ids: Collection[str] | None = None) 
 
 
 async def users_after(sql: Sql, user_id: str, invoice_count: int) -> dict[str, bool]:
-    """The users of about so many marked invoices, in order, and whether each one's credits may change."""
+    """Return the next page of users with marked invoices, and whether each one's credits may change."""
     rows = await sql.fetch(
         f"""SELECT user_id, EXISTS (SELECT FROM invoices AS it
                                     WHERE it.user_id = page.user_id AND under_old_rules AND ({_MAY_CHANGE}))
@@ -110,7 +110,7 @@ async def marked_ids(sql: Sql, user_ids: Collection[str]) -> list[str]:
 
 
 async def unmark(sql: Sql, user_ids: Collection[str]) -> set[str]:
-    """Returns the users with an invoice that it passed over, because a posting holds its row."""
+    """Remove the marks. Returns the users with an invoice that was skipped because it is locked."""
     await sql.execute(
         """UPDATE invoices SET under_old_rules = false WHERE id = ANY(ARRAY(
                SELECT id FROM invoices WHERE under_old_rules AND user_id = ANY($1)
@@ -124,7 +124,7 @@ async def unmark(sql: Sql, user_ids: Collection[str]) -> set[str]:
 
 
 async def refunded_notes_near(sql: Sql, invoice_ids: Collection[str]) -> list[CreditNote]:
-    """Those on the marked invoices that a posting of these invoices would work out too."""
+    """Return the refunded notes on marked invoices that a posting of these invoices would load."""
     if not invoice_ids:
         return []
     rows = await sql.fetch(
@@ -138,7 +138,7 @@ async def refunded_notes_near(sql: Sql, invoice_ids: Collection[str]) -> list[Cr
 
 
 async def notes_dated_before(sql: Sql, cut_over: datetime) -> dict[str, int]:
-    """Those that have changed since the cut-over, and so may have been entered since. With when they did."""
+    """Return the notes dated before the cut-over but changed since, with the time of that change."""
     rows = await sql.fetch(
         """SELECT note.id, note.version / 1000
            FROM credit_notes AS note JOIN invoices ON invoices.id = note.invoice_id
@@ -148,26 +148,26 @@ async def notes_dated_before(sql: Sql, cut_over: datetime) -> dict[str, int]:
     return {row[0]: row[1] for row in rows}
 
 
-# What the old rules did not note
+# Facts that the old rules did not store
 
 
-async def completed(
+async def fill_in(
     transaction: Sql, loaded: list[MirroredInvoice], source_kind: str, start_from: int, now: datetime
 ) -> list[MirroredInvoice]:
-    """Give the marked invoices what today's rules would have noted about them. Safe to repeat."""
+    """Give the marked invoices the facts that today's rules would have stored. Safe to repeat."""
     marked = [it.invoice.id for it in loaded if it.under_old_rules]
     if not marked:
         return loaded
-    lots = await history.of_sources(transaction, source_kind, marked)
+    lots = await history.lots_of_sources(transaction, source_kind, marked)
     done = []
     for mirrored in loaded:
         if mirrored.under_old_rules:
             own = lots.get(mirrored.invoice.id, {})
             if await _went_with_its_subscription(transaction, mirrored, own, loaded, start_from):
-                # The posting then sees the deletion as news, and judges it anew.
-                mirrored = replace(mirrored, status=CreditStatus.CREDITED)
+                # So that the posting sees the deletion as new, and judges it again.
+                mirrored = replace(mirrored, credit_status=CreditStatus.CREDITED)
             terms = {
-                key: await _completed_terms(transaction, mirrored, key, own.get(key), now)
+                key: await _filled_in_terms(transaction, mirrored, key, own.get(key), now)
                 for key in mirrored.terms
             }
             mirrored = replace(mirrored, terms=terms)
@@ -182,9 +182,9 @@ async def _went_with_its_subscription(
     others: Sequence[MirroredInvoice],
     start_from: int,
 ) -> bool:
-    """Not if it was deleted by itself, which puts its money back on the customer's balance."""
+    """False if it was deleted by itself, which puts its money back on the customer's balance."""
     invoice = mirrored.invoice
-    if not (invoice.deleted and invoice.status == "paid" and mirrored.status is CreditStatus.VOID):
+    if not (invoice.deleted and invoice.status == "paid" and mirrored.credit_status is CreditStatus.VOID):
         return False
     if mirrored.vanished or not (lots or mirrored.became_paid_at >= start_from):
         return False
@@ -194,12 +194,14 @@ async def _went_with_its_subscription(
     live = [it.invoice for it in others if not it.invoice.deleted]
     if any(it.holds(link.txn_id) for it in live for link in invoice.successful_payments):
         return False
-    # A snapshot that was only found to be gone still has its older time.
-    deleted_by = max([invoice.changed_at, *(to_unix(it.taken_at) for it in lots.values() if it.taken_at)])
+    # A snapshot that was found missing keeps the time of its last known change.
+    deleted_by = max(
+        [invoice.changed_at, *(to_unix(it.clawed_back_at) for it in lots.values() if it.clawed_back_at)]
+    )
     return deleted_by >= subscription.changed_at - _ONE_DELETION_SECONDS
 
 
-async def _completed_terms(
+async def _filled_in_terms(
     sql: Sql, mirrored: MirroredInvoice, key: str, lot: LotHistory | None, now: datetime
 ) -> Terms:
     invoice, terms = mirrored.invoice, mirrored.terms[key]
@@ -207,7 +209,7 @@ async def _completed_terms(
     if position is None or invoice.status != "paid" or mirrored.paid_before_start is not False:
         return terms
     line = invoice.line_items[position]
-    if terms.ends_with_period and terms.expires_at is None and lot and lot.was_dead_on_arrival:
+    if terms.ends_with_period and terms.expires_at is None and lot and lot.was_granted_expired:
         return starting_at(to_unix(now), terms, line, await mirror.get(sql, ItemPrice, price_id_of(key)))
     if terms == Terms(0, "0") and invoice.total and cost_of(line, invoice):
         return terms if await _is_zero_meant(sql, line) else Terms(0, "0", is_unstated=True)
@@ -224,10 +226,10 @@ async def _is_zero_meant(sql: Sql, line: Line) -> bool:
         return is_setup_fee or (item is not None and item.metered)
 
 
-# Why
+# Ledger descriptions
 
 
-async def explained(
+async def label(
     transaction: Sql,
     invoices: Sequence[MirroredInvoice],
     earned: Mapping[str, Entitlement],
@@ -237,11 +239,11 @@ async def explained(
     *,
     has_news: bool,
 ) -> dict[Source, Earning]:
-    """Say of each difference on a marked invoice that it is a correction, unless news explains it."""
+    """Describe each difference on a marked invoice as a correction, unless new facts may explain it."""
     marked = {it.invoice.id: it for it in invoices if it.under_old_rules}
     if not marked:
         return earnings
-    lots = await history.of_sources(transaction, source_kind, marked)
+    lots = await history.lots_of_sources(transaction, source_kind, marked)
     ended_at = to_unix(await transaction.fetchval("SELECT ended_at FROM old_rules") or now)
     found = dict(earnings)
     for (invoice_id, key), earning in earnings.items():
@@ -253,7 +255,7 @@ async def explained(
             elif difference < 0:
                 cause = _cause_of_less(mirrored, invoices, ended_at)
             else:
-                cause = _cause_of_longer_life(mirrored, key, lot)
+                cause = _cause_of_later_expiry(mirrored, key, lot)
             if cause or not has_news:
                 words = f"{PREFIX}invoice {invoice_id}: {cause or Cause.OTHER}"
                 found[invoice_id, key] = replace(earning, correction=words)
@@ -274,7 +276,7 @@ def _cause_of_more(
     if any(by_id[it].under_old_rules and earned[it].status is CreditStatus.UNPAID for it in reached):
         return Cause.UNPAID_UPGRADE
     is_shown_twice = any(it.recorded_refunds.on_other_invoices for it in earned.values())
-    return Cause.COUNTED_TWICE if is_shown_twice and _reversed(invoices, ended_at) else None
+    return Cause.COUNTED_TWICE if is_shown_twice and _reversed_ids(invoices, ended_at) else None
 
 
 def _cause_of_less(
@@ -283,25 +285,25 @@ def _cause_of_less(
     notes = [note for note in mirrored.live_notes if mirrored.entered_at(note) <= ended_at]
     if mirrored.paid_before_start and any(note.id in mirrored.notes_entered_at for note in notes):
         return Cause.BACKDATED_NOTE
-    reversed_ids = _reversed(invoices, ended_at)
+    reversed_ids = _reversed_ids(invoices, ended_at)
     if reversed_ids & mirrored.other_transaction_ids:
         return Cause.MOVED_PAYMENT
     payers = [it for it in invoices if mirrored.invoice.id in it.paid_invoice_ids]
-    if not _reversed([mirrored, *payers], ended_at):
+    if not _reversed_ids([mirrored, *payers], ended_at):
         return None
     if any(link.applied_at <= ended_at for note in notes for link in note.paid_out):
         return Cause.TAKEN_FOR_ONE
     return Cause.TAKEN_FOR_A_NOTE if any(note.unspent for note in notes) else None
 
 
-def _cause_of_longer_life(mirrored: MirroredInvoice, key: str, lot: LotHistory | None) -> Cause | None:
-    if lot and lot.expires_at and lot.was_dead_on_arrival:
+def _cause_of_later_expiry(mirrored: MirroredInvoice, key: str, lot: LotHistory | None) -> Cause | None:
+    if lot and lot.expires_at and lot.was_granted_expired:
         return Cause.PAID_LATE if mirrored.became_paid_at >= to_unix(lot.expires_at) else Cause.GRANTED_LATE
     return Cause.TERM_MOVED if key in mirrored.terms and mirrored.terms[key].term_end else None
 
 
-def _reversed(invoices: Sequence[MirroredInvoice], by: int) -> set[str]:
-    """The transactions of their payments of which some had gone back by then."""
+def _reversed_ids(invoices: Sequence[MirroredInvoice], by: int) -> set[str]:
+    """Return the transactions that had a reversal by then."""
     return {
         tender.transaction_id or tender.payment_id
         for it in invoices

@@ -1,11 +1,4 @@
-"""Brings one user's wallet into line with their mirrored invoices. The caller holds the wallet's lock.
-
-load the invoices -> freeze the terms of those newly paid -> work out entitlements -> post the difference
-
-The words that a ledger entry gives for an invoice's credits. The user can read them.
-
-Works out again what mirrored invoices earn, and compares that with their lots. It takes no lock.
-"""
+"""Brings one user's wallet into line with their mirrored invoices, and checks that it is."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +7,7 @@ from datetime import datetime
 
 from paidup.customers import service as customers
 from paidup.entitlements.grants import Entitlement, entitlements
-from paidup.entitlements.model import AccountFacts, CreditStatus, ReversalKind, Terms
+from paidup.entitlements.model import AccountFacts, CreditStatus, ReversalKind, Terms, age_order
 from paidup.entitlements.schedule import period_of
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
@@ -28,11 +21,11 @@ from paidup.invoices.model import MirroredInvoice, cost_of, has_free_lines
 from paidup.invoices.subscription_terms import Term
 from paidup.invoices.terms import (
     earning_lines,
-    following_term,
     price_id_of,
     starting_at,
     terms_of,
     terms_paid_in_advance,
+    with_term_end,
 )
 from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Subscription
 from paidup.wallet import ledger
@@ -46,7 +39,7 @@ _REVERSALS = {
     ReversalKind.OPEN_DISPUTE: "its payment is disputed",
     ReversalKind.FAILURE: "its payment failed",
 }
-_MOST_CAUSES = 3
+_MAX_CAUSES = 3
 
 
 async def sync_account(
@@ -60,25 +53,26 @@ async def sync_account(
     *,
     is_correction: bool = False,
 ) -> bool:
-    """Returns whether the wallet changed. Before the cut-over it never does.
+    """Freeze newly paid terms, compute entitlements and post the difference. The caller holds the lock.
 
-    `reprice` names the invoices whose lines with no stated credits an operator has asked to repair.
-    With `is_correction` there is no news, so any difference comes from the change of rules.
+    Returns whether the wallet changed, which it never does before the cut-over. `reprice` names invoices
+    whose unstated credits an operator asked to repair. With `is_correction`, every difference is put down
+    to the change of rules.
     """
     start_from = to_unix(cut_over) if cut_over else _NEVER
     deleted_at = await customers.deleted_at(transaction, user_id)
     invoices: list[MirroredInvoice] = []
     unreadable: dict[str, str] = {}
     loaded = await repository.load(transaction, user_id, invoice_ids)
-    loaded = await corrections.completed(transaction, loaded, SOURCE_KIND, start_from, now)
+    loaded = await corrections.fill_in(transaction, loaded, SOURCE_KIND, start_from, now)
     had_unstated = {it.invoice.id for it in loaded if any(terms.is_unstated for terms in it.terms.values())}
-    for mirrored in sorted(loaded, key=MirroredInvoice.age_order):
+    for mirrored in sorted(loaded, key=lambda it: age_order(it.invoice.raised_at, it.invoice.id)):
         if cut_over is None:
             mirrored = cutover.before_cutover(mirrored)
         else:
             mirrored = cutover.with_intervals_judged(mirrored, start_from)
-        mirrored = await _notice_vanishing(
-            transaction, after_deletion(mirrored, deleted_at), user_id, start_from, now
+        mirrored = await _mark_if_vanished(
+            transaction, _after_deletion(mirrored, deleted_at), user_id, start_from, now
         )
         mirrored, price_id = await _freeze(transaction, mirrored, invoices, start_from, now, payment_id)
         mirrored = await _reprice(transaction, mirrored, now, is_asked=mirrored.invoice.id in reprice)
@@ -87,8 +81,8 @@ async def sync_account(
             unreadable[mirrored.invoice.id] = price_id
 
     subscriptions = await subscriptions_of(transaction, invoices)
-    their_terms = await subscription_terms.of(transaction, subscriptions.values())
-    invoices = [_follow_terms(mirrored, subscriptions, their_terms) for mirrored in invoices]
+    terms_by_id = await subscription_terms.load(transaction, subscriptions.values())
+    invoices = [_with_term_ends(mirrored, subscriptions, terms_by_id) for mirrored in invoices]
     earned = entitlements(await account_facts(transaction, invoices, subscriptions), to_unix(now), start_from)
     earned = {it.invoice.id: earned[it.invoice.id] for it in invoices}
     await repository.save(transaction, invoices, earned, unreadable)
@@ -98,11 +92,11 @@ async def sync_account(
         await repository.add_refund_matches(
             transaction, (it.match for it in entitlement.matches if it.is_final), now
         )
-        await _report(transaction, user_id, mirrored, entitlement, now)
+        await _report_refund_findings(transaction, user_id, mirrored, entitlement, now)
         if mirrored.invoice.id in had_unstated or entitlement.unstated_keys:
-            await unpriced.note_lines(transaction, mirrored, entitlement.unstated_keys, now)
+            await unpriced.store_lines(transaction, mirrored, entitlement.unstated_keys, now)
         earnings |= _earnings_of(mirrored, entitlement, payment_id)
-    earnings = await corrections.explained(
+    earnings = await corrections.label(
         transaction, invoices, earned, earnings, SOURCE_KIND, now, has_news=not is_correction
     )
     return cut_over is not None and await ledger.settle(
@@ -110,26 +104,44 @@ async def sync_account(
     )
 
 
-async def catalog_entry(sql: Sql, price_id: str) -> tuple[ItemPrice | None, Item | None]:
-    price = await mirror.get(sql, ItemPrice, price_id)
-    return price, await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
+async def wrongly_credited(sql: Sql, invoice_ids: Collection[str], now: datetime) -> set[str]:
+    """Return the invoices whose lots differ from what they earn.
 
+    It takes no lock, so a concurrent posting can make one look wrong. Confirm each under its lock.
+    """
+    cut_over = await cutover.start_from(sql)
+    if cut_over is None:
+        return set()
+    owned = await repository.load_each(sql, invoice_ids)
+    deleted_at = await customers.deletion_times(sql, {user_id for user_id, _ in owned})
+    given = await ledger.given_by_part(sql, SOURCE_KIND, invoice_ids)
 
-async def subscriptions_of(sql: Sql, invoices: Sequence[MirroredInvoice]) -> dict[str, Subscription]:
-    """Only those whose dates bear on what the invoices earn."""
-    ids = {
-        subscription_id
-        for it in invoices
-        if has_free_lines(it.invoice) or any(t.ends_with_period or t.is_monthly for t in it.terms.values())
-        for subscription_id in it.invoice.recurring_subscription_ids
-    }
-    return {it.id: it for it in await mirror.get_each(sql, Subscription, ids)}
+    linked: dict[str, list[str]] = {}
+    groups = []
+    for user_id, mirrored in owned:
+        if mirrored.has_linked_invoices or mirrored.needs_linking:
+            linked.setdefault(user_id, []).append(mirrored.invoice.id)
+        else:
+            groups.append((user_id, [mirrored]))
+    groups += [(user_id, await repository.load(sql, user_id, ids)) for user_id, ids in linked.items()]
+
+    wrong = set()
+    for user_id, group in groups:
+        group = [_after_deletion(mirrored, deleted_at.get(user_id)) for mirrored in group]
+        account = await account_facts(sql, group, await subscriptions_of(sql, group))
+        by_invoice = entitlements(account, to_unix(now), to_unix(cut_over))
+        for invoice_id in (mirrored.invoice.id for mirrored in group):
+            earned = by_invoice[invoice_id]
+            is_waiting = earned.status is CreditStatus.UNPRICED and not earned.unstated_keys
+            if is_waiting or earned.credits != given.get(invoice_id, {}):
+                wrong.add(invoice_id)
+    return wrong.intersection(invoice_ids)
 
 
 async def account_facts(
     sql: Sql, invoices: Sequence[MirroredInvoice], subscriptions: Mapping[str, Subscription]
 ) -> AccountFacts:
-    """Also of the invoices in other wallets that credit has joined these to."""
+    """Return the facts of these invoices, and of linked ones in other wallets."""
     others = [mirrored for _, mirrored in await repository.linked_invoices(sql, invoices)]
     facts = (*map(invoice_facts, invoices), *map(money_facts, others))
     invoices = [*invoices, *others]
@@ -149,29 +161,47 @@ async def account_facts(
     )
 
 
-def after_deletion(mirrored: MirroredInvoice, deleted_at: int | None) -> MirroredInvoice:
-    """An invoice from before its customer's deletion earns nothing, and has no baseline to take back."""
+async def subscriptions_of(sql: Sql, invoices: Sequence[MirroredInvoice]) -> dict[str, Subscription]:
+    """Return only those whose dates affect what the invoices earn."""
+    ids = {
+        subscription_id
+        for it in invoices
+        if has_free_lines(it.invoice) or any(t.ends_with_period or t.is_monthly for t in it.terms.values())
+        for subscription_id in it.invoice.recurring_subscription_ids
+    }
+    return {it.id: it for it in await mirror.get_each(sql, Subscription, ids)}
+
+
+async def catalog_entry(sql: Sql, price_id: str) -> tuple[ItemPrice | None, Item | None]:
+    price = await mirror.get(sql, ItemPrice, price_id)
+    return price, await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
+
+
+def _after_deletion(mirrored: MirroredInvoice, deleted_at: int | None) -> MirroredInvoice:
+    """Void an invoice from before its customer's deletion, without clawing back the old system's grant."""
     if deleted_at is None or mirrored.invoice.raised_at > deleted_at:
         return mirrored
     return replace(
         mirrored,
         invoice=mirrored.invoice.as_deleted(),
         paid_before_start=False,
-        status=CreditStatus.VOID,
+        credit_status=CreditStatus.VOID,
         vanished=False,
     )
 
 
-async def _notice_vanishing(
+async def _mark_if_vanished(
     transaction: Sql, mirrored: MirroredInvoice, user_id: str, start_from: int, now: datetime
 ) -> MirroredInvoice:
-    """Deleting a subscription deletes its invoices too, but gives no money back."""
+    """Keep the credits of a paid invoice that was deleted with its subscription, which is no refund."""
     invoice = mirrored.invoice
-    is_newly_deleted = invoice.deleted and mirrored.status is not CreditStatus.VOID and not mirrored.vanished
+    is_newly_deleted = (
+        invoice.deleted and mirrored.credit_status is not CreditStatus.VOID and not mirrored.vanished
+    )
     if not (is_newly_deleted and invoice.status == "paid" and invoice.subscription_id):
         return mirrored
-    if mirrored.status is CreditStatus.UNPAID and invoice.changed_at < start_from:
-        return mirrored  # It came and went before paidup's time.
+    if mirrored.credit_status is CreditStatus.UNPAID and invoice.changed_at < start_from:
+        return mirrored  # It was deleted before the cut-over.
     subscription = await mirror.get(transaction, Subscription, invoice.subscription_id)
     if subscription is not None and not subscription.deleted:
         return mirrored
@@ -189,17 +219,17 @@ async def _freeze(
     now: datetime,
     payment_id: str | None,
 ) -> tuple[MirroredInvoice, str | None]:
-    """Fix the terms of a paid invoice's lines. Also returns an item price that could not be read."""
+    """Freeze the terms of a paid invoice's lines. Also returns an item price that could not be read."""
     invoice = mirrored.invoice
-    # A deleted invoice keeps its status. One with a baseline needs its terms, to take that back.
+    # A deleted invoice keeps its status. Clawing back the old system's grant needs its terms.
     is_paid = mirrored.is_paid or (invoice.status == "paid" and mirrored.paid_before_start is None)
     if not (is_paid or mirrored.paid_before_start):
         return mirrored, None
     if mirrored.paid_before_start is None:
         mirrored = replace(mirrored, paid_before_start=cutover.was_paid_before(start_from, mirrored))
-    is_paid_again = is_paid and mirrored.status is CreditStatus.UNPAID
+    is_paid_again = is_paid and mirrored.credit_status is CreditStatus.UNPAID
     # Credits that waited for the catalog start their life now.
-    starts_at = to_unix(now) if mirrored.status is CreditStatus.UNPRICED else mirrored.became_paid_at
+    starts_at = to_unix(now) if mirrored.credit_status is CreditStatus.UNPRICED else mirrored.became_paid_at
 
     terms, unreadable = dict(mirrored.terms), None
     for key, position in earning_lines(invoice).items():
@@ -224,12 +254,12 @@ async def _freeze(
         if terms[key].is_unstated and (
             mirrored.paid_before_start or not (invoice.total and cost_of(line, invoice))
         ):
-            terms[key] = Terms(0, "0")  # Nobody has paid paidup for it.
+            terms[key] = Terms(0, "0")  # Free, or the old system's: nothing to repair.
     return replace(mirrored, terms=terms), unreadable
 
 
 def _paid_again_at(mirrored: MirroredInvoice, payment_id: str | None) -> int:
-    """The payment's own date, unless paidup is recording it: putting an old one back renews nothing."""
+    """Use the payment's own date unless paidup is recording it, so re-entering one extends no expiry."""
     is_being_recorded = any(
         it.completes and (it.transaction_id is None or it.payment_id == payment_id)
         for it in mirrored.live_tenders
@@ -242,7 +272,7 @@ async def _reprice(
 ) -> MirroredInvoice:
     """Give lines with no stated credits what the catalog says now.
 
-    Unasked, only a zero is taken: support may have made some customers good by hand.
+    Unless an operator asks, only a zero is accepted: support may have compensated customers by hand.
     """
     terms = dict(mirrored.terms)
     for key in (key for key, frozen in mirrored.terms.items() if frozen.is_unstated):
@@ -256,10 +286,10 @@ async def _reprice(
     return replace(mirrored, terms=terms)
 
 
-def _follow_terms(
+def _with_term_ends(
     mirrored: MirroredInvoice,
     subscriptions: Mapping[str, Subscription],
-    their_terms: Mapping[str, list[Term]],
+    terms_by_id: Mapping[str, list[Term]],
 ) -> MirroredInvoice:
     if not any(terms.ends_with_period for terms in mirrored.terms.values()):
         return mirrored
@@ -267,33 +297,13 @@ def _follow_terms(
     for line, record in zip(facts.lines, mirrored.invoice.line_items, strict=True):
         if line.key and line.terms and (subscription := subscriptions.get(line.subscription_id or "")):
             period = period_of(line, facts, subscription.started_at)
-            terms[line.key] = following_term(
-                line.terms, record, period, mirrored, subscription, their_terms[subscription.id]
+            terms[line.key] = with_term_end(
+                line.terms, record, period, mirrored, subscription, terms_by_id[subscription.id]
             )
     return replace(mirrored, terms=terms)
 
 
-def _earnings_of(
-    mirrored: MirroredInvoice, entitlement: Entitlement, payment_id: str | None
-) -> dict[ledger.Source, Earning]:
-    payment_ids = [tender.payment_id for tender in mirrored.live_tenders]
-    if payment_id not in payment_ids:
-        payment_id = next(iter(payment_ids), None)
-    return {
-        (mirrored.invoice.id, grant.key): Earning(
-            grant.credits,
-            grant.value,
-            mirrored.invoice.currency_code,
-            None if grant.expires_at is None else from_unix(grant.expires_at),
-            payment_id,
-            why_granted(mirrored, grant.key),
-            why_taken(mirrored),
-        )
-        for grant in entitlement.grants
-    }
-
-
-async def _report(
+async def _report_refund_findings(
     transaction: Sql, user_id: str, mirrored: MirroredInvoice, entitlement: Entitlement, now: datetime
 ) -> None:
     invoice = mirrored.invoice
@@ -313,14 +323,38 @@ async def _report(
         await report(FindingKind.AMBIGUOUS_REFUND, amount, taken_to_return=in_doubt)
 
 
-def why_granted(mirrored: MirroredInvoice, key: str) -> str:
-    price_id, _, count = key.rpartition("#")
-    month = count.partition("/")[2]
-    return f"Invoice {mirrored.invoice.id} was paid: {price_id}" + (f", month {month}" if month else "")
+def _earnings_of(
+    mirrored: MirroredInvoice, entitlement: Entitlement, payment_id: str | None
+) -> dict[ledger.Source, Earning]:
+    payment_ids = [tender.payment_id for tender in mirrored.live_tenders]
+    if payment_id not in payment_ids:
+        payment_id = next(iter(payment_ids), None)
+    return {
+        (mirrored.invoice.id, grant.key): Earning(
+            grant.credits,
+            grant.value,
+            mirrored.invoice.currency_code,
+            None if grant.expires_at is None else from_unix(grant.expires_at),
+            payment_id,
+            _why_granted(mirrored, grant.key),
+            _why_taken(mirrored),
+        )
+        for grant in entitlement.grants
+    }
 
 
-def why_taken(mirrored: MirroredInvoice) -> str:
-    """What now lessens the invoice. Postings are differences, so more than one thing can be behind one."""
+# Ledger descriptions, which the user can read
+
+
+def _why_granted(mirrored: MirroredInvoice, key: str) -> str:
+    month = key.rpartition("#")[2].partition("/")[2]
+    return f"Invoice {mirrored.invoice.id} was paid: {price_id_of(key)}" + (
+        f", month {month}" if month else ""
+    )
+
+
+def _why_taken(mirrored: MirroredInvoice) -> str:
+    """List what reduces the invoice now. One posted difference can have several causes."""
     invoice = mirrored.invoice
     if not mirrored.is_paid:
         state = "deleted" if invoice.deleted else "voided" if invoice.status == "voided" else "reopened"
@@ -332,44 +366,13 @@ def why_taken(mirrored: MirroredInvoice) -> str:
         for reversal in tender.reversals
         if reversal.amount
     ]
-    causes += [_of_note(note) for note in sorted(mirrored.live_notes, key=lambda note: -note.raised_at)]
+    causes += [_describe_note(note) for note in sorted(mirrored.live_notes, key=lambda note: -note.raised_at)]
     if not causes:
         source = "credit" if invoice.applied_credits else "payment"
         causes = [f"the {source} that paid it was refunded"]
-    return f"Invoice {invoice.id}: {'; '.join(list(dict.fromkeys(causes))[:_MOST_CAUSES])}"
+    return f"Invoice {invoice.id}: {'; '.join(list(dict.fromkeys(causes))[:_MAX_CAUSES])}"
 
 
-def _of_note(note: CreditNote) -> str:
+def _describe_note(note: CreditNote) -> str:
     why = note.reason_code.replace("_", " ")
     return f"credit note {note.id}" + (f" ({why})" if why not in ("", "other") else "")
-
-
-async def wrongly_credited(sql: Sql, invoice_ids: Collection[str], now: datetime) -> set[str]:
-    """A posting that is under way can make an invoice look wrong, so confirm each under its lock."""
-    cut_over = await cutover.start_from(sql)
-    if cut_over is None:
-        return set()
-    owned = await repository.load_each(sql, invoice_ids)
-    deleted_at = await customers.deletion_times(sql, {user_id for user_id, _ in owned})
-    given = await ledger.given_by_part(sql, SOURCE_KIND, invoice_ids)
-
-    linked: dict[str, list[str]] = {}
-    groups = []
-    for user_id, mirrored in owned:
-        if mirrored.was_linked or mirrored.has_links:
-            linked.setdefault(user_id, []).append(mirrored.invoice.id)
-        else:
-            groups.append((user_id, [mirrored]))
-    groups += [(user_id, await repository.load(sql, user_id, ids)) for user_id, ids in linked.items()]
-
-    wrong = set()
-    for user_id, group in groups:
-        group = [after_deletion(mirrored, deleted_at.get(user_id)) for mirrored in group]
-        account = await account_facts(sql, group, await subscriptions_of(sql, group))
-        by_invoice = entitlements(account, to_unix(now), to_unix(cut_over))
-        for invoice_id in (mirrored.invoice.id for mirrored in group):
-            earned = by_invoice[invoice_id]
-            is_waiting = earned.status is CreditStatus.UNPRICED and not earned.unstated_keys
-            if is_waiting or earned.credits != given.get(invoice_id, {}):
-                wrong.add(invoice_id)
-    return wrong.intersection(invoice_ids)

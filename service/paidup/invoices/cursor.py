@@ -3,12 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-import structlog
-
 from paidup.infra.database import Sql
 from paidup.infra.errors import RetryLater
-
-log = structlog.get_logger()
 
 # Chargebee says 90 days.
 EVENTS_KEPT_FOR = timedelta(days=89)
@@ -78,7 +74,7 @@ async def move_trailing_if_leader(sql: Sql, term: int, to: datetime) -> None:
 
 
 async def skip_if_leader(sql: Sql, term: int, to: datetime) -> bool:
-    """Give up on the events before a time. False if they had all been read."""
+    """Skip the events before a time. Returns False if they had all been read."""
     outcome = await sql.execute(
         """UPDATE poller SET trailing_cursor = $2, head_cursor = greatest(head_cursor, $2)
            WHERE term = $1 AND trailing_cursor < $2""",

@@ -1,6 +1,6 @@
 """Merges, closes and reopens customers' wallets, inside the caller's transaction.
 
-The caller holds the wallets' locks. Each function returns the invoices to work out again.
+The caller holds the wallets' locks. Returned ids are the invoices to evaluate again.
 """
 
 from datetime import datetime, timedelta
@@ -26,29 +26,29 @@ async def follow_later(transaction: Sql, user_id: str, now: datetime, at: dateti
     await jobs.enqueue(transaction, FOLLOW_CUSTOMER, [user_id], now, run_at=at, user_id=user_id)
 
 
-async def follow(transaction: Sql, survey: OwnerCheck, now: datetime) -> set[str] | None:
-    """Act on a survey. Returns None unless it led to a merge."""
-    user_id, is_deleted = survey.user_id, survey.is_deleted
-    if not (survey.gone or survey.verdict):
+async def merge_if_due(transaction: Sql, check: OwnerCheck, now: datetime) -> set[str] | None:
+    """Returns None unless the check led to a merge."""
+    user_id, is_deleted = check.user_id, check.is_deleted
+    if not (check.gone or check.outcome):
         return None
-    if survey.last_transfer != await transfers.latest(transaction, user_id):
+    if check.last_transfer != await transfers.latest(transaction, user_id):
         await follow_later(transaction, user_id, now)
         return None
-    for subscription_id, departure in survey.departures.items():
+    for subscription_id, departure in check.departures.items():
         await customer_repository.put_departure(transaction, subscription_id, user_id, departure, now)
 
-    match survey.verdict:
+    match check.outcome:
         case None:
             return None
         case merges.Undecided():
-            left_by = max((departure.by for departure in survey.departures.values()), default=to_unix(now))
+            left_by = max((departure.by for departure in check.departures.values()), default=to_unix(now))
             settles_at = from_unix(left_by + MOVE_SHOWS_WITHIN_SECONDS)
             # Chargebee's clock decides, and ours may be ahead of it.
             await follow_later(transaction, user_id, now, max(settles_at, now + timedelta(seconds=5)))
             return None
         case merges.Emptied(into):
             balance = await wallet.balance(transaction, user_id, now)
-            # A deleted customer has nothing to lose by the guess. A debt would take from the other.
+            # Assume a merge only for a deleted customer without debt: then nobody can lose credits.
             has_debt = balance < 0 or (await closures.loss_of(transaction, user_id)).forgiven > 0
             if not is_deleted or has_debt or await customers.was_only_moved(transaction, user_id):
                 if balance and not is_deleted:
@@ -57,15 +57,15 @@ async def follow(transaction: Sql, survey: OwnerCheck, now: datetime) -> set[str
         case merges.Merged(into):
             pass
     deleted_at = await customers.deleted_at(transaction, user_id)
-    outlived = deleted_at is not None and any(created_at(it) <= deleted_at for it in survey.gone)
+    outlived = deleted_at is not None and any(created_at(it) <= deleted_at for it in check.gone)
     return await merge(transaction, user_id, into, now, reopen_first=outlived)
 
 
 async def merge(
     transaction: Sql, user_id: str, into: str, now: datetime, *, reopen_first: bool = False
 ) -> set[str]:
-    """Without `reopen_first`, what a closure took stays with the old id, where it can still be reopened."""
-    # Schema 0005's release followed no merge.
+    """Move the wallet and invoices. Without `reopen_first`, what a closure took stays with the old id."""
+    # The release with schema 0005 ignored merges, so this one is a correction.
     prefix = corrections.PREFIX if await corrections.marked_ids(transaction, [user_id]) else ""
     if reopen_first:
         await _undo_closure(transaction, user_id, now, prefix)
@@ -85,11 +85,11 @@ async def merge(
 
 
 async def close(transaction: Sql, user_id: str, deleted_at: datetime, now: datetime) -> set[str]:
-    """Call it before storing the snapshots that show the deletion, to tell what had gone before."""
+    """Close the wallet. Call it before storing the deleted snapshots, to see which were deleted earlier."""
     invoices = await mirror.of_user(transaction, Invoice, user_id)
     earlier = await customer_repository.deletion_of(transaction, user_id)
     since = earlier.at if earlier else -1
-    vanished = await mirror.vanished_of(transaction, user_id)
+    vanished = await mirror.vanished_ids_of(transaction, user_id)
     deleted_singly = [
         it.id for it in invoices if it.deleted and it.raised_at > since and it.id not in vanished
     ]
@@ -102,7 +102,7 @@ async def close(transaction: Sql, user_id: str, deleted_at: datetime, now: datet
 
 
 async def reopen(transaction: Sql, user_id: str, now: datetime) -> set[str]:
-    """The invoices that went with the customer earn again, as they stood."""
+    """Reopen the wallet. The invoices that were deleted with the customer earn again."""
     deletion = await customer_repository.deletion_of(transaction, user_id)
     if deletion is None:
         return set()
@@ -110,18 +110,18 @@ async def reopen(transaction: Sql, user_id: str, now: datetime) -> set[str]:
     if deleted_singly is None:
         reasons = await closures.clawback_reasons(transaction, user_id)
         deleted_singly = [key for key, why in reasons.items() if why == f"Invoice {key} was deleted"]
-    went = await _mark_deleted(transaction, user_id, deletion.at)
-    paid = [it.id for it in went if it.status == "paid" and it.id not in deleted_singly]
+    voided = await _mark_deleted(transaction, user_id, deletion.at)
+    paid = [it.id for it in voided if it.status == "paid" and it.id not in deleted_singly]
     await mirror.mark_vanished(transaction, paid)
     return await _undo_closure(transaction, user_id, now)
 
 
-async def spare_those_of_others(transaction: Sql, deleted: list[Invoice]) -> None:
-    """A moved subscription's invoices go with its new customer, but their credits are the old one's."""
+async def keep_moved_credits(transaction: Sql, deleted: list[Invoice]) -> None:
+    """Keep the former owner's credits when moved invoices are deleted with their new customer."""
     owners = await mirror.owners_of(transaction, Invoice, [invoice.id for invoice in deleted])
     for invoice in deleted:
-        is_another_s = invoice.id in owners and owners[invoice.id][0] != invoice.customer_id
-        if is_another_s and await customers.went_with_its_customer(transaction, invoice):
+        is_moved = invoice.id in owners and owners[invoice.id][0] != invoice.customer_id
+        if is_moved and await customers.went_with_its_customer(transaction, invoice):
             await mirror.mark_vanished(transaction, [invoice.id])
 
 
@@ -134,29 +134,31 @@ async def _undo_closure(transaction: Sql, user_id: str, now: datetime, prefix: s
     await findings.clear(transaction, [user_id], [FindingKind.CUSTOMER_DELETED], now)
     invoices = await mirror.of_user(transaction, Invoice, user_id)
     old = {invoice.id for invoice in invoices if invoice.raised_at <= deletion.at}
-    # Closing dropped their baselines. Without those, what the old system granted would be granted again.
+    # Closing set `paid_before_start` to false, which would repeat the old system's grants.
     given = await ledger.given_by_part(transaction, SOURCE_KIND, old)
-    await mirror.forget_baselines(transaction, [key for key in old if sum(given.get(key, {}).values()) <= 0])
+    await mirror.clear_paid_before_start(
+        transaction, [key for key in old if sum(given.get(key, {}).values()) <= 0]
+    )
     return {invoice.id for invoice in invoices}
 
 
 async def _let_older_invoices_earn(transaction: Sql, user_id: str) -> None:
-    """An id that was deleted and used again can take in invoices from before its deletion."""
+    """A deleted id that is used again can receive older invoices in a merge."""
     if (deleted_at := await customers.deleted_at(transaction, user_id)) is not None:
         await _mark_deleted(transaction, user_id, deleted_at)
         await customer_repository.stop_voiding(transaction, user_id)
 
 
 async def _mark_deleted(transaction: Sql, user_id: str, deleted_at: int) -> list[Invoice]:
-    """The invoices that the deletion voided. Its event does not name them, so the mirror may not know."""
+    """Mark and return the invoices that went with the customer. The event does not name them."""
     invoices = await mirror.of_user(transaction, Invoice, user_id)
     voided = await mirror.void_ids_of(transaction, user_id)
-    # Those of a moved subscription live on under its new customer.
-    went = [
+    # A moved subscription's invoices still exist, under its new customer.
+    deleted = [
         it
         for it in invoices
         if it.raised_at <= deleted_at and it.id in voided and (it.deleted or it.customer_id == user_id)
     ]
-    for invoice in went:
+    for invoice in deleted:
         await mirror.store(transaction, invoice.as_deleted(), is_fresh=True)
-    return went
+    return deleted

@@ -1,27 +1,25 @@
-"""Whether an invoice was paid at the cut-over, and so granted by the old system. No I/O.
+"""Stores the cut-over, and decides whether an invoice was paid by then, and so granted by the old system.
 
-The cut-over can be fixed at a time that has passed, and a snapshot shows no payment that was removed.
-So until then, paidup notes when each invoice was paid.
+The cut-over can be set to a past time, and a snapshot does not show removed payments. So until it is set,
+paidup stores the intervals in which each invoice was paid.
 """
 
 from dataclasses import replace
 from datetime import datetime
 
+import structlog
+
 from paidup.infra.database import Sql
-from paidup.invoices import repository
-from paidup.invoices.cursor import begin, log
+from paidup.invoices import cursor, repository
 from paidup.invoices.model import MirroredInvoice, PaidInterval
+
+log = structlog.get_logger()
 
 
 async def start_from(sql: Sql, *, hold: bool = False) -> datetime | None:
-    """None before the cut-over. With `hold`, it stays as it is until the transaction ends."""
+    """Return the cut-over, if it is set. `hold` keeps it unchanged until the transaction ends."""
     moment: datetime | None = await sql.fetchval("SELECT start_from FROM poller" + " FOR SHARE" * hold)
     return moment
-
-
-async def is_watching(sql: Sql) -> bool:
-    """Whether paidup has run, but only ever read-only."""
-    return bool(await sql.fetchval("SELECT start_from IS NULL FROM poller"))
 
 
 async def is_moving_in(sql: Sql) -> bool:
@@ -44,7 +42,7 @@ async def fix(
 async def _store_start(transaction: Sql, configured: datetime | None, now: datetime) -> datetime | None:
     """Store the cut-over and return it, unless an earlier start has stored one."""
     wanted = (configured or now).replace(microsecond=0)
-    await begin(transaction, configured, now)
+    await cursor.begin(transaction, configured, now)
     # A new term, so that a read-only leader cannot move the cursors on again from where it was.
     outcome = await transaction.execute(
         """UPDATE poller
@@ -64,21 +62,21 @@ async def _note_old_system(transaction: Sql) -> None:
 
 
 def before_cutover(mirrored: MirroredInvoice) -> MirroredInvoice:
-    """Nothing has been granted yet, so nothing needs to stay frozen."""
+    """Unfreeze the invoice, as nothing has been granted yet, and update its paid intervals."""
     return replace(mirrored, terms={}, paid_before_start=None, paid_intervals=_intervals(mirrored))
 
 
 def with_intervals_judged(mirrored: MirroredInvoice, cutover: int) -> MirroredInvoice:
-    """The old system granted what was paid at the cut-over, whatever has become of the invoice since."""
+    """Set `paid_before_start` if a paid interval covers the cut-over, whatever has happened since."""
     if mirrored.paid_before_start is not None or not mirrored.paid_intervals:
         return mirrored
-    # For an interval that has not ended, the snapshot tells.
+    # An open interval is left to `was_paid_before`.
     was_paid = any(it.until and it.since < cutover <= it.until for it in _intervals(mirrored))
     return replace(mirrored, paid_before_start=was_paid or None, paid_intervals=())
 
 
 def was_paid_before(cutover: int, mirrored: MirroredInvoice) -> bool:
-    """For an invoice that is seen paid for the first time."""
+    """Whether the old system granted an invoice that is seen paid for the first time."""
     if mirrored.was_credited_earlier:
         return True
     is_ours = any(tender.completes for tender in mirrored.tenders)

@@ -1,7 +1,7 @@
 """How many cycles a subscription has left, and so whether it ends by itself or because someone asked.
 
 Chargebee shows both as `non_renewing` with no cycles remaining, and forgets the count on a cancellation.
-So the mirror keeps the last count that it saw while the subscription went on.
+So the mirror keeps the last count that it saw before a cancellation.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Remembered:
 
 
 def count_of(subscription: Subscription) -> Count | None:
-    """None once a cancellation is scheduled or done."""
+    """Return None once a cancellation is scheduled or done."""
     starts_at = subscription.current_term_end or subscription.trial_end or subscription.start_date
     goes_on = subscription.status in ("future", "in_trial", "active", "paused")
     if not goes_on or subscription.cancelled_at or not starts_at:
@@ -41,15 +41,8 @@ def count_of(subscription: Subscription) -> Count | None:
     return Count(cycles, starts_at, _term_of(subscription), subscription.plan_price_id)
 
 
-def _term_of(subscription: Subscription) -> int | None:
-    """How long after the subscription's start its present term began. None before the first."""
-    if subscription.status in ("future", "in_trial") or not subscription.current_term_start:
-        return None
-    return subscription.current_term_start - (subscription.started_at or 0)
-
-
 def cycles_left(subscription: Subscription, count: Count) -> int | None:
-    """How many would follow the present term, had nobody cancelled. None if there is no end."""
+    """Return the cycles that would follow this term had nobody cancelled. None if unlimited."""
     start, end = subscription.current_term_start, subscription.current_term_end
     if count.cycles is None or not start or not end or end <= start or _term_of(subscription) == count.term:
         return count.cycles
@@ -60,7 +53,7 @@ def cycles_left(subscription: Subscription, count: Count) -> int | None:
 def ends_by_itself(subscription: Subscription, remembered: Remembered, invoiced_at: int = 0) -> bool:
     """Whether it is in the last cycle of a fixed length, and nobody has asked to cancel it.
 
-    Chargebee may date the end that it schedules itself by the renewal's job, which is `invoiced_at`.
+    When Chargebee schedules the end itself, it may date that at the renewal's `invoiced_at`.
     """
     if subscription.status != "non_renewing":
         return False
@@ -90,3 +83,10 @@ async def note_cancel_request(sql: Sql, subscription: Subscription) -> None:
         subscription.id,
         subscription.current_term_start,
     )
+
+
+def _term_of(subscription: Subscription) -> int | None:
+    """Return the seconds from the subscription's start to its current term's. None before the first."""
+    if subscription.status in ("future", "in_trial") or not subscription.current_term_start:
+        return None
+    return subscription.current_term_start - (subscription.started_at or 0)

@@ -43,7 +43,7 @@ class ReadPage:
     times: list[int] = field(default_factory=list)
     # The events that concern us, by id. Without snapshots if those cannot be read.
     wanted: dict[str, tuple[Event, Snapshots | None]] = field(default_factory=dict)
-    # What is wrong with each row that is not even an event, by its id or else its digest.
+    # The error for each row that cannot be read as an event, by its id or else its digest.
     unreadable: dict[str, str] = field(default_factory=dict)
 
 
@@ -66,7 +66,7 @@ def read_page(rows: Sequence[msgspec.Raw]) -> ReadPage:
 
 
 async def drop_echoes(sql: Sql, page: ReadPage) -> None:
-    """Most events only repeat the answers to our own writes. Their jobs would find nothing to do."""
+    """Drop the events that show nothing new. Most only repeat the answers to our own writes."""
     shown = {event_id: snapshots for event_id, (_, snapshots) in page.wanted.items() if snapshots}
     held = await mirror.get_each(sql, Invoice, {it.id for each in shown.values() for it in each.invoices})
     subscription_ids = {it.id for each in shown.values() for it in each.subscriptions}
@@ -109,32 +109,6 @@ async def store_pages(transaction: Sql, pages: Sequence[ReadPage], now: datetime
     return int(outcome.removeprefix("INSERT 0 "))
 
 
-def _paid_invoice_in(snapshots: Snapshots) -> str | None:
-    return next((invoice.id for invoice in snapshots.invoices if invoice.is_paid), None)
-
-
-def _customer_of(snapshots: Snapshots) -> str | None:
-    owned = snapshots.invoices + snapshots.credit_notes + snapshots.subscriptions
-    return min([it.customer_id for it in owned], default=None)
-
-
-def backdated_notes(event_type: str, snapshots: Snapshots, occurred_at: datetime) -> list[CreditNote]:
-    """A note does not show that it was backdated, but its event has the real time."""
-    is_new = event_type in ("credit_note_created", "credit_note_created_with_backdating")
-    return [it for it in snapshots.credit_notes if is_new and it.entered_at < to_unix(occurred_at) - 1]
-
-
-async def delete_applied(sql: Sql, before: datetime, limit: int) -> int:
-    """Their ids only spare work: applying an event again changes nothing."""
-    outcome = await sql.execute(
-        """DELETE FROM chargebee_events
-           WHERE id IN (SELECT id FROM chargebee_events WHERE applied_at < $1 LIMIT $2)""",
-        before,
-        limit,
-    )
-    return int(outcome.removeprefix("DELETE "))
-
-
 @handles(APPLY_EVENT)
 async def apply_event(ctx: Context, event_id: str) -> None:
     structlog.contextvars.bind_contextvars(event_id=event_id)
@@ -163,3 +137,29 @@ async def apply_event(ctx: Context, event_id: str) -> None:
         event_id,
         ctx.clock.now(),
     )
+
+
+def backdated_notes(event_type: str, snapshots: Snapshots, occurred_at: datetime) -> list[CreditNote]:
+    """Return the new notes that are dated before their event. Only the event has the real time."""
+    is_new = event_type in ("credit_note_created", "credit_note_created_with_backdating")
+    return [it for it in snapshots.credit_notes if is_new and it.entered_at < to_unix(occurred_at) - 1]
+
+
+async def delete_applied(sql: Sql, before: datetime, limit: int) -> int:
+    """Delete old applied events. This is safe: applying an event again changes nothing."""
+    outcome = await sql.execute(
+        """DELETE FROM chargebee_events
+           WHERE id IN (SELECT id FROM chargebee_events WHERE applied_at < $1 LIMIT $2)""",
+        before,
+        limit,
+    )
+    return int(outcome.removeprefix("DELETE "))
+
+
+def _paid_invoice_in(snapshots: Snapshots) -> str | None:
+    return next((invoice.id for invoice in snapshots.invoices if invoice.is_paid), None)
+
+
+def _customer_of(snapshots: Snapshots) -> str | None:
+    owned = snapshots.invoices + snapshots.credit_notes + snapshots.subscriptions
+    return min([it.customer_id for it in owned], default=None)

@@ -55,7 +55,7 @@ def invoice_facts(mirrored: MirroredInvoice) -> InvoiceFacts:
 
 
 def money_facts(mirrored: MirroredInvoice) -> InvoiceFacts:
-    """For an invoice of another wallet's: money passes through it, but it earns nothing here."""
+    """Return the facts of another wallet's invoice: money passes through it, but it earns nothing."""
     facts = invoice_facts(mirrored)
     return replace(facts, lines=(), notes=tuple(replace(note, line_values=()) for note in facts.notes))
 

@@ -1,4 +1,4 @@
-"""Looks for invoices and subscriptions that have changed customer. Chargebee has no event for a merge."""
+"""Background work on invoices: merges (Chargebee has no event for one), monthly grants and repricing."""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -25,40 +25,9 @@ async def follow_customer(ctx: Context, user_id: str) -> None:
         await sync.commit(ctx, batch)
 
 
-@handles(GRANT_SCHEDULED)
-async def grant_scheduled(ctx: Context) -> None:
-    """Grant the monthly credits that have come due."""
-    for invoice_id in await repository.with_grants_due(ctx.database, ctx.clock.now()):
-        await sync.commit(ctx, await sync.gather(ctx), also=[invoice_id])
-
-
-async def release_repriced(ctx: Context) -> None:
-    """Grant the credits that waited for an item price whose metadata can now be read."""
-    for price_id in await repository.unpriced_price_ids(ctx.database):
-        price, item = await invoice_credits.catalog_entry(ctx.database, price_id)
-        if price and price.item_id and item is None:
-            item = await ctx.chargebee.retrieve(Item, price.item_id)
-        try:
-            offer_of(price, item)
-        except InvalidCreditMetadata:
-            continue
-        for invoice_id in await repository.waiting_for_price(ctx.database, price_id):
-            batch = await sync.gather(ctx)
-            if invoice := await mirror.get(ctx.database, Invoice, invoice_id):
-                await batch.add_catalog_for(invoice)
-            await sync.commit(ctx, batch, also=[invoice_id])
-    for price_id in await unpriced.price_ids(ctx.database):
-        with suppress(InvalidCreditMetadata):
-            offer = offer_of(*await invoice_credits.catalog_entry(ctx.database, price_id))
-            if offer.is_stated and not offer.credits:
-                for invoice_id in await unpriced.invoice_ids(ctx.database, price_id):
-                    await sync.commit(ctx, await sync.gather(ctx), also=[invoice_id])
-    await unpriced.update_findings(ctx, ctx.database)
-
-
 @handles(SWEEP_OWNERS)
 async def sweep_owners(ctx: Context) -> None:
-    """Two requests, and one more for each hundred records that changed within the lists' lag."""
+    """Look for records that changed customer. Costs two requests, plus one per 100 recent changes."""
     database, chargebee, lag_seconds = ctx.database, ctx.chargebee, ctx.settings.poll_settle_seconds
     # The poller's cursor follows Chargebee's clock.
     until = (await cursor.position(database)).head
@@ -78,3 +47,34 @@ async def sweep_owners(ctx: Context) -> None:
            ON CONFLICT (only_row) DO UPDATE SET swept_until = $1""",
         until,
     )
+
+
+@handles(GRANT_SCHEDULED)
+async def grant_scheduled(ctx: Context) -> None:
+    """Grant the monthly credits that have come due."""
+    for invoice_id in await repository.ids_with_grants_due(ctx.database, ctx.clock.now()):
+        await sync.commit(ctx, await sync.gather(ctx), also=[invoice_id])
+
+
+async def release_repriced(ctx: Context) -> None:
+    """Grant the credits that waited for an item price whose metadata can now be read."""
+    for price_id in await repository.unpriced_price_ids(ctx.database):
+        price, item = await invoice_credits.catalog_entry(ctx.database, price_id)
+        if price and price.item_id and item is None:
+            item = await ctx.chargebee.retrieve(Item, price.item_id)
+        try:
+            offer_of(price, item)
+        except InvalidCreditMetadata:
+            continue
+        for invoice_id in await repository.ids_waiting_for_price(ctx.database, price_id):
+            batch = await sync.gather(ctx)
+            if invoice := await mirror.get(ctx.database, Invoice, invoice_id):
+                await batch.add_catalog_for(invoice)
+            await sync.commit(ctx, batch, also=[invoice_id])
+    for price_id in await unpriced.price_ids(ctx.database):
+        with suppress(InvalidCreditMetadata):
+            offer = offer_of(*await invoice_credits.catalog_entry(ctx.database, price_id))
+            if offer.is_stated and not offer.credits:
+                for invoice_id in await unpriced.invoice_ids(ctx.database, price_id):
+                    await sync.commit(ctx, await sync.gather(ctx), also=[invoice_id])
+    await unpriced.update_findings(ctx.database, ctx.clock.now())

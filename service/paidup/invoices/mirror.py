@@ -18,7 +18,6 @@ async def get(sql: Sql, kind: type[R], resource_id: str) -> R | None:
 
 
 async def get_each(sql: Sql, kind: type[R], ids: Collection[str]) -> list[R]:
-    """Those that we hold."""
     if not ids:
         return []
     rows = await sql.fetch(f"SELECT snapshot FROM {kind.COLLECTION} WHERE id = ANY($1)", list(ids))
@@ -35,9 +34,9 @@ async def count(sql: Sql, kind: type[Resource], changed_since: int = 0, changed_
 
 
 async def news_among(sql: Sql, resources: Sequence[R], unheld_since: int = 0) -> list[R]:
-    """Those, all of one kind, that are newer than our copy.
+    """Return the resources, all of one kind, that are newer than our copy.
 
-    One that we do not hold is news only if it still exists, and has changed since `unheld_since`.
+    One that is not mirrored counts only if it still exists, and has changed since `unheld_since`.
     """
     if not resources:
         return []
@@ -59,7 +58,6 @@ async def news_among(sql: Sql, resources: Sequence[R], unheld_since: int = 0) ->
 
 
 async def of_user(sql: Sql, kind: type[R], user_id: str) -> list[R]:
-    """A user's invoices or subscriptions."""
     rows = await sql.fetch(f"SELECT snapshot FROM {kind.COLLECTION} WHERE user_id = $1 ORDER BY id", user_id)
     return [msgspec.json.decode(row["snapshot"], type=kind) for row in rows]
 
@@ -93,7 +91,7 @@ async def known_users(sql: Sql, user_ids: Collection[str]) -> set[str]:
 
 
 async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None:
-    """A snapshot is fresh if it was retrieved by id, or came back from our own write."""
+    """Store a snapshot unless ours is newer. It is fresh if retrieved by id or returned by our write."""
     table = resource.COLLECTION
     columns = {
         "id": resource.id,
@@ -131,7 +129,7 @@ async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None
         return
     if held.version > resource.version:
         if is_fresh and resource.deleted:
-            # Found gone, so it has the version last seen. Dropping it would store half of a deletion.
+            # A missing record has the version last seen. Dropping it would store half of a deletion.
             raise RetryLater(f"{resource.NAME} {resource.id} changed just before it was deleted", retry_in=0)
         return
     if not (is_fresh or resource.deleted):
@@ -163,11 +161,11 @@ def _moment(seconds: int | None) -> datetime | None:
     return None if seconds is None else from_unix(seconds)
 
 
-# Whose they are. An invoice's row names the wallet that it earns for, and its snapshot Chargebee's customer.
+# Owners. An invoice's `user_id` is the wallet that it earns for; its snapshot has Chargebee's customer.
 
 
 async def owners_of(sql: Sql, kind: type[Resource], ids: Collection[str]) -> dict[str, tuple[str, str]]:
-    """The user and the customer of each invoice or subscription that we hold."""
+    """Return the user and the customer of each."""
     if not ids:
         return {}
     rows = await sql.fetch(
@@ -189,7 +187,7 @@ async def has_invoices_elsewhere(sql: Sql, user_id: str) -> bool:
 
 
 async def reassign(transaction: Sql, invoice_ids: Collection[str], user_id: str) -> None:
-    """Also counts the user's unpaid invoices as changed, so that what waits on them is tried again."""
+    """Give invoices to the user. Their unpaid ones get a new revision too, so waiting work is retried."""
     await transaction.execute(
         """UPDATE invoices SET user_id = $2, revision = revision + 1
            WHERE id = ANY($1) OR (user_id = $2 AND standing = 'unpaid')""",
@@ -211,7 +209,7 @@ async def void_ids_of(sql: Sql, user_id: str) -> set[str]:
     return {row[0] for row in rows}
 
 
-async def vanished_of(sql: Sql, user_id: str) -> set[str]:
+async def vanished_ids_of(sql: Sql, user_id: str) -> set[str]:
     return {
         row[0] for row in await sql.fetch("SELECT id FROM invoices WHERE user_id = $1 AND vanished", user_id)
     }
@@ -222,7 +220,7 @@ async def mark_vanished(transaction: Sql, invoice_ids: Collection[str]) -> None:
     await transaction.execute("UPDATE invoices SET vanished = true WHERE id = ANY($1)", list(invoice_ids))
 
 
-async def forget_baselines(transaction: Sql, invoice_ids: Collection[str]) -> None:
+async def clear_paid_before_start(transaction: Sql, invoice_ids: Collection[str]) -> None:
     """Have the next posting judge again whether these were paid before the cut-over."""
     await transaction.execute(
         "UPDATE invoices SET paid_before_start = NULL WHERE id = ANY($1)", list(invoice_ids)

@@ -23,14 +23,14 @@ class MirroredInvoice:
     tenders: tuple[Tender, ...] = ()
     paid_before_start: bool | None = None
     paid_intervals: tuple[PaidInterval, ...] = ()
-    # These two as they were last stored.
-    status: CreditStatus = CreditStatus.UNPAID
-    was_linked: bool = False
+    # These two as last stored, in the columns `standing` and `entangled`.
+    credit_status: CreditStatus = CreditStatus.UNPAID
+    has_linked_invoices: bool = False
     # It was paid, and then deleted with its subscription or customer.
     vanished: bool = False
     # When its backdated notes were really entered.
     notes_entered_at: Mapping[str, int] = field(default_factory=dict)
-    # Schema 0005's rules worked it out. See `corrections`.
+    # Last evaluated under schema 0005's rules. See `corrections`.
     under_old_rules: bool = False
     # An operator says that the old system credited it, although it was not paid at the cut-over.
     was_credited_earlier: bool = False
@@ -42,7 +42,7 @@ class MirroredInvoice:
     def is_live(self, note: CreditNote) -> bool:
         is_unapplied = note.type == "adjustment" and not note.allocations
         if is_unapplied and all(link.cn_id != note.id for link in self.invoice.note_links):
-            return False  # Staff have taken it off the invoice, which leaves it unvoided.
+            return False  # Staff removed it from the invoice, which does not void it.
         if note.is_live or not self.vanished:
             return note.is_live
         # A note that was deleted by itself is missing from the invoice's later snapshots.
@@ -75,13 +75,13 @@ class MirroredInvoice:
 
     @property
     def other_transaction_ids(self) -> set[str]:
-        """Its payments that are not known as Primer payments for it."""
+        """Its transactions that are not the records of its tenders."""
         own = {tender.transaction_id for tender in self.tenders}
         return {link.txn_id for link in self.invoice.successful_payments if link.txn_id not in own}
 
     @property
-    def has_links(self) -> bool:
-        """Whether other invoices can change what it earns, or it theirs."""
+    def needs_linking(self) -> bool:
+        """Whether other invoices can change what it earns, or the other way round."""
         return bool(
             has_free_lines(self.invoice)
             or self.invoice.applied_credits
@@ -97,9 +97,6 @@ class MirroredInvoice:
     @property
     def became_paid_at(self) -> int:
         return became_paid_at(self.invoice, self.notes)
-
-    def age_order(self) -> tuple[int, int, str]:
-        return (self.invoice.raised_at, len(self.invoice.id), self.invoice.id)
 
 
 def has_free_lines(invoice: Invoice) -> bool:
@@ -123,7 +120,7 @@ def values_of(document: Document) -> list[Fraction]:
 
 
 def became_paid_at(invoice: Invoice, notes: Iterable[CreditNote] = ()) -> int:
-    """When the last thing that settled it was entered. `paid_at` alone follows a backdated payment."""
+    """Return when the invoice was really settled. `paid_at` follows a backdated payment."""
     return max(
         invoice.raised_at,
         invoice.paid_at,

@@ -1,4 +1,4 @@
-"""Reads what has become of a customer's invoices and subscriptions, once some have changed hands."""
+"""Checks who owns a customer's invoices and subscriptions now, to tell a merge from a move."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from datetime import datetime
 
 from paidup.customers import merges
 from paidup.customers import repository as customer_repository
-from paidup.customers.merges import Cause, Departure, Evidence, Sighting, Verdict
+from paidup.customers.merges import Cause, Departure, Evidence, Outcome, Sighting
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
@@ -26,40 +26,29 @@ Pair = tuple[Owned, Owned | None]
 MOVE_SHOWS_WITHIN_SECONDS = 600
 _ONE_OPERATION_SECONDS = 5
 # A write's time to reach Chargebee, and the difference between its clock and ours.
-_ON_ITS_WAY_SECONDS = 30
-_MOST_INVOICES = 40
-_MOST_EVENT_PAGES = 20
+_IN_FLIGHT_SECONDS = 30
+_MAX_INVOICES = 40
+_MAX_EVENT_PAGES = 20
 
 
 @dataclass(frozen=True)
 class OwnerCheck:
     user_id: str
-    verdict: Verdict
+    outcome: Outcome
     # What is now under another customer.
     gone: list[Owned] = field(default_factory=list)
     departures: dict[str, Departure] = field(default_factory=dict)
-    # The latest transfer of the wallet when the survey began. A later one outdates the verdict.
+    # The latest transfer of the wallet when the check began. A later one outdates the outcome.
     last_transfer: Transfer | None = None
     is_deleted: bool = False
 
     @property
     def into(self) -> str | None:
-        return self.verdict.into if isinstance(self.verdict, merges.Merged | merges.Emptied) else None
-
-
-async def customers_left(sql: Sql, resources: Sequence[Resource]) -> set[str]:
-    """The customers under whom the mirror holds something that these snapshots show under another."""
-    left = set()
-    for kind in (Invoice, Subscription):
-        shown = {it.id: it.customer_id for it in resources if isinstance(it, kind) and not it.deleted}
-        for key, (user_id, customer_id) in (await mirror.owners_of(sql, kind, shown)).items():
-            if shown[key] not in (customer_id, user_id):
-                left.add(customer_id)
-    return left
+        return self.outcome.into if isinstance(self.outcome, merges.Merged | merges.Emptied) else None
 
 
 async def check_owner(sql: Sql, chargebee: Chargebee, user_id: str, *, is_deleted: bool) -> OwnerCheck:
-    """By id, since lists lag."""
+    """Decide whether the customer was merged. Records are retrieved by id, because lists lag."""
     last_transfer = await transfers.latest(sql, user_id)
     known = await customer_repository.departures_from(sql, user_id)
     pairs: list[Pair] = []
@@ -69,8 +58,8 @@ async def check_owner(sql: Sql, chargebee: Chargebee, user_id: str, *, is_delete
     pairs = await _without_inherited(sql, user_id, pairs)
     gone = [current for _, current in pairs if current and current.customer_id != user_id]
     if not gone:
-        verdict = None if is_deleted else await _left_behind(sql, user_id, pairs)
-        return OwnerCheck(user_id, verdict, last_transfer=last_transfer, is_deleted=is_deleted)
+        outcome = None if is_deleted else await _late_purchase(sql, user_id, pairs)
+        return OwnerCheck(user_id, outcome, last_transfer=last_transfer, is_deleted=is_deleted)
 
     now = to_unix(chargebee.transport.last_answered_at)
     evidence = await _evidence(sql, user_id, pairs, known)
@@ -84,21 +73,36 @@ async def check_owner(sql: Sql, chargebee: Chargebee, user_id: str, *, is_delete
                 departures[subscription_id] = replace(departure, cause=Cause.MOVE)
     waiting = [departure.by for departure in departures.values() if departure.cause is Cause.UNKNOWN]
     is_settled = now >= max(waiting, default=0) + MOVE_SHOWS_WITHIN_SECONDS
-    verdict = merges.judge(replace(evidence, departures=departures, is_settled=is_settled))
-    return OwnerCheck(user_id, verdict, gone, _concluded(departures, verdict), last_transfer, is_deleted)
+    outcome = merges.judge(replace(evidence, departures=departures, is_settled=is_settled))
+    return OwnerCheck(user_id, outcome, gone, _with_causes(departures, outcome), last_transfer, is_deleted)
+
+
+async def customers_left(sql: Sql, resources: Sequence[Resource]) -> set[str]:
+    """Return the customers who have lost a mirrored record to another."""
+    left = set()
+    for kind in (Invoice, Subscription):
+        shown = {it.id: it.customer_id for it in resources if isinstance(it, kind) and not it.deleted}
+        for key, (user_id, customer_id) in (await mirror.owners_of(sql, kind, shown)).items():
+            if shown[key] not in (customer_id, user_id):
+                left.add(customer_id)
+    return left
 
 
 def was_bought_before(invoice: Invoice, moment: datetime) -> bool:
-    """A checkout's invoice is raised after its payment, by a request that may have been on its way."""
+    """Whether it was paid for by then, allowing for a checkout's request that was still in flight."""
     bought_at = min(invoice.raised_at, invoice.paid_at or invoice.raised_at)
-    return invoice.status == "paid" and bought_at < to_unix(moment) + _ON_ITS_WAY_SECONDS
+    return invoice.status == "paid" and bought_at < to_unix(moment) + _IN_FLIGHT_SECONDS
 
 
-async def _left_behind(sql: Sql, user_id: str, pairs: Sequence[Pair]) -> Verdict:
-    """A purchase can be made under the old id between a merge and our noticing it."""
+def created_at(record: Owned) -> int:
+    return record.raised_at if isinstance(record, Invoice) else record.created_at or 0
+
+
+async def _late_purchase(sql: Sql, user_id: str, pairs: Sequence[Pair]) -> Outcome:
+    """Return a merge if the old id only has purchases from before paidup noticed its last merge."""
     emptied_at = (await transfers.last_emptied(sql, [user_id])).get(user_id)
     paid = [it for _, it in pairs if isinstance(it, Invoice) and it.status == "paid"]
-    # An id that has been used afresh keeps its wallet.
+    # An id that has been used again keeps its wallet.
     if not (emptied_at and paid and all(was_bought_before(it, emptied_at) for it in paid)):
         return None
     into = await customer_repository.current_id(sql, user_id)
@@ -106,17 +110,17 @@ async def _left_behind(sql: Sql, user_id: str, pairs: Sequence[Pair]) -> Verdict
 
 
 async def _records_of(sql: Sql, user_id: str, known: dict[str, Departure]) -> list[Owned]:
-    """Of the invoices, first those that renewals may charge, then those that no move can take."""
+    """Return the records to check. Payable invoices come first, then those that no move can take."""
     invoices = [it for it in await mirror.of_user(sql, Invoice, user_id) if not it.deleted]
     invoices.sort(key=lambda it: (not it.is_payable, _subscription_of(it) is not None, -it.raised_at))
     subscriptions = await mirror.of_user(sql, Subscription, user_id)
     left = {key for key, departure in known.items() if departure.cause is not Cause.MERGE}
     subscriptions += await mirror.get_each(sql, Subscription, left - {it.id for it in subscriptions})
-    return [*(it for it in subscriptions if not it.deleted), *invoices[:_MOST_INVOICES]]
+    return [*(it for it in subscriptions if not it.deleted), *invoices[:_MAX_INVOICES]]
 
 
 async def _without_inherited(sql: Sql, user_id: str, pairs: list[Pair]) -> list[Pair]:
-    """A wallet that moved in can bring invoices that Chargebee keeps under another customer."""
+    """Drop the invoices that came with a merged wallet, but that Chargebee has under another customer."""
     former_ids = await customer_repository.former_ids(sql, user_id)
     moved = {
         subscription_id
@@ -135,12 +139,12 @@ async def _without_inherited(sql: Sql, user_id: str, pairs: list[Pair]) -> list[
 
 
 async def _evidence(sql: Sql, user_id: str, pairs: Sequence[Pair], known: dict[str, Departure]) -> Evidence:
-    sightings, by_subscription = [], defaultdict(list)
+    records, by_subscription = [], defaultdict(list)
     for held, current in pairs:
         subscription_id = _subscription_of(held)
         is_due = held.customer_id == user_id and _is_due(held) and _is_due(current)
         owner = current.customer_id if current else None
-        sightings.append(Sighting(owner, subscription_id, created_at(held), is_due))
+        records.append(Sighting(owner, subscription_id, created_at(held), is_due))
         if subscription_id and current and owner != user_id:
             by_subscription[subscription_id].append((held, current))
     departures = {key: _departure(user_id, moved, known.get(key)) for key, moved in by_subscription.items()}
@@ -148,7 +152,7 @@ async def _evidence(sql: Sql, user_id: str, pairs: Sequence[Pair], known: dict[s
     merged_before = (
         (await customer_repository.current_id(sql, user_id), to_unix(emptied_at)) if emptied_at else None
     )
-    return Evidence(user_id, sightings, departures, merged_before=merged_before)
+    return Evidence(user_id, records, departures, merged_before=merged_before)
 
 
 def _departure(user_id: str, moved: list[tuple[Owned, Owned]], known: Departure | None) -> Departure:
@@ -169,7 +173,7 @@ def _departure(user_id: str, moved: list[tuple[Owned, Owned]], known: Departure 
 async def _may_have_been_moved(
     chargebee: Chargebee, subscription_id: str, user_id: str, departure: Departure
 ) -> bool:
-    """Whether an event shows it under another customer as it left, or the events cannot tell."""
+    """Whether an event shows that the subscription was moved, or the events cannot tell."""
     pages = 0
     async for page in chargebee.events_of_type(
         "subscription_changed", departure.after, departure.by + MOVE_SHOWS_WITHIN_SECONDS
@@ -178,7 +182,7 @@ async def _may_have_been_moved(
             if _could_announce_a_move(responses.read_event(row), subscription_id, user_id):
                 return True
         pages += 1
-        if pages == _MOST_EVENT_PAGES:
+        if pages == _MAX_EVENT_PAGES:
             return True
     return departure.by < to_unix(chargebee.transport.last_answered_at - EVENTS_KEPT_FOR)
 
@@ -193,17 +197,13 @@ def _could_announce_a_move(event: Event, subscription_id: str, user_id: str) -> 
     return has_left and all(event.occurred_at - at > _ONE_OPERATION_SECONDS for at in raised)
 
 
-def _concluded(departures: dict[str, Departure], verdict: Verdict) -> dict[str, Departure]:
-    if isinstance(verdict, merges.Undecided):
+def _with_causes(departures: dict[str, Departure], outcome: Outcome) -> dict[str, Departure]:
+    if isinstance(outcome, merges.Undecided):
         return departures
-    cause = Cause.MERGE if isinstance(verdict, merges.Merged) else Cause.MOVE
+    cause = Cause.MERGE if isinstance(outcome, merges.Merged) else Cause.MOVE
     return {
         key: replace(it, cause=cause) if it.cause is Cause.UNKNOWN else it for key, it in departures.items()
     }
-
-
-def created_at(record: Owned) -> int:
-    return record.raised_at if isinstance(record, Invoice) else record.created_at or 0
 
 
 def _subscription_of(record: Owned) -> str | None:

@@ -34,10 +34,10 @@ TRAILING_PASSES_PER_SETTLE = 3
 MAX_FAILED_PASSES = 3
 # A pass waits out a spent budget where it is. Starting over could never get past a long burst.
 _BUDGET_PATIENCE_SECONDS = 90
-# Those that are fetched while others are being stored share the next commit.
+# Pages that are fetched while others are being stored share the next commit.
 _PAGES_AHEAD = 8
 
-# Moves a cursor to a time, in the transaction that stores pages; told whether they end with the last.
+# Moves a cursor in the transaction that stores pages. The flag is true after the last page.
 Move = Callable[[Sql, datetime, bool], Awaitable[None]]
 
 
@@ -98,29 +98,29 @@ class Poller:
             await self._read(position.trailing, to_unix(position.trailing) - 1, to_unix(settled_until), move)
 
     async def _position(self, term: int) -> Position:
-        """If Chargebee no longer has the events that are next, its lists have to stand in for them."""
+        """Return the cursors. If the next events have expired, skip them and queue a backfill."""
         position, now = await cursor.position(self._ctx.database), self._ctx.clock.now()
         if position.trailing >= now - EVENTS_KEPT_FOR:
             return position
         async with self._ctx.database.transaction() as transaction:
             # A day to spare, so that reading them does not fall behind again.
             if await cursor.skip_if_leader(transaction, term, now - EVENTS_KEPT_FOR + timedelta(days=1)):
-                await backfill.stand_in_for_events(transaction, position.trailing, now)
+                await backfill.replace_expired_events(transaction, position.trailing, now)
         return await cursor.position(self._ctx.database)
 
     async def _read(self, reached: datetime, after: int, before: int | None, move: Move) -> None:
         end = None if before is None else from_unix(before)
         with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
             async with reading_ahead(self._pages(after, before), _PAGES_AHEAD) as ready:
-                async for run in ready:
-                    for page, read in run:
+                async for pages in ready:
+                    for page, read in pages:
                         # By Chargebee's clock: ours may be ahead, and would then skip events.
                         end = end or page.served_at
                         if page.is_last:
                             reached = end
                         elif read.times and read.times == sorted(read.times):
                             reached = max(reached, min(end, from_unix(read.times[-1])))
-                    reads = [read for _, read in run]
+                    reads = [read for _, read in pages]
                     async with self._ctx.database.transaction() as transaction:
                         await move(transaction, reached, page.is_last)
                         stored = await events.store_pages(transaction, reads, self._ctx.clock.now())

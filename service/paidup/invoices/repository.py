@@ -1,9 +1,4 @@
-"""What we hold about each mirrored invoice besides its snapshot: terms, tenders and status.
-
-Follows credit from invoice to invoice. After a subscription is moved, it can cross wallets.
-
-Stores the evidence about refunds that staff record in Chargebee, and the payments that they match.
-"""
+"""Stores what paidup knows of an invoice besides its snapshot: terms, status, tenders and refunds."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -50,8 +45,8 @@ async def invoice_funding_subscription(sql: Sql, subscription_id: str) -> str | 
     return invoice_id
 
 
-async def affected_by(sql: Sql, subscription: Subscription) -> list[str]:
-    """The invoices whose periods this snapshot may move: it starts the subscription, or moves its term."""
+async def ids_affected_by(sql: Sql, subscription: Subscription) -> list[str]:
+    """Return the invoices whose periods may move because this snapshot starts or moves a term."""
     rows = await sql.fetch(
         """SELECT id FROM invoices WHERE funded_subscription_ids @> ARRAY[$1::text]
                AND NOT EXISTS (SELECT FROM subscriptions WHERE id = $1 AND status <> 'future')
@@ -88,14 +83,33 @@ async def unpriced_price_ids(sql: Sql) -> list[str]:
     return [row[0] for row in rows]
 
 
-async def waiting_for_price(sql: Sql, price_id: str) -> list[str]:
+async def ids_waiting_for_price(sql: Sql, price_id: str) -> list[str]:
     return [
         row[0] for row in await sql.fetch("SELECT id FROM invoices WHERE unpriced_price_id = $1", price_id)
     ]
 
 
+async def ids_with_grants_due(sql: Sql, now: datetime) -> list[str]:
+    rows = await sql.fetch("SELECT invoice_id FROM scheduled_grants WHERE due_at <= $1 ORDER BY due_at", now)
+    return [row["invoice_id"] for row in rows]
+
+
+# The cut-over
+
+
+async def unfrozen_ids(sql: Sql, limit: int) -> list[str]:
+    rows = await sql.fetch(
+        """SELECT id FROM invoices
+           WHERE paid_before_start IS NULL
+             AND (standing NOT IN ('unpaid', 'void') OR paid_spells::text <> '[]')
+           LIMIT $1""",
+        limit,
+    )
+    return [row["id"] for row in rows]
+
+
 async def unfreeze_changed_since(transaction: Sql, cut_over: datetime) -> None:
-    """Until the cut-over, all that is paid counts as the old system's. What is newer is judged again."""
+    """Have invoices changed since the cut-over judged again. Before it, all were the old system's."""
     await transaction.execute(
         """UPDATE invoices SET paid_before_start = NULL, terms = '{}'
            WHERE paid_before_start IS NOT NULL AND (
@@ -120,7 +134,7 @@ async def unpaid_or_changed_since(sql: Sql, moment: datetime) -> list[str]:
 
 
 async def changed_since_by_user(sql: Sql, moment: datetime) -> dict[str, list[str]]:
-    """Also those that a note, a refund or a monthly grant may have changed the credits of."""
+    """Return the invoices that changed, or whose credits a note, refund or monthly grant may have."""
     rows = await sql.fetch(
         """SELECT user_id, array_agg(id) FROM invoices
            WHERE version >= $1 OR terms::text LIKE '%"is_monthly"%'
@@ -132,33 +146,28 @@ async def changed_since_by_user(sql: Sql, moment: datetime) -> dict[str, list[st
     return {row[0]: row[1] for row in rows}
 
 
-async def unfrozen(sql: Sql, limit: int) -> list[str]:
-    rows = await sql.fetch(
-        """SELECT id FROM invoices
-           WHERE paid_before_start IS NULL
-             AND (standing NOT IN ('unpaid', 'void') OR paid_spells::text <> '[]')
-           LIMIT $1""",
-        limit,
-    )
-    return [row["id"] for row in rows]
+# Loading and saving
 
 
 async def load(sql: Sql, user_id: str, invoice_ids: Collection[str]) -> list[MirroredInvoice]:
-    """These invoices of the user's, and any others that can bear on what they earn."""
+    """Load these invoices of the user's, and any others that can affect what they earn."""
 
     async def others(condition: str) -> list[MirroredInvoice]:
         query = f"SELECT * FROM invoices WHERE user_id = $1 AND {condition} AND id <> ALL($2)"
-        return await _complete(sql, await sql.fetch(query, user_id, [it.invoice.id for it in loaded]))
+        return await _from_rows(sql, await sql.fetch(query, user_id, [it.invoice.id for it in loaded]))
 
     rows = await sql.fetch(
         "SELECT * FROM invoices WHERE id = ANY($2) AND user_id = $1", user_id, list(invoice_ids)
     )
-    loaded = await _complete(sql, rows)
+    loaded = await _from_rows(sql, rows)
     # A payment that is not the invoice's own may have been moved to it from a linked one.
-    # The old rules noted fewer links, so all that they worked out counts as linked.
-    if any(it.was_linked or it.has_links or it.other_transaction_ids or it.under_old_rules for it in loaded):
+    # The old rules stored fewer links, so every invoice under them counts as linked.
+    if any(
+        it.has_linked_invoices or it.needs_linking or it.other_transaction_ids or it.under_old_rules
+        for it in loaded
+    ):
         loaded += await others("(entangled OR under_old_rules)")
-    # Nothing says where a payment went that is not all on its own invoice.
+    # If a reversed payment is not all on its own invoice, the rest may be on any other.
     if any(
         tender.reversals and (tender.surplus or tender not in it.live_tenders)
         for it in loaded
@@ -169,12 +178,70 @@ async def load(sql: Sql, user_id: str, invoice_ids: Collection[str]) -> list[Mir
 
 
 async def load_each(sql: Sql, invoice_ids: Collection[str]) -> list[tuple[str, MirroredInvoice]]:
-    """These invoices alone, each with its user."""
     rows = await sql.fetch("SELECT * FROM invoices WHERE id = ANY($1)", list(invoice_ids))
-    return [(row["user_id"], it) for row, it in zip(rows, await _complete(sql, rows), strict=True)]
+    return [(row["user_id"], it) for row, it in zip(rows, await _from_rows(sql, rows), strict=True)]
 
 
-async def _complete(sql: Sql, rows: list[asyncpg.Record]) -> list[MirroredInvoice]:
+async def linked_invoices(sql: Sql, invoices: Sequence[MirroredInvoice]) -> list[tuple[str, MirroredInvoice]]:
+    """Load the invoices that credit joins these to, directly or not, each with its user."""
+    found: list[tuple[str, MirroredInvoice]] = []
+    seen_ids = {it.invoice.id for it in invoices}
+    seen_note_ids: set[str] = set()
+    while invoices:
+        seen_note_ids |= {note.id for it in invoices for note in it.notes}
+        applied = {link.cn_id for it in invoices for link in it.invoice.applied_credits} - seen_note_ids
+        ids = {note.reference_invoice_id or "" for note in await mirror.get_each(sql, CreditNote, applied)}
+        ids |= await _joined_by_a_move(sql, {it.invoice.customer_id for it in invoices if it.has_refunds})
+        ids = ids.union(*(it.paid_invoice_ids for it in invoices)) - seen_ids
+        seen_ids |= ids
+        owned = await load_each(sql, ids) if ids else []
+        found += owned
+        invoices = [mirrored for _, mirrored in owned]
+    return found
+
+
+async def linked_owners(sql: Sql, invoice_ids: Collection[str]) -> dict[str, str]:
+    """Return the user of each of these invoices, and of each that credit or a refund has joined them to."""
+    rows = await sql.fetch(
+        """SELECT id, user_id, entangled AS has_linked_invoices, snapshot ->> 'customer_id' AS customer_id,
+                  EXISTS (SELECT FROM invoice_funding
+                          WHERE invoice_id = invoices.id AND returns::text <> '[]') AS has_reversals
+           FROM invoices WHERE id = ANY($1)""",
+        list(invoice_ids),
+    )
+    owners = {row["id"]: row["user_id"] for row in rows}
+    # An invoice is not marked as linked until its first refund has been posted.
+    customer_ids = {
+        row["customer_id"] for row in rows if row["has_reversals"] or row["customer_id"] != row["user_id"]
+    }
+    linked_ids = await _joined_by_a_move(sql, customer_ids)
+    linked_ids |= {row["id"] for row in rows if row["has_linked_invoices"]}
+    if linked_ids:
+        linked = await load_each(sql, linked_ids)
+        linked += await linked_invoices(sql, [mirrored for _, mirrored in linked])
+        owners |= {mirrored.invoice.id: user_id for user_id, mirrored in linked}
+    return owners
+
+
+async def _joined_by_a_move(sql: Sql, customer_ids: Collection[str]) -> set[str]:
+    """Return the linked invoices, in any wallet, of those customers who took over a subscription.
+
+    Its paid invoices earn for the former owner, yet staff can enter the new owner's refund on one.
+    """
+    if not customer_ids:
+        return set()
+    rows = await sql.fetch(
+        """SELECT invoices.id
+           FROM subscriptions AS moved JOIN subscription_moves ON subscription_id = moved.id
+               JOIN invoices ON invoices.user_id IN (moved.user_id, from_user_id)
+           WHERE moved.user_id = ANY($1) AND entangled
+             AND invoices.snapshot ->> 'customer_id' = moved.user_id""",
+        list(customer_ids),
+    )
+    return {row[0] for row in rows}
+
+
+async def _from_rows(sql: Sql, rows: list[asyncpg.Record]) -> list[MirroredInvoice]:
     if not rows:
         return []
     ids = [row["id"] for row in rows]
@@ -223,7 +290,7 @@ async def save(
             "terms": to_json(it.terms),
             "paid_before_start": it.paid_before_start,
             "paid_spells": to_json(it.paid_intervals),
-            "entangled": it.has_links or bool(it.other_transaction_ids & moved),
+            "entangled": it.needs_linking or bool(it.other_transaction_ids & moved),
             "vanished": it.vanished,
             "standing": earned[it.invoice.id].status,
             "funded": earned[it.invoice.id].funded_subscription_ids,
@@ -266,24 +333,7 @@ async def _schedule(transaction: Sql, invoice_id: str, due_at: int | None) -> No
         )
 
 
-async def with_grants_due(sql: Sql, now: datetime) -> list[str]:
-    rows = await sql.fetch("SELECT invoice_id FROM scheduled_grants WHERE due_at <= $1 ORDER BY due_at", now)
-    return [row["invoice_id"] for row in rows]
-
-
-async def note_backdating(sql: Sql, note_id: str, entered_at: datetime) -> None:
-    await sql.execute(
-        "INSERT INTO backdated_notes VALUES ($1, $2) ON CONFLICT DO NOTHING", note_id, entered_at
-    )
-
-
-async def recorded_refunds(sql: Sql, invoice_ids: Collection[str]) -> dict[str, RecordedRefunds]:
-    """For the invoices that have any."""
-    rows = await sql.fetch(
-        "SELECT id, recorded_refunds FROM invoices WHERE id = ANY($1) AND recorded_refunds::text <> '{}'",
-        list(invoice_ids),
-    )
-    return {row[0]: msgspec.json.decode(row[1], type=RecordedRefunds) for row in rows}
+# Tenders and refunds
 
 
 async def tenders_of(sql: Sql, invoice_ids: Collection[str]) -> list[Tender]:
@@ -314,6 +364,10 @@ async def put_tender(transaction: Sql, tender: Tender) -> None:
     )
 
 
+async def remove_tender(transaction: Sql, payment_id: str) -> None:
+    await transaction.execute("DELETE FROM invoice_funding WHERE payment_id = $1", payment_id)
+
+
 async def add_own_note(transaction: Sql, payment_id: str, note_id: str) -> None:
     await transaction.execute(
         "UPDATE invoice_funding SET own_note_ids = own_note_ids || $2::text WHERE payment_id = $1",
@@ -322,70 +376,21 @@ async def add_own_note(transaction: Sql, payment_id: str, note_id: str) -> None:
     )
 
 
-async def remove_tender(transaction: Sql, payment_id: str) -> None:
-    await transaction.execute("DELETE FROM invoice_funding WHERE payment_id = $1", payment_id)
+async def note_backdating(sql: Sql, note_id: str, entered_at: datetime) -> None:
+    await sql.execute(
+        "INSERT INTO backdated_notes VALUES ($1, $2) ON CONFLICT DO NOTHING", note_id, entered_at
+    )
 
 
-async def linked_invoices(sql: Sql, invoices: Sequence[MirroredInvoice]) -> list[tuple[str, MirroredInvoice]]:
-    """The other invoices that credit has joined these to, directly or not, each with its user."""
-    found: list[tuple[str, MirroredInvoice]] = []
-    seen_ids = {it.invoice.id for it in invoices}
-    seen_note_ids: set[str] = set()
-    while invoices:
-        seen_note_ids |= {note.id for it in invoices for note in it.notes}
-        applied = {link.cn_id for it in invoices for link in it.invoice.applied_credits} - seen_note_ids
-        ids = {note.reference_invoice_id or "" for note in await mirror.get_each(sql, CreditNote, applied)}
-        ids |= await _joined_by_a_move(sql, {it.invoice.customer_id for it in invoices if it.has_refunds})
-        ids = ids.union(*(it.paid_invoice_ids for it in invoices)) - seen_ids
-        seen_ids |= ids
-        owned = await load_each(sql, ids) if ids else []
-        found += owned
-        invoices = [mirrored for _, mirrored in owned]
-    return found
-
-
-async def linked_owners(sql: Sql, invoice_ids: Collection[str]) -> dict[str, str]:
-    """Return the user of each of these invoices, and of each that credit or a refund has joined them to."""
+async def recorded_refunds(sql: Sql, invoice_ids: Collection[str]) -> dict[str, RecordedRefunds]:
     rows = await sql.fetch(
-        """SELECT id, user_id, entangled, snapshot ->> 'customer_id' AS customer_id,
-                  EXISTS (SELECT FROM invoice_funding WHERE invoice_id = invoices.id AND returns::text <> '[]')
-                      AS has_reversals
-           FROM invoices WHERE id = ANY($1)""",
+        "SELECT id, recorded_refunds FROM invoices WHERE id = ANY($1) AND recorded_refunds::text <> '{}'",
         list(invoice_ids),
     )
-    owners = {row["id"]: row["user_id"] for row in rows}
-    # An invoice is not marked as linked until its first refund has been posted.
-    customer_ids = {
-        row["customer_id"] for row in rows if row["has_reversals"] or row["customer_id"] != row["user_id"]
-    }
-    linked_ids = await _joined_by_a_move(sql, customer_ids)
-    linked_ids |= {row["id"] for row in rows if row["entangled"]}
-    if linked_ids:
-        linked = await load_each(sql, linked_ids)
-        linked += await linked_invoices(sql, [mirrored for _, mirrored in linked])
-        owners |= {mirrored.invoice.id: user_id for user_id, mirrored in linked}
-    return owners
-
-
-async def _joined_by_a_move(sql: Sql, customer_ids: Collection[str]) -> set[str]:
-    """Return the linked invoices of those customers who have taken over a subscription, in any wallet.
-
-    Its paid invoices earn for the former owner, yet staff can enter the new owner's refund on one.
-    """
-    if not customer_ids:
-        return set()
-    rows = await sql.fetch(
-        """SELECT invoices.id
-           FROM subscriptions AS moved JOIN subscription_moves ON subscription_id = moved.id
-               JOIN invoices ON invoices.user_id IN (moved.user_id, from_user_id)
-           WHERE moved.user_id = ANY($1) AND entangled AND invoices.snapshot ->> 'customer_id' = moved.user_id""",
-        list(customer_ids),
-    )
-    return {row[0] for row in rows}
+    return {row[0]: msgspec.json.decode(row[1], type=RecordedRefunds) for row in rows}
 
 
 async def known_transactions(sql: Sql, ids: Collection[str]) -> dict[str, TransactionFacts]:
-    """Those that have been read."""
     rows = await sql.fetch("SELECT * FROM chargebee_transactions WHERE id = ANY($1)", list(ids))
     return {row["id"]: msgspec.convert(dict(row), TransactionFacts) for row in rows}
 

@@ -1,4 +1,4 @@
-"""Completes some snapshots with whatever else is needed to say what their invoices earn.
+"""Completes snapshots with the other records that decide what their invoices earn.
 
 Both ends of a credit note are gathered with it, so that an invoice which is credited back and replaced
 changes the balance in one step.
@@ -46,22 +46,26 @@ class SnapshotBatch:
         self._distrust_catalog = distrust_catalog
         self._found: dict[Key, Resource] = {}
         self._fresh: set[Key] = set()
-        # Those that need no second read: found gone, or read since the last thing was.
+        # Keys that need no second read: deleted, or read since the last deletion was found.
         self._read: set[Key] = set()
         self._gone: set[Key] = set()
         # The customers who turned out to be deleted, and by when.
         self.deleted_customers: dict[str, datetime] = {}
-        # The customers that were deleted, or that something has left.
+        # For the customers that were deleted, or have lost a record to another.
         self.surveys: dict[str, OwnerCheck] = {}
-        # Refunds that staff recorded, and the payments that those may have returned.
+        # Refunds that staff recorded, and the payments that they may belong to.
         self.transactions: dict[str, Transaction] = {}
-        # Snapshots that the mirror is past, but that show how an earlier term ended.
+        # Snapshots older than the mirror's that show how an earlier term ended.
         self.outdated: list[Subscription] = []
         self._unfollowed: deque[Resource] = deque()
 
     def results(self) -> list[tuple[Resource, bool]]:
-        """Each resource and whether it is fresh, in the one order in which rows are locked."""
+        """Return each resource and whether it is fresh, in row-locking order."""
         return [(self._found[key], key in self._fresh) for key in sorted(self._found)]
+
+    async def best(self, kind: type[R], resource_id: str) -> R | None:
+        found = self._found.get((kind.COLLECTION, resource_id))
+        return found if isinstance(found, kind) else await mirror.get(self._sql, kind, resource_id)
 
     async def add(self, *, fresh: Iterable[Resource] = (), hints: Iterable[Resource] = ()) -> "SnapshotBatch":
         """Fresh snapshots were retrieved by id or answer our own write. Hints come from events or lists."""
@@ -73,7 +77,7 @@ class SnapshotBatch:
             else:
                 self._keep_fresh(resource)
         for resource in hints:
-            await self._consider(resource)
+            await self._add_hint(resource)
         await self._follow_all()
         await self._follow_customers()
         found = self._found.values()
@@ -84,80 +88,23 @@ class SnapshotBatch:
         return self
 
     async def add_anew(self, held: Invoice | Subscription) -> None:
-        """Retrieve it, to see whether it is still there."""
+        """Retrieve a mirrored record, to see whether it still exists."""
         await self._retrieve(type(held), held.id, held)
         await self._follow_all()
         await self._follow_customers()
 
-    async def add_old_evidence(self, invoice_ids: Collection[str]) -> None:
-        """Schema 0005 kept none about staff's refunds, and a posting of these invoices may need it."""
-        for note in await corrections.refunded_notes_near(self._sql, invoice_ids):
-            if note.paid_out:
-                await self.add_refund_evidence(note)
-
-    async def add_deleted_customer(self, user_id: str, deleted_at: datetime) -> None:
-        self.deleted_customers.setdefault(user_id, deleted_at)
-        await self._follow_customers()
-
     async def add_customer(self, user_id: str) -> None:
-        """Look whether it has been merged into another, although nothing gathered says so."""
+        """Check whether the customer was merged, although no snapshot suggests it."""
         is_deleted = (
             await customers.deleted_at(self._sql, user_id) is not None
             and await self._chargebee.retrieve(Customer, user_id) is None
         )
-        await self._survey(user_id, is_deleted=is_deleted)
+        await self._check_owner(user_id, is_deleted=is_deleted)
         await self._follow_customers()
 
-    async def _follow_customers(self) -> None:
-        await self._doubt_merged_customers()
-        while True:
-            left = await ownership.customers_left(self._sql, list(self._found.values()))
-            unsurveyed = {user_id for user_id in left if user_id not in self.surveys} | {
-                user_id
-                for user_id in self.deleted_customers
-                if user_id not in self.surveys or not self.surveys[user_id].is_deleted
-            }
-            if not unsurveyed:
-                return
-            for user_id in sorted(unsurveyed):
-                await self._survey(user_id, is_deleted=user_id in self.deleted_customers)
-
-    async def _doubt_merged_customers(self) -> None:
-        """A hint that names a customer who has been merged can be from before the merge."""
-        hints = [
-            resource
-            for key, resource in self._found.items()
-            if key not in self._fresh
-            and isinstance(resource, Invoice | Subscription)
-            and not resource.deleted
-        ]
-        merged = await transfers.last_emptied(self._sql, {hint.customer_id for hint in hints})
-        for hint in hints:
-            if hint.customer_id in merged:
-                await self._retrieve(type(hint), hint.id, hint)
-        await self._follow_all()
-
-    async def _survey(self, user_id: str, *, is_deleted: bool) -> None:
-        found = await ownership.check_owner(self._sql, self._chargebee, user_id, is_deleted=is_deleted)
-        self.surveys[user_id] = found
-        for resource in found.gone:
-            known = self._found.get((resource.COLLECTION, resource.id))
-            if known is None or known.version <= resource.version:
-                self._keep_fresh(resource)
-        await self._follow_all()
-
-    async def _follow_all(self) -> None:
-        while self._unfollowed:
-            match self._unfollowed.popleft():
-                case Invoice() as invoice:
-                    await self._follow_invoice(invoice)
-                case CreditNote() as note:
-                    await self._follow_note(note)
-                case Subscription(deleted=True) as subscription:
-                    await self._follow_deleted_subscription(subscription)
-        for resource, _ in self.results():
-            if isinstance(resource, CreditNote) and resource.paid_out and not resource.deleted:
-                await self.add_refund_evidence(resource)
+    async def add_deleted_customer(self, user_id: str, deleted_at: datetime) -> None:
+        self.deleted_customers.setdefault(user_id, deleted_at)
+        await self._follow_customers()
 
     async def add_catalog_for(self, invoice: Invoice) -> None:
         price_ids = {invoice.line_items[at].entity_id or "" for at in earning_lines(invoice).values()}
@@ -165,6 +112,12 @@ class SnapshotBatch:
             price = await self._catalog_entry(ItemPrice, price_id)
             if price and price.item_id:
                 await self._catalog_entry(Item, price.item_id)
+
+    async def add_old_evidence(self, invoice_ids: Collection[str]) -> None:
+        """Read the refund evidence that a posting of these invoices needs, and schema 0005 lacked."""
+        for note in await corrections.refunded_notes_near(self._sql, invoice_ids):
+            if note.paid_out:
+                await self.add_refund_evidence(note)
 
     async def add_refund_evidence(self, note: CreditNote) -> None:
         """Read the note's refunds, and the other payments behind its invoice. Each is read only once."""
@@ -184,25 +137,34 @@ class SnapshotBatch:
             if transaction := await self._chargebee.retrieve(Transaction, transaction_id):
                 self.transactions[transaction_id] = transaction
 
-    async def best(self, kind: type[R], resource_id: str) -> R | None:
-        found = self._found.get((kind.COLLECTION, resource_id))
-        return found if isinstance(found, kind) else await mirror.get(self._sql, kind, resource_id)
-
-    async def _consider(self, hint: Resource) -> None:
+    async def _add_hint(self, hint: Resource) -> None:
         known = await self.best(type(hint), hint.id)
         if isinstance(hint, Subscription) and shows_an_earlier_term(hint, known):
             self.outdated.append(hint)
         if known is not None and (hint.version < known.version or _says_the_same(hint, known)):
             return
         is_tie = known is not None and hint.version == known.version and not hint.deleted
-        is_cut_short = isinstance(hint, Document) and hint.line_items_next_offset is not None
+        is_truncated = isinstance(hint, Document) and hint.line_items_next_offset is not None
         # A note's first event can show it before it was spent, in the same operation, on an invoice.
-        if is_tie or is_cut_short or isinstance(hint, CreditNote):
-            # If it is gone, nothing says where its credit went, and a guess takes no credits.
+        if is_tie or is_truncated or isinstance(hint, CreditNote):
+            # If the note is deleted, its allocations are unknown. Drop the hint rather than claw back.
             is_unproven = known is None and _is_unspent_change_note(hint)
             await self._retrieve(type(hint), hint.id, None if is_unproven else hint)
         else:
             self._keep(hint)
+
+    async def _follow_all(self) -> None:
+        while self._unfollowed:
+            match self._unfollowed.popleft():
+                case Invoice() as invoice:
+                    await self._follow_invoice(invoice)
+                case CreditNote() as note:
+                    await self._follow_note(note)
+                case Subscription(deleted=True) as subscription:
+                    await self._follow_deleted_subscription(subscription)
+        for resource, _ in self.results():
+            if isinstance(resource, CreditNote) and resource.paid_out and not resource.deleted:
+                await self.add_refund_evidence(resource)
 
     async def _follow_invoice(self, invoice: Invoice) -> None:
         if invoice.deleted and await self._went_with_its_customer(invoice):
@@ -221,7 +183,7 @@ class SnapshotBatch:
                 await self._retrieve(CreditNote, link.cn_id, note)
                 note = await self.best(CreditNote, link.cn_id)
             if (note is None or note.deleted) and not invoice.deleted:
-                # The snapshot is out of date. It may have gone with the note, which then still counts.
+                # The invoice may have been deleted with the note, which then still counts.
                 await self._retrieve(Invoice, invoice.id, invoice)
         linked = {link.cn_id for link in invoice.note_links}
         for note in await mirror.notes_of(self._sql, [invoice.id]):
@@ -246,7 +208,7 @@ class SnapshotBatch:
     async def _follow_subscriptions(self, invoice: Invoice) -> None:
         for subscription_id in invoice.plan_subscription_ids:
             known = await self.best(Subscription, subscription_id)
-            # The watchdog needs it. Whoever holds a fresh invoice goes on to activate, and reads it then.
+            # The watchdog needs it. A caller with a fresh invoice reads it later, to activate it.
             is_missing = known is None and (Invoice.COLLECTION, invoice.id) not in self._fresh
             # What a free line earns depends on when its subscription started.
             may_have_started = has_free_lines(invoice) and (known is None or known.status == "future")
@@ -254,7 +216,7 @@ class SnapshotBatch:
                 await self._retrieve(Subscription, subscription_id, known)
 
     async def _follow_deleted_subscription(self, subscription: Subscription) -> None:
-        """Its invoices and notes are deleted with it, and its event does not name them."""
+        """Reread its invoices and notes, which are deleted with it but not named in its event."""
         deleted_at = await customers.deleted_at(self._sql, subscription.customer_id)
         owners = {subscription.customer_id, *await former_owners(self._sql, subscription.id)}
         if held := await mirror.get(self._sql, Subscription, subscription.id):
@@ -278,6 +240,44 @@ class SnapshotBatch:
             paid = await self.best(Invoice, spent.invoice_id)
             if paid is None or all(link.cn_id != note.id for link in paid.note_links):
                 await self._retrieve(Invoice, spent.invoice_id, paid)
+
+    async def _follow_customers(self) -> None:
+        await self._reread_hints_of_merged()
+        while True:
+            left = await ownership.customers_left(self._sql, list(self._found.values()))
+            unchecked = {user_id for user_id in left if user_id not in self.surveys} | {
+                user_id
+                for user_id in self.deleted_customers
+                if user_id not in self.surveys or not self.surveys[user_id].is_deleted
+            }
+            if not unchecked:
+                return
+            for user_id in sorted(unchecked):
+                await self._check_owner(user_id, is_deleted=user_id in self.deleted_customers)
+
+    async def _reread_hints_of_merged(self) -> None:
+        """A hint that names a merged customer may predate the merge."""
+        hints = [
+            resource
+            for key, resource in self._found.items()
+            if key not in self._fresh
+            and isinstance(resource, Invoice | Subscription)
+            and not resource.deleted
+        ]
+        merged = await transfers.last_emptied(self._sql, {hint.customer_id for hint in hints})
+        for hint in hints:
+            if hint.customer_id in merged:
+                await self._retrieve(type(hint), hint.id, hint)
+        await self._follow_all()
+
+    async def _check_owner(self, user_id: str, *, is_deleted: bool) -> None:
+        check = await ownership.check_owner(self._sql, self._chargebee, user_id, is_deleted=is_deleted)
+        self.surveys[user_id] = check
+        for resource in check.gone:
+            known = self._found.get((resource.COLLECTION, resource.id))
+            if known is None or known.version <= resource.version:
+                self._keep_fresh(resource)
+        await self._follow_all()
 
     async def _catalog_entry(self, kind: type[R], entry_id: str) -> R | None:
         known = await self.best(kind, entry_id)

@@ -1,4 +1,4 @@
-"""Each term of a subscription, with the end that it last had. Staff can move that."""
+"""Stores each term of a subscription with its latest end, which staff can move."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -16,22 +16,8 @@ class Term:
     version: int
 
 
-def running_term(subscription: Subscription) -> Term | None:
-    start, end = subscription.current_term_start, subscription.current_term_end
-    is_running = subscription.status in ("active", "non_renewing") and not subscription.deleted
-    return Term(start, end, subscription.version) if is_running and start and end else None
-
-
-def shows_an_earlier_term(hint: Subscription, known: Resource | None) -> bool:
-    """Whether an outdated snapshot says something of its term that the newer one does not."""
-    if not isinstance(known, Subscription) or hint.version >= known.version:
-        return False
-    term, now = running_term(hint), running_term(known)
-    return term is not None and (now is None or now.starts_at != term.starts_at)
-
-
-async def note(transaction: Sql, subscription: Subscription) -> None:
-    if term := running_term(subscription):
+async def store(transaction: Sql, subscription: Subscription) -> None:
+    if term := _running_term(subscription):
         await transaction.execute(
             """INSERT INTO subscription_terms AS known (subscription_id, starts_at, ends_at, version)
                VALUES ($1, $2, $3, $4) ON CONFLICT (subscription_id, starts_at)
@@ -43,8 +29,8 @@ async def note(transaction: Sql, subscription: Subscription) -> None:
         )
 
 
-async def of(sql: Sql, subscriptions: Collection[Subscription]) -> dict[str, list[Term]]:
-    """By subscription, in the order in which Chargebee showed them."""
+async def load(sql: Sql, subscriptions: Collection[Subscription]) -> dict[str, list[Term]]:
+    """Return the terms by subscription, in version order."""
     found: dict[str, list[Term]] = defaultdict(list)
     if subscriptions:
         for subscription_id, *term in await sql.fetch(
@@ -54,5 +40,19 @@ async def of(sql: Sql, subscriptions: Collection[Subscription]) -> dict[str, lis
         ):
             found[subscription_id].append(Term(*term))
     for subscription in subscriptions:  # An earlier release's copy has no row.
-        found[subscription.id] += filter(None, [running_term(subscription)])
+        found[subscription.id] += filter(None, [_running_term(subscription)])
     return found
+
+
+def shows_an_earlier_term(hint: Subscription, known: Resource | None) -> bool:
+    """Whether an outdated snapshot shows a term that the newer one does not."""
+    if not isinstance(known, Subscription) or hint.version >= known.version:
+        return False
+    term, now = _running_term(hint), _running_term(known)
+    return term is not None and (now is None or now.starts_at != term.starts_at)
+
+
+def _running_term(subscription: Subscription) -> Term | None:
+    start, end = subscription.current_term_start, subscription.current_term_end
+    is_running = subscription.status in ("active", "non_renewing") and not subscription.deleted
+    return Term(start, end, subscription.version) if is_running and start and end else None

@@ -16,11 +16,11 @@ from paidup.providers.chargebee.records import Invoice, Item, ItemPrice, Line, S
 
 _EARNING_TYPES = ("plan_item_price", "addon_item_price", "charge_item_price", "plan", "addon")
 # A period that is paid for within this of its start is paid on time.
-LATE_AFTER_SECONDS = DAY
+_LATE_AFTER_SECONDS = DAY
 
 
 def earning_lines(invoice: Invoice) -> dict[str, int]:
-    """The position of each line that can earn, under a key that outlives the invoice's changes.
+    """Return the position of each line that can earn, by a key that survives changes to the invoice.
 
     Line ids are optional, so the key is the item price and a count.
     """
@@ -42,7 +42,7 @@ def price_id_of(key: str) -> str:
 def terms_of(
     line: Line, price: ItemPrice | None, item: Item | None, paid_at: int, promised: Terms | None = None
 ) -> Terms:
-    """What was `promised` for the same purchase comes before what the catalog says now."""
+    """Return a line's terms. Those `promised` for the same purchase override the catalog."""
     if promised and price:
         offer = Offer(promised.rate, promised.lasts_days, promised.ends_with_period, promised.is_monthly)
     else:
@@ -76,54 +76,44 @@ def terms_of(
 
 
 def starting_at(moment: int, terms: Terms, line: Line, price: ItemPrice | None) -> Terms:
-    """Count the credits' life from this moment. Those that are paid for late live a full period."""
+    """Start the expiry from this moment. Credits that are paid for late last a full period."""
     if terms.lasts_days:
         return replace(terms, expires_at=moment + terms.lasts_days * DAY)
     length = line.date_to - line.date_from
-    is_late = length > 0 and moment > line.date_from + min(LATE_AFTER_SECONDS, length // 2)
+    is_late = length > 0 and moment > line.date_from + min(_LATE_AFTER_SECONDS, length // 2)
     if not (terms.ends_with_period and is_late):
         return terms
     one_period = add_periods(moment, *_period_of(price, terms.is_monthly))
     return replace(terms, expires_at=one_period if terms.is_monthly else max(one_period, moment + length))
 
 
-def following_term(
+def with_term_end(
     terms: Terms,
     line: Line,
     period: tuple[int, int],
     mirrored: MirroredInvoice,
     subscription: Subscription,
-    its_terms: Iterable[Term],
+    subscription_terms: Iterable[Term],
 ) -> Terms:
-    """Note where the line's term ends now. Staff can move that."""
+    """Set `term_end` if staff have moved the end of the line's term."""
     if _was_replaced_before_it_began(line, mirrored):
         return replace(terms, term_end=None)
     invoice = mirrored.invoice
     billed_at = max(invoice.raised_at, subscription.started_at or 0)
-    for term in its_terms if terms.ends_with_period else ():
+    for term in subscription_terms if terms.ends_with_period else ():
         start, end = term.starts_at, term.ends_at
         # Months that are paid for are granted even if the term is cut short, so only an extension counts.
         is_for_one_term = end >= period[1] if terms.is_monthly else Fraction(terms.units) <= _quantity(line)
-        # Not one that is for the next term, or for the time by which this one was extended.
-        has_begun = period[0] == start or period[0] <= billed_at + LATE_AFTER_SECONDS
+        # Excludes a line for the next term, or for the time by which this term was extended.
+        has_begun = period[0] == start or period[0] <= billed_at + _LATE_AFTER_SECONDS
         is_since_billed = term.version // 1000 >= invoice.raised_at
         if is_since_billed and is_for_one_term and has_begun and start <= period[0] < end:
             terms = replace(terms, term_end=None if end == period[1] else end)
     return terms
 
 
-def _was_replaced_before_it_began(line: Line, mirrored: MirroredInvoice) -> bool:
-    """Billed in advance, and credited back whole by a change of plan. The term is then the new plan's."""
-    return line.date_from > mirrored.invoice.raised_at + LATE_AFTER_SECONDS and any(
-        (credited.entity_id, credited.date_from) == (line.entity_id, line.date_from)
-        for note in mirrored.live_notes
-        if note.reason_code == "subscription_change"
-        for credited in note.line_items
-    )
-
-
 def terms_paid_in_advance(invoice: Invoice, line: Line, others: Iterable[MirroredInvoice]) -> Terms | None:
-    """If an early start billed the line again, the terms of the advance line whose credit has paid for it."""
+    """Return the terms of the advance line whose credit paid this one, after an early start."""
     for other in others if invoice.applied_credits and line.is_recurring else ():
         if invoice.id in other.paid_invoice_ids:
             for key, position in earning_lines(other.invoice).items():
@@ -136,6 +126,16 @@ def terms_paid_in_advance(invoice: Invoice, line: Line, others: Iterable[Mirrore
                     terms = other.terms.get(key)
                     return None if terms and terms.is_unstated else terms
     return None
+
+
+def _was_replaced_before_it_began(line: Line, mirrored: MirroredInvoice) -> bool:
+    """Whether a change of plan credited back an advance line. The term is then the new plan's."""
+    return line.date_from > mirrored.invoice.raised_at + _LATE_AFTER_SECONDS and any(
+        (credited.entity_id, credited.date_from) == (line.entity_id, line.date_from)
+        for note in mirrored.live_notes
+        if note.reason_code == "subscription_change"
+        for credited in note.line_items
+    )
 
 
 def _quantity(line: Line) -> Fraction:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection
 from datetime import datetime
 
-from paidup.context import Context
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
@@ -13,10 +12,10 @@ from paidup.invoices import repository
 from paidup.invoices.model import MirroredInvoice, values_of
 from paidup.invoices.terms import earning_lines, price_id_of
 
-MAX_CUSTOMERS_LISTED = 1000
+_MAX_CUSTOMERS_LISTED = 1000
 
 
-async def note_lines(
+async def store_lines(
     transaction: Sql, mirrored: MirroredInvoice, keys: Collection[str], now: datetime
 ) -> None:
     """Store which of the invoice's lines still wait for a repair."""
@@ -37,20 +36,49 @@ async def note_lines(
         list(amounts),
         list(amounts.values()),
     )
-    # An open finding is brought up to date by the watchdog, as that reads every line of its price.
+    # Updating an open finding reads every line of its price, so `update_findings` does that later.
     reported = await findings.open_subjects(transaction, FindingKind.UNPRICED_ITEM) if added else set()
     for price_id in sorted({row[0] for row in added} - reported):
-        await report(transaction, price_id, now)
+        await _report(transaction, price_id, now)
 
 
-async def report(sql: Sql, price_id: str, now: datetime) -> None:
+async def update_findings(sql: Sql, now: datetime) -> None:
+    """Refresh the finding of each price that lines wait for, and clear the others."""
+    unstated = await price_ids(sql)
+    for price_id in unstated:
+        await _report(sql, price_id, now)
+    reported = await findings.open_subjects(sql, FindingKind.UNPRICED_ITEM)
+    waiting = {*unstated, *await repository.unpriced_price_ids(sql)}
+    await findings.clear(sql, reported - waiting, [FindingKind.UNPRICED_ITEM], now)
+
+
+async def price_ids(sql: Sql) -> list[str]:
+    return [row[0] for row in await sql.fetch("SELECT DISTINCT item_price_id FROM unstated_lines")]
+
+
+async def invoice_ids(sql: Sql, price_id: str, user_id: str | None = None) -> list[str]:
+    rows = await sql.fetch(
+        """SELECT invoice_id FROM unstated_lines JOIN invoices ON id = invoice_id
+           WHERE item_price_id = $1 AND user_id = coalesce($2, user_id) ORDER BY invoice_id""",
+        price_id,
+        user_id,
+    )
+    return [row[0] for row in rows]
+
+
+async def is_dismissed(sql: Sql, price_id: str) -> bool:
+    unresolved = await findings.unresolved(sql, [price_id])
+    return any(dismissed and found.kind is FindingKind.UNPRICED_ITEM for found, dismissed in unresolved)
+
+
+async def _report(sql: Sql, price_id: str, now: datetime) -> None:
     rows = await sql.fetch(
         """SELECT user_id, min(id) AS invoice_id, min(snapshot ->> 'currency_code') AS currency,
                   count(*) OVER () AS customers, (sum(sum(amount)) OVER ())::bigint AS amount
            FROM unstated_lines JOIN invoices ON id = invoice_id
            WHERE item_price_id = $1 GROUP BY user_id ORDER BY user_id LIMIT $2""",
         price_id,
-        MAX_CUSTOMERS_LISTED,
+        _MAX_CUSTOMERS_LISTED,
     )
     if not rows:
         return
@@ -71,31 +99,3 @@ async def report(sql: Sql, price_id: str, now: datetime) -> None:
         evidence=evidence,
     )
     await findings.report(sql, finding, now)
-
-
-async def price_ids(sql: Sql) -> list[str]:
-    return [row[0] for row in await sql.fetch("SELECT DISTINCT item_price_id FROM unstated_lines")]
-
-
-async def is_dismissed(sql: Sql, price_id: str) -> bool:
-    standing = await findings.unresolved(sql, [price_id])
-    return any(dismissed and found.kind is FindingKind.UNPRICED_ITEM for found, dismissed in standing)
-
-
-async def invoice_ids(sql: Sql, price_id: str, user_id: str | None = None) -> list[str]:
-    rows = await sql.fetch(
-        """SELECT invoice_id FROM unstated_lines JOIN invoices ON id = invoice_id
-           WHERE item_price_id = $1 AND user_id = coalesce($2, user_id) ORDER BY invoice_id""",
-        price_id,
-        user_id,
-    )
-    return [row[0] for row in rows]
-
-
-async def update_findings(ctx: Context, sql: Sql) -> None:
-    unstated = await price_ids(sql)
-    for price_id in unstated:
-        await report(sql, price_id, ctx.clock.now())
-    reported = await findings.open_subjects(sql, FindingKind.UNPRICED_ITEM)
-    waiting = {*unstated, *await repository.unpriced_price_ids(sql)}
-    await findings.clear(sql, reported - waiting, [FindingKind.UNPRICED_ITEM], ctx.clock.now())

@@ -1,1 +1,1 @@
-"""A small job queue on Postgres. Jobs carry an id, and every kind is idempotent."""
+"""A small job queue on Postgres. A job carries only an id, and every kind is idempotent."""

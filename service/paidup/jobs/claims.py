@@ -1,4 +1,4 @@
-"""A worker's side of the jobs table. Every write names its claim token, so a stale worker changes nothing."""
+"""The workers' queries on the jobs table. A stale worker's claim token makes its writes no-ops."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -21,7 +21,7 @@ class Job:
     queue: str
     kind: str
     subject: str
-    wear: Attempts
+    used: Attempts
     claim_token: UUID
     has_started: bool
     is_edited: bool
@@ -29,23 +29,8 @@ class Job:
     trace_parent: str | None
 
 
-def _job_of(row: asyncpg.Record) -> Job:
-    return Job(
-        row["id"],
-        row["queue"],
-        row["kind"],
-        row["subject"],
-        Attempts(row["attempts"], row["overruns"], row["throttled_seconds"]),
-        row["claim_token"],
-        row["started_at"] is not None,
-        row["original_kind"] is not None,
-        row["timeout_seconds"],
-        row["trace_parent"],
-    )
-
-
 async def claim(sql: Sql, queue: Queue, limit: int, now: datetime, until: datetime) -> list[Job]:
-    """Due jobs, unless the queue is paused or at its cap."""
+    """Claim due jobs, unless the queue is paused or at its worker limit."""
     rows = await sql.fetch(
         """SELECT claimed.*, timeout_seconds FROM jobs_claim($1, $2, $3, $4) AS claimed
            JOIN queues ON name = queue ORDER BY run_at""",
@@ -58,7 +43,7 @@ async def claim(sql: Sql, queue: Queue, limit: int, now: datetime, until: dateti
 
 
 async def start_those_claimed(sql: Sql, jobs: Sequence[Job], now: datetime) -> list[Job]:
-    """From here on, losing the worker costs a job an attempt."""
+    """Mark jobs as started. From now on, losing the worker costs an attempt."""
     rows = await sql.fetch(
         f"""WITH ours AS MATERIALIZED (
                 SELECT id FROM jobs WHERE id = ANY($1) AND claim_token = ANY($2) {LOCK_ORDER} FOR UPDATE)
@@ -82,7 +67,7 @@ async def renew_if_claimed(sql: Sql, job: Job, until: datetime) -> bool:
 
 
 async def finish_if_claimed(sql: Sql, job: Job, now: datetime) -> bool:
-    """An earlier dead letter for the same work goes, as the work has now been done."""
+    """Finish the job, and delete any earlier dead letter for the same work."""
     finished = await sql.fetchval(
         f"""WITH finished AS (
                UPDATE jobs
@@ -102,8 +87,8 @@ async def finish_if_claimed(sql: Sql, job: Job, now: datetime) -> bool:
     return bool(finished)
 
 
-async def reschedule_if_claimed(sql: Sql, job: Job, setback: Retry, now: datetime) -> bool:
-    run_at = now + timedelta(seconds=setback.delay)
+async def reschedule_if_claimed(sql: Sql, job: Job, retry: Retry, now: datetime) -> bool:
+    run_at = now + timedelta(seconds=retry.delay)
     outcome = await sql.execute(
         f"""UPDATE jobs
            SET state = 'waiting', run_at = CASE WHEN again AND $4::bigint = 0 THEN run_at ELSE $3 END,
@@ -114,18 +99,18 @@ async def reschedule_if_claimed(sql: Sql, job: Job, setback: Retry, now: datetim
         job.id,
         job.claim_token,
         run_at,
-        *astuple(setback.wear),
-        setback.error,
-        setback.family,
+        *astuple(retry.used),
+        retry.error,
+        retry.family,
         now,
     )
     return outcome == "UPDATE 1"
 
 
-async def bury_if_claimed(sql: Sql, job: Job, setback: Retry, now: datetime) -> bool:
+async def bury_if_claimed(sql: Sql, job: Job, retry: Retry, now: datetime) -> bool:
     """Make a dead letter, in place of any earlier one for the same work.
 
-    Work that was asked for again meanwhile gets a new job, as if it had been asked for just afterwards.
+    Work that was enqueued again while it ran gets a new job.
     """
     buried = await sql.fetchval(
         f"""WITH claimed AS MATERIALIZED (
@@ -145,10 +130,10 @@ async def bury_if_claimed(sql: Sql, job: Job, setback: Retry, now: datetime) -> 
            SELECT count(*) FROM buried""",
         job.id,
         job.claim_token,
-        setback.dead_reason,
-        setback.error,
-        setback.family,
-        setback.wear.attempts,
+        retry.dead_reason,
+        retry.error,
+        retry.family,
+        retry.used.attempts,
         now,
     )
     return bool(buried)
@@ -167,3 +152,18 @@ async def take_over_expired(sql: Sql, now: datetime, until: datetime) -> list[Jo
         until,
     )
     return [_job_of(row) for row in rows]
+
+
+def _job_of(row: asyncpg.Record) -> Job:
+    return Job(
+        row["id"],
+        row["queue"],
+        row["kind"],
+        row["subject"],
+        Attempts(row["attempts"], row["overruns"], row["throttled_seconds"]),
+        row["claim_token"],
+        row["started_at"] is not None,
+        row["original_kind"] is not None,
+        row["timeout_seconds"],
+        row["trace_parent"],
+    )

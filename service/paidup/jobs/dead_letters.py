@@ -1,4 +1,4 @@
-"""What operators do to jobs. The caller has locked the rows, and writes the audit log."""
+"""Operators' changes to jobs and dead letters. The caller locks the rows, and writes the audit log."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -14,7 +14,7 @@ async def lock(transaction: Sql, ids: Sequence[int]) -> None:
 
 
 async def cancel(transaction: Sql, ids: Sequence[int], note: str, now: datetime) -> None:
-    """A running one stops at its next heartbeat."""
+    """A running job stops at its next heartbeat."""
     await transaction.execute(
         f"""UPDATE jobs
            SET state = 'dead', dead_reason = 'cancelled', error_family = 'operator', finished_at = $3,
@@ -41,8 +41,8 @@ async def edit(transaction: Sql, job_id: int, kind: JobKind, subject: str) -> No
 
 
 async def requeue(transaction: Sql, ids: Sequence[int], run_at: Sequence[datetime]) -> set[int]:
-    """Returns the ids that wait again. The others' work was already in the queue, and is left to that job."""
-    # Not an update, which would fail if the same work were enqueued at that moment.
+    """Return the ids that were requeued. The others are dropped, as a live job already has their work."""
+    # Delete and insert, because an update would fail if the same work were enqueued at that moment.
     rows = await transaction.fetch(
         f"""WITH letters AS (DELETE FROM jobs WHERE id = ANY($1) RETURNING *)
            INSERT INTO jobs (id, queue, kind, subject, user_id, run_at, created_at, trace_parent,

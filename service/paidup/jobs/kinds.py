@@ -28,7 +28,7 @@ class JobKind:
     name: str
     queue: Queue
     description: str = ""
-    # What its subject is the id of. None if an operator cannot make one by hand.
+    # What the subject identifies. None if an operator cannot create the job by hand.
     subject_is: str | None = None
     # Set for a periodic job, which has no subject.
     every_seconds: Callable[[Settings], float] | None = None
@@ -79,7 +79,7 @@ COLLECT_INVOICE = _job(
 ACTIVATE_SUBSCRIPTION = _job(
     "activate_subscription", Queue.PAYMENTS, "Starts a subscription that is paid but parked", "subscription"
 )
-# The credits have been taken back by then, so no customer waits for it.
+# Not urgent: the clawback is already done, so no customer waits for this job.
 SETTLE_RETURNS = _job(
     "settle_returns", Queue.EVENTS, "Records an invoice's refunds and chargebacks in Chargebee", "invoice"
 )

@@ -1,4 +1,4 @@
-"""Each queue's settings, which hold for all replicas, and how far behind it is."""
+"""Each queue's settings, which all replicas share, and its backlog."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -30,7 +30,7 @@ class QueueState(QueueSettings):
 
 
 async def states(sql: Sql, now: datetime) -> list[QueueState]:
-    """Without the queues of a later release, which a deploy or a rollback leaves in the table."""
+    """Return the known queues' states. A deploy or a rollback can leave a later release's in the table."""
     rows = await sql.fetch(
         """SELECT paused, max_workers, timeout_seconds, name,
                   (SELECT count(*) FROM jobs WHERE queue = name AND state = 'running') AS running,
@@ -66,7 +66,7 @@ async def save(transaction: Sql, queue: Queue, settings: QueueSettings) -> None:
 
 
 async def failing_periodic_jobs(sql: Sql, now: datetime) -> dict[str, float]:
-    """For how many seconds each has failed. They never die and add no lag, so nothing else would show it."""
+    """Return for how many seconds each has failed. They never die or add lag, so nothing else shows it."""
     rows = await sql.fetch(
         """SELECT kind, failing_since FROM jobs
            WHERE state IN ('waiting', 'running') AND subject = '' AND error_family <> 'read_only'

@@ -1,4 +1,4 @@
-"""Asking for work: the jobs table as the other packages use it."""
+"""Enqueues jobs and looks them up, for the other packages."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
@@ -13,9 +13,9 @@ from paidup.jobs.kinds import JobKind
 
 log = structlog.get_logger()
 
-# How long after a dead letter its work may be asked for again.
+# How long after a dead letter a sweep may enqueue the same work again.
 REVIVE_AFTER = timedelta(minutes=15)
-# Whoever locks several jobs does so in this order, which is also Python's.
+# Lock jobs in this order, to avoid deadlocks. The "C" collation matches Python's `sorted`.
 LOCK_ORDER = 'ORDER BY kind, subject COLLATE "C", id'
 
 
@@ -29,17 +29,17 @@ class DeadReason(StrEnum):
 
 
 class NoSuchSubject(Fatal):
-    """Nothing to do if a caller only guessed at the id; a dead letter if an operator typed it."""
+    """The subject does not exist. The job just ends, unless an operator edited it: then it is dead."""
 
     family = ErrorFamily.PAYLOAD
 
 
 def enqueue_sql(rows: str) -> str:
-    """The statement that enqueues `rows`, a SELECT of the columns below.
+    """Return the statement that enqueues `rows`, a SELECT of the columns below.
 
-    A subject has one live job of each kind. Asking again brings a waiting one forward, and makes a
-    running one run once more, as it may have read the world before the change that asks for it. A job
-    that is backing off keeps its time, or an impatient caller would use up its attempts in seconds.
+    A subject has one live job of each kind. Enqueuing again brings a waiting job forward, and makes a
+    running job run once more, as it may have missed the latest change. A job that is backing off keeps
+    its time, or repeated calls would use up its attempts in seconds.
     """
     return f"""
         INSERT INTO jobs (queue, kind, subject, user_id, run_at, created_at, trace_parent) {rows}
@@ -59,7 +59,7 @@ async def enqueue(
     run_at: datetime | None = None,
     user_id: str | None = None,
 ) -> None:
-    # Sorted, as LOCK_ORDER is, so that two callers take the rows' locks in one order.
+    # Sorted, to follow LOCK_ORDER.
     if subjects:
         await sql.execute(
             enqueue_sql("SELECT $1, $2, unnest($3::text[]), $4, $5, $6, $7"),
@@ -74,7 +74,7 @@ async def enqueue(
 
 
 async def enqueue_if_absent(sql: Sql, kind: JobKind, subjects: Collection[str], now: datetime) -> None:
-    """For a caller that brings no news, and so leaves a waiting job to its own time."""
+    """Enqueue without bringing a waiting job forward, for a caller that knows of no change."""
     if subjects:
         await sql.execute(
             """INSERT INTO jobs (queue, kind, subject, run_at, created_at)
@@ -87,7 +87,7 @@ async def enqueue_if_absent(sql: Sql, kind: JobKind, subjects: Collection[str], 
 
 
 async def unattended(sql: Sql, kind: JobKind, subjects: Collection[str], died_before: datetime) -> list[str]:
-    """The subjects with no live job, and no dead letter that is recent or that trying cannot help."""
+    """Return the subjects that have no live job, and no dead letter that is recent or final."""
     rows = await sql.fetch(
         """SELECT wanted FROM unnest($2::text[]) AS wanted
            WHERE NOT EXISTS (
@@ -116,9 +116,9 @@ async def release_waiting_for(sql: Sql, cause: str, now: datetime) -> None:
 
 
 async def withdraw_if_untouched(sql: Sql, kind: JobKind, subject: str, run_at: datetime) -> None:
-    """Take back a job that was enqueued for `run_at`, which must still be ahead.
+    """Delete a job that was enqueued for `run_at`, which must still be ahead.
 
-    Anyone who has asked for it sooner in the meantime has changed that time, and keeps it.
+    If anyone has since enqueued it for sooner, its time has changed, and it stays.
     """
     await sql.execute(
         "DELETE FROM jobs WHERE kind = $1 AND subject = $2 AND state = 'waiting' AND run_at = $3",
@@ -131,7 +131,7 @@ async def withdraw_if_untouched(sql: Sql, kind: JobKind, subject: str, run_at: d
 async def ensure_periodic(sql: Sql, kind: JobKind, first_run_at: datetime, next_run_by: datetime) -> None:
     """Create a periodic job's one row, or pull it forward if its interval has been shortened.
 
-    An earlier release that was still running may have buried it, not knowing its kind.
+    Also deletes the dead letter that an older release makes of a kind that it does not know.
     """
     await sql.execute(
         """WITH revived AS (
@@ -147,7 +147,7 @@ async def ensure_periodic(sql: Sql, kind: JobKind, first_run_at: datetime, next_
 
 
 async def dead_letter(sql: Sql, kind: JobKind, subject: str, error: str, now: datetime) -> None:
-    """Keep a record of a payload too unreadable to be enqueued."""
+    """Store a dead letter for a payload that is too malformed to enqueue."""
     outcome = await sql.execute(
         """INSERT INTO jobs (queue, kind, subject, state, dead_reason, error_family, last_error, run_at,
                              created_at, finished_at)

@@ -1,4 +1,4 @@
-"""What follows a run that did not finish: another try, or a dead letter. No I/O."""
+"""The retry policy: when a failed job runs again, or becomes a dead letter. No I/O."""
 
 import random
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from paidup.infra.errors import ErrorFamily, Fatal, RetryLater, describe, family
 from paidup.jobs.repository import DeadReason
 
 MAX_ATTEMPTS = 20
-# Runs in a row that never came back. Fewer, as each costs a whole timeout, or a replica.
+# Consecutive runs that timed out or lost their worker. Few, as each costs a whole timeout or a replica.
 MAX_OVERRUNS = 5
 MAX_THROTTLED_SECONDS = 3 * 3600
 MAX_BACKOFF_SECONDS = 300
@@ -24,64 +24,64 @@ class Attempts:
 
 @dataclass(frozen=True)
 class Retry:
-    wear: Attempts
+    used: Attempts
     delay: float
     error: str | None = None
     family: ErrorFamily | None = None
     dead_reason: DeadReason | None = None
 
-    def for_a_periodic_job(self, every_seconds: float) -> "Retry":
-        """It never dies, as nothing would take its place, and backs off no further than its interval."""
-        if self.wear.attempts == 0:
+    def for_periodic_job(self, every_seconds: float) -> "Retry":
+        """A periodic job never dies, as nothing would replace it, and waits at most its interval."""
+        if self.used.attempts == 0:
             return self
-        wear = replace(self.wear, attempts=min(self.wear.attempts, MAX_ATTEMPTS))
-        return replace(self, wear=wear, delay=min(self.delay, every_seconds), dead_reason=None)
+        used = replace(self.used, attempts=min(self.used.attempts, MAX_ATTEMPTS))
+        return replace(self, used=used, delay=min(self.delay, every_seconds), dead_reason=None)
 
 
-def after_error(wear: Attempts, error: Exception) -> Retry:
+def after_error(used: Attempts, error: Exception) -> Retry:
     if isinstance(error, RetryLater):
-        return _after_a_wait(wear, error)
+        return _after_wait(used, error)
     reason = None
     if isinstance(error, Fatal):
         reason = DeadReason.FATAL
-    elif wear.attempts + 1 >= MAX_ATTEMPTS:
+    elif used.attempts + 1 >= MAX_ATTEMPTS:
         reason = DeadReason.MAX_RETRIES_EXCEEDED
-    return Retry(Attempts(wear.attempts + 1), _backoff(wear), describe(error), family_of(error), reason)
+    return Retry(Attempts(used.attempts + 1), _backoff(used), describe(error), family_of(error), reason)
 
 
-def after_timeout(wear: Attempts, seconds: float) -> Retry:
+def after_timeout(used: Attempts, seconds: float) -> Retry:
     error = f"it ran for longer than its queue's timeout of {seconds:g} s"
-    return _after_an_overrun(wear, _backoff(wear), error, ErrorFamily.TIMEOUT, DeadReason.TIMEOUT)
+    return _after_overrun(used, _backoff(used), error, ErrorFamily.TIMEOUT, DeadReason.TIMEOUT)
 
 
-def after_losing_its_worker(wear: Attempts, lease_seconds: float) -> Retry:
-    # Scattered, so that jobs which died beside one that kills its worker do not keep running beside it.
-    delay = random.uniform(0, 3 * lease_seconds * wear.overruns)
+def after_worker_lost(used: Attempts, lease_seconds: float) -> Retry:
+    # Jitter, so that the jobs that died with a worker do not run again beside the job that killed it.
+    delay = random.uniform(0, 3 * lease_seconds * used.overruns)
     error = "its worker stopped answering"
-    return _after_an_overrun(wear, delay, error, ErrorFamily.WORKER_LOST, DeadReason.ZOMBIE)
+    return _after_overrun(used, delay, error, ErrorFamily.WORKER_LOST, DeadReason.ZOMBIE)
 
 
-def _after_an_overrun(
-    wear: Attempts, delay: float, error: str, family: ErrorFamily, reason: DeadReason
+def _after_overrun(
+    used: Attempts, delay: float, error: str, family: ErrorFamily, reason: DeadReason
 ) -> Retry:
-    wear = Attempts(wear.attempts + 1, wear.overruns + 1)
-    is_last = wear.overruns >= MAX_OVERRUNS or wear.attempts >= MAX_ATTEMPTS
-    return Retry(wear, delay, error, family, reason if is_last else None)
+    used = Attempts(used.attempts + 1, used.overruns + 1)
+    is_last = used.overruns >= MAX_OVERRUNS or used.attempts >= MAX_ATTEMPTS
+    return Retry(used, delay, error, family, reason if is_last else None)
 
 
-def _after_a_wait(wear: Attempts, error: RetryLater) -> Retry:
-    """Waiting uses no attempt. Only the time that a provider refuses this job alone is added up."""
-    delay, throttled, reason = error.retry_in * random.uniform(1, 1.25), wear.throttled_seconds, None
+def _after_wait(used: Attempts, error: RetryLater) -> Retry:
+    """Waiting uses no attempt. Only time in which a provider throttles this job alone counts against it."""
+    delay, throttled, reason = error.retry_in * random.uniform(1, 1.25), used.throttled_seconds, None
     if error.is_singled_out:
-        # Each refusal pauses all other work too, so it asks less and less often.
+        # Each refusal pauses all other work too, so the job backs off.
         delay = max(delay, min(MAX_BACKOFF_SECONDS, throttled / 4))
         reason = DeadReason.THROTTLED if throttled >= MAX_THROTTLED_SECONDS else None
         throttled += delay
     elif error.family is ErrorFamily.WAITING:
-        throttled = 0  # It got through.
-    wear = Attempts(wear.attempts + (reason is not None), 0, throttled)
-    return Retry(wear, delay, describe(error), error.family, reason)
+        throttled = 0  # The provider has stopped throttling it.
+    used = Attempts(used.attempts + (reason is not None), 0, throttled)
+    return Retry(used, delay, describe(error), error.family, reason)
 
 
-def _backoff(wear: Attempts) -> float:
-    return float(min(MAX_BACKOFF_SECONDS, 0.5 * 2**wear.attempts) * random.uniform(0.75, 1))
+def _backoff(used: Attempts) -> float:
+    return float(min(MAX_BACKOFF_SECONDS, 0.5 * 2**used.attempts) * random.uniform(0.75, 1))

@@ -16,11 +16,11 @@ from paidup.infra.errors import ErrorFamily, Fatal, PaidupError, RetryLater, des
 from paidup.infra.limits import id_problem
 from paidup.infra.tasks import drain, running, wait_for_event
 from paidup.infra.telemetry import NO_SPAN, Conflict, Telemetry
-from paidup.jobs import claims, repository, retry
+from paidup.jobs import claims, repository
 from paidup.jobs.claims import Job
 from paidup.jobs.kinds import JobKind, Queue
 from paidup.jobs.repository import NoSuchSubject
-from paidup.jobs.retry import Attempts, Retry
+from paidup.jobs.retry import Attempts, Retry, after_error, after_timeout, after_worker_lost
 
 log = structlog.get_logger()
 
@@ -30,8 +30,8 @@ CLAIM_AT_ONCE = 8
 IDLE_SECONDS = 0.25
 RESCUES_PER_PERIODIC_CHECK = 30
 _CLAIM_SECONDS = 2
-# A queue that is full or paused is not asked again after every batch of a flood of webhooks.
-_WAKEUPS_IN_VAIN = 8
+# Rest after this many, or a flood of webhooks would keep polling a full or paused queue.
+_MAX_EMPTY_WAKEUPS = 8
 _REST_SECONDS = 0.05
 
 
@@ -80,26 +80,26 @@ class Workers:
         self._wakeups[queue].set()
 
     def stalled(self) -> list[Queue]:
-        """The queues in which this replica has not managed to look for work lately."""
+        """Return the queues that this replica has not managed to poll lately."""
         long_ago = time.monotonic() - max(10, self._lease_seconds)
         return [queue for queue, looked_at in self._looked_at.items() if looked_at < long_ago]
 
     async def work(self, queue: Queue) -> None:
-        in_vain = 0
+        empty_wakeups = 0
         while True:
             self._wakeups[queue].clear()
-            # Shielded, or a shutdown would leave what it has just claimed until the claims ran out.
+            # Shielded, or a shutdown would strand newly claimed jobs until their claims expired.
             self._claiming[queue] = asyncio.create_task(self.start_due(queue))
             started = len(await asyncio.shield(self._claiming[queue]))
             if started < CLAIM_AT_ONCE:
                 await wait_for_event(self._wakeups[queue], IDLE_SECONDS)
-            in_vain = in_vain + 1 if not started and self._wakeups[queue].is_set() else 0
-            if in_vain > _WAKEUPS_IN_VAIN:
+            empty_wakeups = empty_wakeups + 1 if not started and self._wakeups[queue].is_set() else 0
+            if empty_wakeups > _MAX_EMPTY_WAKEUPS:
                 await asyncio.sleep(_REST_SECONDS)
 
     async def start_due(self, queue: Queue) -> list[asyncio.Task[None]]:
         jobs = await claims.claim(
-            self._database, queue, CLAIM_AT_ONCE, self._clock.now(), self._in(self._lease_seconds)
+            self._database, queue, CLAIM_AT_ONCE, self._clock.now(), self._after(self._lease_seconds)
         )
         if jobs:
             jobs = await claims.start_those_claimed(self._database, jobs, self._clock.now())
@@ -113,22 +113,24 @@ class Workers:
 
     async def maintain(self) -> None:
         while True:
-            # Not only at the start: during a deploy, the old release buries kinds that it does not know.
+            # Repeated, as during a deploy the old release dead-letters the kinds that it does not know.
             for kind, (first_in, every) in self._periodic.items():
-                await repository.ensure_periodic(self._database, kind, self._in(first_in), self._in(every))
+                await repository.ensure_periodic(
+                    self._database, kind, self._after(first_in), self._after(every)
+                )
             for _ in range(RESCUES_PER_PERIODIC_CHECK):
                 await self.rescue()
                 await asyncio.sleep(min(1, self._lease_seconds / 3))
 
     async def rescue(self) -> None:
-        """Put back the jobs of workers that died. A job that keeps killing its worker is buried."""
+        """Requeue the jobs of dead workers. A job that keeps killing its worker becomes a dead letter."""
         now = self._clock.now()
-        for job in await claims.take_over_expired(self._database, now, self._in(self._lease_seconds)):
+        for job in await claims.take_over_expired(self._database, now, self._after(self._lease_seconds)):
             log.warning("job_rescued", job_kind=job.kind, job_id=job.id, had_started=job.has_started)
             if job.has_started:
-                await self._settle(job, retry.after_losing_its_worker(job.wear, self._lease_seconds))
+                await self._store_outcome(job, after_worker_lost(job.used, self._lease_seconds))
             else:
-                await self._settle(job, Retry(job.wear, 0))
+                await self._store_outcome(job, Retry(job.used, 0))
 
     async def drain(self, seconds: float) -> None:
         """Call once the `work` loops have stopped. Jobs that do not finish go back to the queue."""
@@ -140,31 +142,31 @@ class Workers:
     async def _run(self, job: Job) -> None:
         structlog.contextvars.bind_contextvars(job_kind=job.kind, job_id=job.id)
         try:
-            await self._settle(job, await self._attempt(job))
+            await self._store_outcome(job, await self._attempt(job))
         except DatabaseUnavailable as error:
-            log.warning("job_outcome_not_stored", cause=describe(error))  # The rescuer will find it.
+            log.warning("job_outcome_not_stored", cause=describe(error))  # `rescue` will find it.
 
     async def _attempt(self, job: Job) -> Retry | None:
         deadline = asyncio.timeout(job.timeout_seconds)
         try:
             with self._span_of(job) as span:
-                span.set_attributes({"paidup.subject": job.subject, "paidup.attempts": job.wear.attempts})
-                async with deadline, running(self._keep_claim(job, deadline)):
+                span.set_attributes({"paidup.subject": job.subject, "paidup.attempts": job.used.attempts})
+                async with deadline, running(self._renew_claim(job, deadline)):
                     await self._handler_of(job).run(job.subject)
         except asyncio.CancelledError:
-            return Retry(job.wear, 0)  # A shutdown is no fault of the job.
+            return Retry(job.used, 0)  # A shutdown costs no attempt.
         except NoSuchSubject as error:
-            return retry.after_error(job.wear, error) if job.is_edited else None
+            return after_error(job.used, error) if job.is_edited else None
         except RetryLater as waiting:
             log.info("job_waiting", subject=job.subject, cause=describe(waiting))
-            return retry.after_error(job.wear, waiting)
+            return after_error(job.used, waiting)
         except Exception as error:
             if deadline.expired():
                 log.warning("job_stopped", subject=job.subject)
-                return retry.after_timeout(job.wear, job.timeout_seconds)
-            is_a_bug = not isinstance(error, PaidupError)
-            log.warning("job_failed", subject=job.subject, cause=describe(error), exc_info=is_a_bug)
-            return retry.after_error(job.wear, error)
+                return after_timeout(job.used, job.timeout_seconds)
+            is_bug = not isinstance(error, PaidupError)
+            log.warning("job_failed", subject=job.subject, cause=describe(error), exc_info=is_bug)
+            return after_error(job.used, error)
         return None
 
     def _handler_of(self, job: Job) -> Handler:
@@ -180,24 +182,22 @@ class Workers:
             return NO_SPAN
         return self._telemetry.span(f"job {job.kind}", SpanKind.CONSUMER, job.trace_parent)
 
-    async def _settle(self, job: Job, setback: Retry | None) -> None:
+    async def _store_outcome(self, job: Job, retry: Retry | None) -> None:
         handler, database = self.handlers.get(job.kind), self._database
-        if setback is None:
+        if retry is None:
             outcome = "done"
         else:
-            outcome = "waiting" if setback.wear.attempts == job.wear.attempts else "failed"
+            outcome = "waiting" if retry.used.attempts == job.used.attempts else "failed"
         if handler and (every := handler.every_seconds):
-            setback = setback.for_a_periodic_job(every) if setback else Retry(Attempts(), every)
+            retry = retry.for_periodic_job(every) if retry else Retry(Attempts(), every)
 
-        if setback is None:
+        if retry is None:
             is_stored = await claims.finish_if_claimed(database, job, self._clock.now())
-        elif setback.dead_reason is None:
-            is_stored = await claims.reschedule_if_claimed(database, job, setback, self._clock.now())
-        elif is_stored := await claims.bury_if_claimed(database, job, setback, self._clock.now()):
-            outcome, reason = "dead", setback.dead_reason
-            log.error(
-                "dead_letter", job_kind=job.kind, subject=job.subject, reason=reason, cause=setback.error
-            )
+        elif retry.dead_reason is None:
+            is_stored = await claims.reschedule_if_claimed(database, job, retry, self._clock.now())
+        elif is_stored := await claims.bury_if_claimed(database, job, retry, self._clock.now()):
+            outcome, reason = "dead", retry.dead_reason
+            log.error("dead_letter", job_kind=job.kind, subject=job.subject, reason=reason, cause=retry.error)
 
         if is_stored:
             self._telemetry.job_run(job.queue, job.kind if handler else "unknown", outcome)
@@ -205,18 +205,18 @@ class Workers:
             log.warning("job_claim_lost", job_kind=job.kind, job_id=job.id)
             self._telemetry.conflict(Conflict.JOB)
 
-    async def _keep_claim(self, job: Job, deadline: asyncio.Timeout) -> None:
-        """The job's heartbeat. It stops the work once the job has been cancelled or given to another."""
+    async def _renew_claim(self, job: Job, deadline: asyncio.Timeout) -> None:
+        """The job's heartbeat. Stops the handler once the job is cancelled or another worker has it."""
         while True:
             await asyncio.sleep(self._lease_seconds / 3)
             try:
-                is_ours = await claims.renew_if_claimed(self._database, job, self._in(self._lease_seconds))
+                is_held = await claims.renew_if_claimed(self._database, job, self._after(self._lease_seconds))
             except DatabaseUnavailable:
                 continue
-            if not is_ours:
+            if not is_held:
                 if not deadline.expired():
                     deadline.reschedule(0)
                 return
 
-    def _in(self, seconds: float) -> datetime:
+    def _after(self, seconds: float) -> datetime:
         return self._clock.now() + timedelta(seconds=seconds)

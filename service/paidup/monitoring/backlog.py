@@ -1,7 +1,4 @@
-"""Who is waiting for credits, and what is waiting for a person.
-
-How the collecting of money stands: renewals as the last sweep left them, and the last hour's checkouts.
-"""
+"""Reads the backlog: uncredited payments, work for a person, and unpaid renewals."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,12 +11,12 @@ from paidup.infra.limits import CHECKOUT_PREFIX
 from paidup.reports.renewals import DUE_AT
 
 # Webhook to credits normally takes about a second.
-PATIENCE_SECONDS = 15
-_HAS_A_JOB = """(
+LATE_AFTER_SECONDS = 15
+_HAS_JOB = """(
     EXISTS (SELECT FROM jobs WHERE kind = '{0}' AND subject = {1} AND state IN ('waiting', 'running'))
     OR EXISTS (SELECT FROM jobs WHERE kind = '{0}' AND subject = {1} AND state = 'dead'))"""
-# Paid by Primer's word, or announced as settled and not yet checked, as when its queue is paused.
-# One that Primer's API does not know counts until an operator purges its job.
+# Payments that Primer says are paid, or that a webhook says are settled but nothing has fetched yet.
+# A payment that Primer's API does not know counts until an operator purges its job.
 _AT_PRIMER = f"""
     SELECT id, coalesce(paid_at, announced.at, received_at) AS since
     FROM payments LEFT JOIN LATERAL (
@@ -28,18 +25,18 @@ _AT_PRIMER = f"""
           AND fields ->> 'status' = 'SETTLED') AS announced ON paid_at IS NULL
     WHERE state IN ('received', 'verified')
       AND (paid_at IS NOT NULL OR announced.at IS NOT NULL OR primer_status IS NULL)
-      AND (reason <> 'unknown_at_primer' OR {_HAS_A_JOB.format("advance_payment", "payments.id")})"""
-# Paid some other way, in an event that has not been applied.
+      AND (reason <> 'unknown_at_primer' OR {_HAS_JOB.format("advance_payment", "payments.id")})"""
+# Invoices paid outside Primer, whose event has not been applied.
 _IN_CHARGEBEE = f"""
     SELECT paid_invoice_id, min(occurred_at) FROM chargebee_events AS event
     WHERE applied_at IS NULL AND paid_invoice_id IS NOT NULL
-      AND {_HAS_A_JOB.format("apply_event", "event.id")}
+      AND {_HAS_JOB.format("apply_event", "event.id")}
       AND NOT EXISTS (SELECT FROM invoice_view WHERE id = paid_invoice_id AND credit_status <> 'unpaid')
       AND NOT EXISTS (SELECT FROM payments WHERE order_id = paid_invoice_id AND state = 'verified')
     GROUP BY 1"""
-# Time for whatever else charges renewals to do so.
+# Leaves time for another system to charge a renewal.
 UNCOLLECTED_AFTER = timedelta(days=1)
-# Since when each has waited for the service: to be charged, to be looked at once approved, or to be seen.
+# Since when the oldest renewal has waited for paidup to charge it, act on its approval, or first see it.
 _WAITING_SINCE = f"""
     SELECT min(since) FROM (
         SELECT greatest(next_at, looked_at) AS since FROM renewals WHERE status = 'scheduled'
@@ -78,6 +75,8 @@ class TopError:
 
 @dataclass(frozen=True)
 class Collections:
+    """Renewals as the last sweep left them, and the last hour's checkouts."""
+
     renewals_are_on: bool
     # Unpaid invoices by status, and by currency what is due on them.
     renewals: dict[str, int]
@@ -106,7 +105,7 @@ class Backlog:
     @property
     def is_anyone_waiting(self) -> bool:
         needs_a_person = self.held_for_a_person > 0 or self.stuck_payments > 0
-        return self.uncredited.oldest_seconds > PATIENCE_SECONDS or needs_a_person
+        return self.uncredited.oldest_seconds > LATE_AFTER_SECONDS or needs_a_person
 
 
 async def read(sql: Sql, parked_subscriptions: int, collecting: Collections, now: datetime) -> Backlog:
@@ -123,7 +122,8 @@ async def read(sql: Sql, parked_subscriptions: int, collecting: Collections, now
                 + (SELECT count(*) FROM payments
                    WHERE state = 'needs_review' AND paid_at IS NOT NULL
                      AND EXISTS (SELECT FROM findings WHERE subject = payments.id AND state = 'open')
-                     AND NOT EXISTS (SELECT FROM invoice_view WHERE id = order_id AND credit_status = 'credited'))"""
+                     AND NOT EXISTS (SELECT FROM invoice_view
+                                     WHERE id = order_id AND credit_status = 'credited'))"""
     )
     stuck = await sql.fetchval(
         """SELECT count(DISTINCT subject) FROM findings JOIN payments ON payments.id = subject
@@ -166,7 +166,7 @@ async def read_collections(sql: Sql, now: datetime, *, read_only: bool) -> Colle
         overdue[currency] += int(amount or 0)
     on_since = None if read_only else await renewal_repository.on_since(sql)
     since = on_since and await sql.fetchval(_WAITING_SINCE, on_since)
-    # Every charge is unknown while its first request is on its way.
+    # A charge is also unknown while its first request is in flight, so only older ones count.
     [(unknown, checkouts, declines, uncollected)] = await sql.fetch(
         """SELECT (SELECT count(*) FROM charges WHERE state = 'unknown' AND created_at < $1),
                   (SELECT count(*) FROM checkouts WHERE created_at > $2),

@@ -51,11 +51,18 @@ async def refresh(monitor: Monitor, telemetry: Telemetry) -> None:
             findings[group.kind] += group.count
         for kind in FindingKind:
             add(Gauge.FINDINGS, findings[kind], kind=kind.value)
-        readings |= _of_collecting(backlog.collecting)
+        readings |= _collection_gauges(backlog.collecting)
     telemetry.readings = dict(readings)
 
 
-def _of_collecting(it: Collections) -> dict[Gauge, list[Observation]]:
+async def keep_fresh(monitor: Monitor, telemetry: Telemetry) -> None:
+    """Refresh the gauges for OTLP, whose exporter runs on a thread and cannot await a reading."""
+    while True:
+        await refresh(monitor, telemetry)
+        await asyncio.sleep(_REFRESH_SECONDS)
+
+
+def _collection_gauges(it: Collections) -> dict[Gauge, list[Observation]]:
     return {
         Gauge.RENEWALS_ON: [Observation(int(it.renewals_are_on))],
         Gauge.RENEWALS: [
@@ -73,10 +80,3 @@ def _of_collecting(it: Collections) -> dict[Gauge, list[Observation]]:
         Gauge.UNKNOWN_CHARGES: [Observation(it.unknown_charges)],
         Gauge.CHECKOUT_DECLINES: [Observation(it.checkout_declines_in_an_hour)],
     }
-
-
-async def keep_fresh(monitor: Monitor, telemetry: Telemetry) -> None:
-    """For OTLP, whose exporter runs on a thread and cannot wait for a reading."""
-    while True:
-        await refresh(monitor, telemetry)
-        await asyncio.sleep(_REFRESH_SECONDS)

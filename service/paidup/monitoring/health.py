@@ -1,4 +1,4 @@
-"""Judges each part from what was read of it. No I/O, and no reason quotes an id, an address or an error."""
+"""The rules of each health check. No I/O, and no reason quotes an id, an address or an error."""
 
 import math
 from collections import Counter
@@ -24,9 +24,9 @@ PERIODIC_FAILING_SECONDS = 180
 SLOW_CALL_SECONDS = 3
 _OUTDATED_SECONDS = 10
 WEBHOOK_MINUTES = 5
-# Anyone can post rubbish to the webhook's address, so a few rejections among good ones mean nothing.
+# Anyone can post to the webhook's URL, so a few rejections among valid webhooks mean nothing.
 _REJECTED_SHARE = 0.1
-# Beyond a claim's life, a replica's clock makes it take others' jobs, or lose its own.
+# A replica whose clock is off by more than a lease takes over others' jobs, or loses its own.
 _CLOCK_TOLERANCE_SECONDS = 5
 
 
@@ -79,21 +79,21 @@ def of_queues(queues: Sequence[QueueState]) -> Check:
         late, stuck = QUEUE_LAG_SECONDS[Queue(queue.name)]
         if queue.paused or queue.lag_seconds > late:
             status = Status.UNHEALTHY if queue.lag_seconds > stuck else Status.DEGRADED
-            words = f"{queue.name} is {'paused, and ' * queue.paused}{duration(queue.lag_seconds)} behind"
-            checks.append(Check("queue_lag", status, words))
+            reason = f"{queue.name} is {'paused, and ' * queue.paused}{duration(queue.lag_seconds)} behind"
+            checks.append(Check("queue_lag", status, reason))
     return worst(checks)
 
 
 def of_periodic_jobs(failing_seconds: Mapping[str, float]) -> Check:
     late = {kind: seconds for kind, seconds in failing_seconds.items() if seconds > PERIODIC_FAILING_SECONDS}
-    words = ", ".join(f"{kind} has failed for {duration(seconds)}" for kind, seconds in late.items())
-    return Check("periodic_jobs", Status.DEGRADED if late else Status.HEALTHY, words or "none keeps failing")
+    reason = ", ".join(f"{kind} has failed for {duration(seconds)}" for kind, seconds in late.items())
+    return Check("periodic_jobs", Status.DEGRADED if late else Status.HEALTHY, reason or "none keeps failing")
 
 
 def of_poller(lag_seconds: float | None, interval_seconds: float) -> Check:
     if lag_seconds is None:
         return Check("poller", Status.UNHEALTHY, "the service has never started")
-    # Above the time that a new leader takes.
+    # Longer than a new leader takes to start.
     late = max(30, 4 * interval_seconds)
     status = Status.HEALTHY if lag_seconds <= late else Status.DEGRADED
     if lag_seconds > max(late, POLLER_UNHEALTHY_SECONDS):
@@ -102,13 +102,15 @@ def of_poller(lag_seconds: float | None, interval_seconds: float) -> Check:
 
 
 def of_provider(name: str, conditions: Sequence[Condition]) -> Check:
-    """Its outage only delays work, which then drains by itself. A refused key needs a person."""
+    """An outage is only degraded, as delayed work drains by itself. A refused key needs a person."""
     checks = [Check(name, Status.HEALTHY, "the circuit is closed")]
-    served = min((it.idle_seconds for it in conditions if it.outcome is CallOutcome.OK), default=math.inf)
+    since_success = min(
+        (it.idle_seconds for it in conditions if it.outcome is CallOutcome.OK), default=math.inf
+    )
     for condition in conditions:
-        # A replica with no work never tries its circuit again, long after another has found all well.
+        # An idle replica never retries its circuit, so another replica's later success overrides it.
         if (
-            condition.idle_seconds > served + _OUTDATED_SECONDS
+            condition.idle_seconds > since_success + _OUTDATED_SECONDS
             and condition.outcome is not CallOutcome.UNAUTHORIZED
         ):
             condition = Condition(silent_seconds=condition.silent_seconds)
@@ -117,8 +119,8 @@ def of_provider(name: str, conditions: Sequence[Condition]) -> Check:
         elif condition.is_circuit_open:
             checks.insert(0, Check(name, Status.DEGRADED, "the circuit is open: it is down, and work waits"))
         elif condition.silent_seconds > SLOW_CALL_SECONDS:
-            words = f"a call has had no answer for {duration(condition.silent_seconds)}"
-            checks.append(Check(name, Status.DEGRADED, words))
+            reason = f"a call has had no answer for {duration(condition.silent_seconds)}"
+            checks.append(Check(name, Status.DEGRADED, reason))
         elif condition.outcome is CallOutcome.THROTTLED:
             checks.append(Check(name, Status.DEGRADED, "it is throttling us"))
         elif condition.outcome in (CallOutcome.ERROR, CallOutcome.NO_ANSWER):
@@ -128,18 +130,18 @@ def of_provider(name: str, conditions: Sequence[Condition]) -> Check:
 
 def of_checkouts(activity: Counter[str]) -> Check:
     if refused := activity["checkout.over_budget"]:
-        words = f"{refused} refused in {WEBHOOK_MINUTES} minutes, as Chargebee's request budget was spent"
-        return Check("checkouts", Status.DEGRADED, words)
+        reason = f"{refused} refused in {WEBHOOK_MINUTES} minutes, as Chargebee's request budget was spent"
+        return Check("checkouts", Status.DEGRADED, reason)
     return Check("checkouts", Status.HEALTHY, "the request budget has room for them")
 
 
 def of_webhooks(activity: Counter[str], was_last_rejected: bool) -> Check:
-    """Never unhealthy, or a stranger could make it so."""
+    """Never unhealthy, since anyone can send a webhook that is rejected."""
     stored, wrong_secret, wrong_time = (activity[f"webhook.{it}"] for it in ("stored", "signature", "clock"))
-    words = f"{stored} stored in {WEBHOOK_MINUTES} minutes"
+    reason = f"{stored} stored in {WEBHOOK_MINUTES} minutes"
     if wrong_secret or wrong_time:
-        words += f"; {wrong_secret} rejected for their signature and {wrong_time} for their clock"
-    elif was_last_rejected:  # On a quiet site, silence is no proof that the fault has been mended.
-        words += "; none since one was rejected, within the hour"
+        reason += f"; {wrong_secret} rejected for their signature and {wrong_time} for their clock"
+    elif was_last_rejected:  # On a quiet site, silence does not prove that the fault is fixed.
+        reason += "; none since one was rejected, within the hour"
     is_failing = was_last_rejected or wrong_secret + wrong_time > _REJECTED_SHARE * stored
-    return Check("webhooks", Status.DEGRADED if is_failing else Status.HEALTHY, words)
+    return Check("webhooks", Status.DEGRADED if is_failing else Status.HEALTHY, reason)

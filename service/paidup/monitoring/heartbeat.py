@@ -1,4 +1,4 @@
-"""Each replica says that it is alive, how its calls are going, and what it has counted."""
+"""Each replica's heartbeat, with its providers' condition and its counts."""
 
 import asyncio
 from collections import Counter
@@ -15,7 +15,7 @@ from paidup.invoices.poller import Poller
 from paidup.providers.metrics import Condition
 
 # A replica that died is reported for this long.
-MISSED_FOR = "5 minutes"
+_REPORT_DEAD_FOR = "5 minutes"
 _LONGEST_INTERVAL_SECONDS = 3
 
 
@@ -66,9 +66,8 @@ class Heartbeat:
         await self._add_activity()
 
     async def _add_activity(self) -> None:
-        counts = Counter(
-            dict(sorted(self._ctx.telemetry.activity.items()))
-        )  # Replicas lock rows in one order.
+        # Sorted, so that replicas lock the rows in one order.
+        counts = Counter(dict(sorted(self._ctx.telemetry.activity.items())))
         if counts:
             await self._ctx.database.execute(
                 """INSERT INTO activity (minute, name, count)
@@ -80,7 +79,7 @@ class Heartbeat:
             self._ctx.telemetry.activity -= counts
 
     async def sign_off(self) -> None:
-        """So that a replica that was stopped is not taken for one that died."""
+        """Delete this replica's row, so that a clean stop is not reported as a death."""
         with suppress(DatabaseUnavailable):
             await self._ctx.database.execute(
                 "DELETE FROM replicas WHERE name = $1", self._ctx.telemetry.replica_name
@@ -93,7 +92,7 @@ async def replicas(sql: Sql) -> list[Replica]:
         f"""SELECT *, expected_by >= now() AS is_alive,
                    extract(epoch FROM now() - seen_at)::float8 AS silent_seconds,
                    coalesce(term = (SELECT term FROM poller) AND expected_by >= now(), false) AS is_leader
-            FROM replicas WHERE seen_at > now() - interval '{MISSED_FOR}' ORDER BY started_at, name"""
+            FROM replicas WHERE seen_at > now() - interval '{_REPORT_DEAD_FOR}' ORDER BY started_at, name"""
     )
     return [
         msgspec.convert({**row, "providers": msgspec.json.decode(row["providers"])}, Replica) for row in rows
@@ -110,7 +109,7 @@ async def recent_activity(sql: Sql, minutes: int) -> Counter[str]:
 
 
 async def was_last_webhook_rejected(sql: Sql) -> bool:
-    """Within the last hour, which is longer than Primer goes on retrying."""
+    """Looks back an hour, which is longer than Primer goes on retrying."""
     name = await sql.fetchval(
         """SELECT name FROM activity
            WHERE minute > now() - interval '1 hour'

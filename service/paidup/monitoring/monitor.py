@@ -1,4 +1,4 @@
-"""Reads how things stand, within a few seconds however badly a server is doing."""
+"""Reads the service's health and backlog, within a few seconds even if a server hangs."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from paidup.monitoring.heartbeat import Replica
 from paidup.providers.budget import BudgetUse
 from paidup.subscriptions import watchdog
 
-PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 SLOW_POSTGRES_SECONDS = 1
 # Anyone may ask for /health, so callers within this time share one reading.
 SHARED_FOR_SECONDS = 1.0
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Stored:
-    """What Postgres says of the service as a whole."""
+    """The whole service's state in Postgres."""
 
     replicas: list[Replica] = field(default_factory=list)
     queues: list[QueueState] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Stored:
     activity: Counter[str] = field(default_factory=Counter)
     was_last_webhook_rejected: bool = False
     failing_periodic_jobs: dict[str, float] = field(default_factory=dict)
-    # None if it did not answer.
+    # None if Postgres did not answer.
     round_trip_seconds: float | None = None
 
 
@@ -73,7 +73,7 @@ class Overview:
         if self.backlog is None:
             return "Postgres is too slow to say whether anyone is waiting for credits."
         waiting, held, parts = self.backlog.uncredited, self.backlog.held_for_a_person, []
-        if waiting.oldest_seconds > backlog.PATIENCE_SECONDS:
+        if waiting.oldest_seconds > backlog.LATE_AFTER_SECONDS:
             count = "1 payment is" if waiting.payments == 1 else f"{waiting.payments:,} payments are"
             parts.append(f"{count} waiting for credits, the oldest for {duration(waiting.oldest_seconds)}.")
         if held:
@@ -107,7 +107,7 @@ class Monitor:
                 stored, budget = await asyncio.gather(
                     _or_none(self._stored()), _or_none(self._ctx.budget.use())
                 )
-                vitals = Vitals(self._judge(stored, budget), stored or Stored(), budget)
+                vitals = Vitals(self._checks(stored, budget), stored or Stored(), budget)
                 self._latest = (time.monotonic(), vitals)
             return self._latest[1]
 
@@ -115,12 +115,10 @@ class Monitor:
         return Overview(*await asyncio.gather(self.vitals(), _or_none(self._backlog())))
 
     async def _backlog(self) -> Backlog:
-        parked = await watchdog.stuck_in_mirror(self._ctx)
-        now = self._ctx.clock.now()
-        collected = await backlog.read_collections(
-            self._ctx.database, now, read_only=self._ctx.settings.read_only
-        )
-        return await backlog.read(self._ctx.database, len(parked), collected, now)
+        ctx = self._ctx
+        parked, now = await watchdog.stuck_in_mirror(ctx), ctx.clock.now()
+        collections = await backlog.read_collections(ctx.database, now, read_only=ctx.settings.read_only)
+        return await backlog.read(ctx.database, len(parked), collections, now)
 
     async def _stored(self) -> Stored:
         database, began = self._ctx.database, time.monotonic()
@@ -136,7 +134,7 @@ class Monitor:
             round_trip,
         )
 
-    def _judge(self, stored: Stored | None, budget: BudgetUse | None) -> list[Check]:
+    def _checks(self, stored: Stored | None, budget: BudgetUse | None) -> list[Check]:
         redis = Check("redis", Status.HEALTHY, "answering")
         if budget is None:
             redis = Check("redis", Status.UNHEALTHY, "not answering: reads and spends go on, payments wait")
@@ -167,7 +165,7 @@ class Monitor:
 
 async def _or_none(reading: Awaitable[T]) -> T | None:
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             return await reading
     except (RetryLater, TimeoutError):
         return None

@@ -23,7 +23,7 @@ from paidup.providers.transport import Parameters
 from paidup.providers.writes import KEY_LIFETIME, Action, History, InDoubt, Intent, IntentState
 
 ADVISED_LIST_LAG = timedelta(minutes=5)
-# Where no key guards a request as well.
+# Twice the advised lag, for a new request that no idempotency key protects.
 LIST_LAG = 2 * ADVISED_LIST_LAG
 # So that a repeat reaches Chargebee before it forgets the key.
 _REPEAT_WITHIN = KEY_LIFETIME - timedelta(minutes=5)
@@ -40,7 +40,7 @@ class Raised:
 
 
 async def may_have_forgotten(ctx: Context, checkout: Checkout, paid_at: datetime | None) -> bool:
-    """A restored database lacks its last intents, and Chargebee would raise a second invoice."""
+    """Whether a database restore may have lost the intent of a top-up invoice that was raised."""
     if checkout.kind is not CheckoutKind.TOP_UP:
         return False
     if ctx.clock.now() - (paid_at or checkout.created_at) > _QUICKEST_RESTORE:
@@ -63,7 +63,7 @@ async def find_raised(ctx: Context, checkout: Checkout) -> Raised:
 
 
 async def repeatable(ctx: Context, checkout: Checkout, history: History) -> Intent | None:
-    """The unanswered request, while Chargebee would answer a repeat with its outcome."""
+    """Return the unanswered request, if Chargebee would still answer a repeat with its outcome."""
     earlier = history.unanswered(Action.RAISE_INVOICE, checkout.id)
     if earlier is None:
         return None
@@ -73,11 +73,11 @@ async def repeatable(ctx: Context, checkout: Checkout, history: History) -> Inte
     return earlier if age < _REPEAT_WITHIN else None
 
 
-def wait_while_it_may_exist(checkout: Checkout, history: History, traces: Raised) -> None:
-    """For an invoice that was not found. `history` was read before Chargebee."""
+def wait_while_it_may_exist(checkout: Checkout, history: History, raised: Raised) -> None:
+    """Raise while an invoice that was not found may yet appear. `history` was read before Chargebee."""
     history.wait_for_any_write()
     is_unsure = checkout.kind is CheckoutKind.TOP_UP and history.in_doubt(Action.RAISE_INVOICE)
-    if (is_unsure or traces.subscription) and history.read_at < history.intents[0].held_until + LIST_LAG:
+    if (is_unsure or raised.subscription) and history.read_at < history.intents[0].held_until + LIST_LAG:
         raise RetryLater(f"Chargebee may not list the invoice of {checkout.id} yet", _LOOK_AGAIN_SECONDS)
 
 
@@ -99,14 +99,14 @@ async def claim(
 
 
 async def send(ctx: Context, checkout: Checkout, intent: Intent) -> Raised:
-    """Raises `Refused` or `InDoubt` when Chargebee has to be read again."""
+    """Send the claimed request. Raises `Refused` or `InDoubt` when Chargebee has to be read again."""
     create = ctx.chargebee.create_invoice
     if checkout.kind is CheckoutKind.PLAN:
         create = partial(ctx.chargebee.create_subscription, checkout.user_id)
 
     async def write(parameters: Parameters, key: str) -> WriteResult:
         result = await create(parameters, key)
-        # Certain to have made nothing, so there is no need to wait for the lists.
+        # Nothing was created, so there is no need to wait for the lists.
         if not intent.is_repeat and (result.turned_away or result.outcome is Outcome.NOT_SENT):
             await writes.close_if_open(ctx.database, intent, IntentState.REFUSED)
         return result
@@ -120,7 +120,7 @@ async def send(ctx: Context, checkout: Checkout, intent: Intent) -> Raised:
 
 
 async def _invoices(ctx: Context, checkout: Checkout, field: str, value: str, since: int) -> list[Invoice]:
-    """The poller may have heard of one that the list does not show yet."""
+    """Return the mirrored and the listed invoices. The poller may know one that the list lacks."""
     known = await mirror.of_user(ctx.database, Invoice, checkout.user_id)
     dates = {"date": (since, END_OF_TIME)}
     return known + await ctx.chargebee.every(Invoice, {field: [value]}, between=dates, include_deleted=True)

@@ -57,7 +57,7 @@ async def has_any(sql: Sql, user_id: str) -> bool:
 
 
 async def replaced_by(transaction: Sql, checkout: Checkout) -> list[str]:
-    """The user's other open checkouts for a plan, or for the same invoice: only one of them may be paid."""
+    """Return the user's other open checkouts for a plan or the same invoice. Only one may be paid."""
     rows = await transaction.fetch(
         """SELECT id FROM checkouts
            WHERE user_id = $1 AND id <> $2 AND expires_at > $3
@@ -72,6 +72,7 @@ async def replaced_by(transaction: Sql, checkout: Checkout) -> list[str]:
 
 
 async def orders_for(sql: Sql, invoice_id: str) -> list[str]:
+    """Return the order ids that a payment for the invoice may name: its own, and its checkouts'."""
     rows = await sql.fetch("SELECT id FROM checkouts WHERE invoice_id = $1", invoice_id)
     return [invoice_id, *(row["id"] for row in rows)]
 
@@ -128,7 +129,7 @@ async def is_another_plan_being_made(sql: Sql, checkout: Checkout) -> bool:
 
 
 async def forget_expired(sql: Sql, before: datetime, limit: int) -> int:
-    """One that a payment names loses only its token, so that its idempotency key never buys a second time."""
+    """Delete expired checkouts. One with a payment loses only its token, so that its key never buys twice."""
     forgotten: int = await sql.fetchval(
         """WITH old AS (
                SELECT id, (kind = 'invoice' OR invoice_id IS NULL)

@@ -1,6 +1,6 @@
 """Closes Primer sessions: once paid, once replaced, and before a saved card is charged for an invoice.
 
-An invoice's are its own, and those in which its `buyers` can buy a plan in place of its subscription.
+An invoice's checkouts are those that pay it, and those in which its `buyers` can buy a new plan instead.
 """
 
 from collections.abc import Collection
@@ -22,11 +22,6 @@ HOLD = timedelta(minutes=30)
 SEARCH_LAG = timedelta(minutes=5)
 
 
-async def _checkouts(sql: Sql, invoice_id: str, buyers: Collection[str]) -> list[Checkout]:
-    plans = await repository.unfulfilled_plans(sql, buyers) if buyers else []
-    return await repository.for_invoice(sql, invoice_id) + plans
-
-
 async def plan_orders(sql: Sql, buyers: Collection[str]) -> list[str]:
     return [it.id for it in await repository.unfulfilled_plans(sql, buyers)] if buyers else []
 
@@ -34,7 +29,7 @@ async def plan_orders(sql: Sql, buyers: Collection[str]) -> list[str]:
 async def hold_on(
     ctx: Context, sql: Sql, invoice_id: str, buyers: Collection[str]
 ) -> tuple[datetime | None, datetime | None]:
-    """Until when its checkouts put off a charge, and until when one of them can still be paid."""
+    """Return until when the invoice's checkouts delay a charge, and until when one can still be paid."""
     now, checkouts = ctx.clock.now(), await _checkouts(sql, invoice_id, buyers)
     holds = (it.created_at + HOLD if it.expires_at > now else it.expires_at + SEARCH_LAG for it in checkouts)
     still_open = (it.expires_at for it in checkouts if it.expires_at > now)
@@ -42,7 +37,7 @@ async def hold_on(
 
 
 async def close_for_invoice(ctx: Context, invoice_id: str, buyers: Collection[str]) -> None:
-    """Closes those whose hold is over. No intent is claimed: no money moves, and a repeat is harmless."""
+    """Close the checkouts whose hold is over. No intent is needed, as a repeat is harmless."""
     for checkout in await _checkouts(ctx.database, invoice_id, buyers):
         if checkout.created_at + HOLD <= ctx.clock.now():
             await _close(ctx, checkout)
@@ -52,6 +47,11 @@ async def close_for_invoice(ctx: Context, invoice_id: str, buyers: Collection[st
 async def close_checkout(ctx: Context, checkout_id: str) -> None:
     if checkout := await repository.get(ctx.database, checkout_id):
         await _close(ctx, checkout)
+
+
+async def _checkouts(sql: Sql, invoice_id: str, buyers: Collection[str]) -> list[Checkout]:
+    plans = await repository.unfulfilled_plans(sql, buyers) if buyers else []
+    return await repository.for_invoice(sql, invoice_id) + plans
 
 
 async def _close(ctx: Context, checkout: Checkout) -> None:

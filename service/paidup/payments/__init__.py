@@ -1,1 +1,1 @@
-"""The payment saga, the three routes into it, and the watchdog."""
+"""The payment saga (start at saga.py), the three routes into it, refunds and disputes."""

@@ -1,4 +1,4 @@
-"""What checkouts and renewals both go by, so that they never collect one invoice twice."""
+"""The lock and checks that keep a checkout and dunning from both collecting one invoice."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -12,12 +12,12 @@ from paidup.providers.chargebee.records import Invoice
 
 
 async def lock_payer(transaction: Sql, user_id: str) -> None:
-    """Take this first, before looking for other attempts to take this user's money and adding one."""
+    """Take this before checking for other attempts to collect from the user, and adding one."""
     await transaction.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", f"payer:{user_id}")
 
 
 def not_shown_on(invoice: Invoice, payments: Iterable[Payment]) -> list[Payment]:
-    """Those that hold money, or may yet, which the invoice's amount due does not allow for."""
+    """Return the payments that hold money, or may yet, and are not deducted from the amount due."""
     return [
         payment
         for payment in payments
@@ -39,7 +39,7 @@ async def has_changed(sql: Sql, invoice: Invoice) -> bool:
 
 
 async def is_being_charged(sql: Sql, invoice_id: str) -> bool:
-    """Until its payment has failed, or the saga has finished with it."""
+    """Whether dunning has a charge for the invoice that has neither failed nor been recorded."""
     return bool(
         await sql.fetchval(
             """SELECT 1 FROM charges LEFT JOIN payments ON payments.id = payment_id
@@ -52,7 +52,7 @@ async def is_being_charged(sql: Sql, invoice_id: str) -> bool:
 
 
 async def wake_dunning(sql: Sql, invoice_id: str, now: datetime) -> None:
-    """Does nothing unless the invoice is unpaid and has been looked at."""
+    """Enqueue the invoice's dunning job, if dunning has an open row for it."""
     rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
               WHERE invoice_id = $1 AND status <> 'closed'"""
     await sql.execute(jobs.enqueue_sql(rows), invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)

@@ -13,7 +13,7 @@ def match_unnamed(
 ) -> dict[str, Payment]:
     """Match an invoice's records that have no reference, by amount, to its payments that have no record.
 
-    Of two payments, the record is that of the one which has not gone back, or else of the first.
+    Of two equal payments, the one less refunded is matched, or else the earlier.
     """
     old = [
         it
@@ -29,15 +29,8 @@ def match_unnamed(
     return matched
 
 
-def _was_paid_before(payment: Payment, cut_over: datetime) -> bool:
-    if payment.paid_at is None or payment.primer_created_at >= cut_over:
-        return False
-    # `paid_at` is its last change when first seen, which a refund moves.
-    return payment.paid_at < cut_over or payment.has_reversals
-
-
 async def needs_a_decision(sql: Sql, payment: Payment) -> bool:
-    """For a payment that is about to be recorded, and so to earn credits."""
+    """Whether an operator must say if the old system credited this payment, before it is recorded."""
     cut_over = await sql.fetchval("SELECT start_from FROM poller WHERE had_an_old_system")
     if cut_over is None or payment.full_reversal_reason or not _was_paid_before(payment, cut_over):
         return False
@@ -45,7 +38,7 @@ async def needs_a_decision(sql: Sql, payment: Payment) -> bool:
 
 
 async def decisions(sql: Sql, payment_ids: Collection[str]) -> dict[str, bool]:
-    """Whether the old system credited each, for those that are decided."""
+    """Return whether the old system credited each payment, for those that are decided."""
     rows = await sql.fetch(
         "SELECT payment_id, was_credited FROM old_payments WHERE payment_id = ANY($1)", list(payment_ids)
     )
@@ -55,6 +48,7 @@ async def decisions(sql: Sql, payment_ids: Collection[str]) -> dict[str, bool]:
 async def decide(
     transaction: Sql, payment_id: str, invoice_id: str, was_credited: bool, now: datetime
 ) -> None:
+    """Store whether the old system credited the payment."""
     await transaction.execute(
         """INSERT INTO old_payments (payment_id, invoice_id, was_credited, decided_at) VALUES ($1, $2, $3, $4)
            ON CONFLICT (payment_id) DO UPDATE SET invoice_id = $2, was_credited = $3, decided_at = $4""",
@@ -67,3 +61,10 @@ async def decide(
         "SELECT bool_or(was_credited) FROM old_payments WHERE invoice_id = $1", invoice_id
     )
     await invoice_repository.set_credited_earlier(transaction, invoice_id, is_any)
+
+
+def _was_paid_before(payment: Payment, cut_over: datetime) -> bool:
+    if payment.paid_at is None or payment.primer_created_at >= cut_over:
+        return False
+    # `paid_at` is its last change when first seen, which a refund moves.
+    return payment.paid_at < cut_over or payment.has_reversals

@@ -160,7 +160,7 @@ def _for_checkout(facts: Facts, checkout: Checkout) -> ToFulfil | Ending:
 
     if facts.may_be_fulfilled_already:
         return to_fulfil
-    # This is final: whoever has since left the other subscription does not want this one.
+    # This is final: a buyer who has since cancelled the other subscription does not want this one.
     if payment.reason == FindingKind.SECOND_SUBSCRIPTION:
         return refuse(FindingKind.SECOND_SUBSCRIPTION, subscription_id=facts.other_plan_id)
     if payment.currency != checkout.currency:
@@ -302,6 +302,11 @@ def _in_review(finding: Finding, overpaid: Finding | None = None) -> Ending:
     return Ending(State.NEEDS_REVIEW, finding.kind, finding, overpaid)
 
 
+def unfinished_finding(payment: Payment, kind: FindingKind, **evidence: object) -> Finding:
+    """Return a finding about a payment that has neither settled nor failed."""
+    return _finding(payment, kind, None, payment.amount, **evidence)
+
+
 def _finding(
     payment: Payment, kind: FindingKind, invoice: Invoice | None, amount: int | None, **evidence: object
 ) -> Finding:
@@ -338,7 +343,7 @@ def evidence_of(payment: Payment, invoice: Invoice | None) -> dict[str, object]:
 
 
 class Status(StrEnum):
-    # In the order in which they speak for an invoice that has several payments.
+    # When an invoice has several payments, the status that comes first here is returned.
     COMPLETED = "COMPLETED"
     PROCESSING = "PROCESSING"
     NEEDS_REVIEW = "NEEDS_REVIEW"
@@ -374,23 +379,28 @@ def answer_for_payment(facts: Facts) -> Answer:
         )
     if payment.is_recorded and status in _ONCE_PAID:
         return _ONCE_PAID[status]
-    # Deciding on one that is not recorded takes provider reads, so the saga's stored decision is used.
-    match decide(facts) if payment.is_recorded else Ending(payment.state, payment.reason):
+    # The saga's stored ending is used where stored facts cannot decide, as before the payment is recorded.
+    decision = decide(facts) if payment.is_recorded else None
+    match decision or Ending(payment.state, payment.reason):
         case Ending(State.NEEDS_REVIEW, reason):
             return Answer(Status.NEEDS_REVIEW, reason)
         case Ending(State.DECLINED, reason):
             return Answer(Status.DECLINED, reason)
+        case Ending(State.COMPLETED):  # But its invoice shows this caller no credits.
+            return Answer(Status.NEEDS_REVIEW, FindingKind.INVOICE_REOPENED)
     return Answer(Status.PROCESSING) if payment.paid_at else Answer(Status.PENDING, "not_settled")
 
 
 def answer_for_invoice(status: CreditStatus | None, of_payments: Sequence[Answer]) -> Answer | None:
     """Return None if the invoice is not paid, and has no payments."""
+    if status is CreditStatus.CREDITED:
+        return Answer(Status.COMPLETED)
     answers = list(of_payments)
     if status in _ONCE_PAID:
         answers.append(_ONCE_PAID[status])
     if status is CreditStatus.VOID:
         answers.append(Answer(Status.DECLINED, "invoice_voided"))
-    return _ONCE_PAID[status] if status is CreditStatus.CREDITED else best_answer(answers)
+    return best_answer(answers)
 
 
 def best_answer(answers: Sequence[Answer]) -> Answer | None:

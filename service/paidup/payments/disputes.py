@@ -1,8 +1,7 @@
-"""Folds a payment's dispute events into what each dispute means for the money. No I/O.
+"""Works out from a payment's dispute webhooks how much of its money is withheld or lost.
 
-Events come twice and out of order, so the result depends only on which have come.
-
-What the saga asks of this package.
+Primer has no API for disputes. Their events come twice and out of order, so the result of `fold` depends
+only on which events have come.
 """
 
 from collections import defaultdict
@@ -52,7 +51,7 @@ class DisputeEvent:
 
     @classmethod
     def read(cls, fields: Mapping[str, object], arrived_at: int) -> "DisputeEvent":
-        """DISPUTE.OPENED has neither a type nor a status."""
+        """Read a stored webhook. DISPUTE.OPENED has neither a type nor a status."""
         amount = str(fields.get("amount", "")).removesuffix(".0")
         return cls(
             str(fields.get("processorDisputeId", "")),
@@ -81,13 +80,14 @@ class Dispute:
 def fold(
     events: Iterable[DisputeEvent], settlements: Mapping[tuple[str, str], Outcome], amount: int, currency: str
 ) -> list[Dispute]:
-    """`settlements` are operators' outcomes, by dispute and stage. Primer's own come before them."""
+    """Return one dispute for each id. `settlements` are operators' outcomes, which Primer's override."""
     by_id = defaultdict(list)
     for event in events:
-        if event.type != "RETRIEVAL":  # Only a question; no money moves.
+        if event.type != "RETRIEVAL":  # A request for information; no money moves.
             by_id[event.dispute_id].append(event)
     return [
-        _fold_one(dispute_id, its, settlements, amount, currency) for dispute_id, its in sorted(by_id.items())
+        _fold_one(dispute_id, group, settlements, amount, currency)
+        for dispute_id, group in sorted(by_id.items())
     ]
 
 
@@ -122,6 +122,9 @@ def _outcome_of(events: Sequence[DisputeEvent]) -> Outcome:
     return max(outcomes, key=list(Outcome).index, default=Outcome.OPEN)
 
 
+# Stored disputes, and their findings
+
+
 async def disputes_of(sql: Sql, payment: Payment) -> list[Dispute]:
     stored = await repository.stored_events(sql, payment.id, "DISPUTE.")
     if not stored:
@@ -133,6 +136,10 @@ async def disputes_of(sql: Sql, payment: Payment) -> list[Dispute]:
         payment.amount,
         payment.currency,
     )
+
+
+async def withheld_by(sql: Sql, payment: Payment) -> tuple[Reversal, ...]:
+    return tuple(dispute.withheld for dispute in await disputes_of(sql, payment))
 
 
 async def add_settlement(
@@ -149,34 +156,27 @@ async def add_settlement(
     )
 
 
-async def withheld_by(sql: Sql, payment: Payment) -> tuple[Reversal, ...]:
-    return tuple(dispute.withheld for dispute in await disputes_of(sql, payment))
-
-
-async def note_unknown(ctx: Context, sql: Sql, payment_id: str) -> None:
+async def report_unknown_payment(ctx: Context, payment_id: str) -> None:
+    """Report any refund or dispute webhook for a payment that Primer says it does not know."""
     events = [
         {"event_type": event_type, **fields}
         for prefix in ("DISPUTE.", "PAYMENT.REFUND")
-        for event_type, fields, _ in await repository.stored_events(sql, payment_id, prefix)
+        for event_type, fields, _ in await repository.stored_events(ctx.database, payment_id, prefix)
     ]
     if events:
         kind = FindingKind.UNKNOWN_PAYMENT_REVERSED
         finding = Finding(kind, payment_id, payment_id=payment_id, evidence={"events": events[-10:]})
-        await findings.report(sql, finding, ctx.clock.now())
+        await findings.report(ctx.database, finding, ctx.clock.now())
 
 
 def dispute_findings(payment: Payment) -> list[Finding]:
-    """Each holds only if it has an amount."""
-    still_open = [
-        money for money in payment.disputes if money.kind is ReversalKind.OPEN_DISPUTE and money.amount
-    ]
-    final = [
-        money for money in payment.refunds + payment.disputes if money.kind is not ReversalKind.OPEN_DISPUTE
-    ]
+    """Return every possible finding. One whose amount is 0 is to be cleared."""
+    still_open = [it for it in payment.disputes if it.kind is ReversalKind.OPEN_DISPUTE and it.amount]
+    final = [it for it in payment.refunds + payment.disputes if it.kind is not ReversalKind.OPEN_DISPUTE]
     amounts: dict[FindingKind, tuple[int, dict[str, object]]] = {
-        FindingKind.OPEN_DISPUTE: (sum(money.amount for money in still_open), {"disputes": still_open}),
+        FindingKind.OPEN_DISPUTE: (sum(it.amount for it in still_open), {"disputes": still_open}),
         FindingKind.RETURNED_MORE_THAN_PAID: (
-            max(0, sum(money.amount for money in final) - payment.amount),
+            max(0, sum(it.amount for it in final) - payment.amount),
             {"paid": payment.amount, "returns": final},
         ),
     }

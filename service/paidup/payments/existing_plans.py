@@ -1,6 +1,8 @@
-"""Whether a buyer already has a plan, and ending a lapsed one to make way for the new."""
+"""Checks whether a buyer already has a plan, and ends a lapsed one to make way for the new one."""
 
 from collections.abc import Collection
+
+import structlog
 
 from paidup.context import Context
 from paidup.customers import repository as customer_repository
@@ -15,11 +17,12 @@ from paidup.payments import collection_lock, repository
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.subscriptions import lapsed
 from paidup.subscriptions import service as subscriptions
-from paidup.subscriptions.service import log
+
+log = structlog.get_logger()
 
 
 async def still_held(ctx: Context, ids: Collection[str], *, lapsed_too: bool = False) -> Subscription | None:
-    """Both the mirror and the list lag, and someone who has just left may be coming back."""
+    """Return one of these subscriptions that blocks a new plan. Reads by id, as the mirror and lists lag."""
     for subscription_id in sorted(ids):
         subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
         if subscription is None or not await subscriptions.is_held(ctx, ctx.database, subscription):
@@ -30,7 +33,7 @@ async def still_held(ctx: Context, ids: Collection[str], *, lapsed_too: bool = F
 
 
 async def end_lapsed(ctx: Context, ids: Collection[str]) -> Subscription | None:
-    """Makes way for a plan that has been paid for. Returns a subscription that stays, if one does."""
+    """Cancel those that have lapsed. Returns a subscription that still blocks the new plan, if any."""
     for subscription_id in sorted(ids):
         subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
         if subscription is None or not await subscriptions.is_held(ctx, ctx.database, subscription):
@@ -38,7 +41,7 @@ async def end_lapsed(ctx: Context, ids: Collection[str]) -> Subscription | None:
         if not await _has_lapsed(ctx, subscription):
             return subscription
         if await subscriptions.cancel_at_once(ctx, subscription_id):
-            if subscription.status == "non_renewing":  # It ends without us.
+            if subscription.status == "non_renewing":  # It ends anyway.
                 continue
             return subscription
         log.info("lapsed_subscription_ended", subscription_id=subscription_id)
@@ -50,9 +53,9 @@ async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:
     # The mirror keeps a paid invoice under the wallet that it earned for.
     wallets = {subscription.customer_id, *await customer_repository.former_owners(database, subscription.id)}
     invoices = [it for user_id in wallets for it in await mirror.of_user(database, Invoice, user_id)]
-    its_own = [it.id for it in invoices if subscription.id in it.recurring_subscription_ids]
-    standing = await findings.unresolved(database, its_own)
-    is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it, _ in standing)
+    invoice_ids = [it.id for it in invoices if subscription.id in it.recurring_subscription_ids]
+    unresolved = await findings.unresolved(database, invoice_ids)
+    is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it, _ in unresolved)
     if subscription.status == "active" and not is_given_up:
         return False
     of_the_term, emptied = [], []

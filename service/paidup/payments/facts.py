@@ -33,7 +33,7 @@ from paidup.providers.writes import Action, History
 from paidup.subscriptions import service as subscriptions
 
 PAID_STATUSES = {"settled": (SETTLED,), "settling": (SETTLING, SETTLED)}
-# Sooner than this after it settled, nobody is taken to have entered a payment by hand.
+# We assume that nobody records a payment by hand this soon after it settled.
 FRESH_FOR = timedelta(minutes=15)
 
 
@@ -98,7 +98,7 @@ async def _for_invoice(ctx: Context, facts: Facts, invoice: Invoice, *, is_fresh
         return replace(facts, record=record)
     facts = replace(facts, is_payers_invoice=await _is_payers_invoice(ctx.database, payment.user_id, invoice))
     if payment.full_reversal_reason and isinstance(decide(facts), ToRecord):
-        others = await look_at_order(ctx, invoice.id, but=payment.id)
+        others = await _other_payments(ctx, invoice.id, but=payment.id)
         facts = replace(facts, has_other_live_payment=any(not it.full_reversal_reason for it in others))
     if is_fresh or not isinstance(decide(facts), ToRecord):
         return facts
@@ -112,7 +112,7 @@ async def _for_invoice(ctx: Context, facts: Facts, invoice: Invoice, *, is_fresh
 async def once_recorded(
     ctx: Context, sql: Sql, payment: Payment, status: InvoiceStatus | None, *, is_record_deleted: bool
 ) -> Facts:
-    """Read how a recorded payment's invoice stands in the mirror."""
+    """Read the facts of a recorded payment from the mirror."""
     invoice = await mirror.get(sql, Invoice, payment.order_id)
     facts = Facts(payment, age_of(ctx, payment), invoice, is_record_deleted=is_record_deleted)
     if status is None or invoice is None:
@@ -134,7 +134,8 @@ async def look(ctx: Context, payment_id: str) -> Payment | None:
     return seen and await with_disputes(ctx.database, seen)
 
 
-async def look_at_order(ctx: Context, order_id: str, *, but: str) -> list[Payment]:
+async def _other_payments(ctx: Context, order_id: str, *, but: str) -> list[Payment]:
+    """Return the order's other payments, as Primer has them now."""
     known = [payment.id for payment in await repository.of_order(ctx.database, order_id)]
     ids = {*known, *await ctx.primer.payment_ids(order_id=order_id)} - {but}
     return [payment for payment_id in sorted(ids) if (payment := await look(ctx, payment_id))]
@@ -159,10 +160,10 @@ def from_list(ctx: Context, row: ListedPayment) -> Payment:
 
 
 def age_of(ctx: Context, payment: Payment) -> timedelta:
-    return time_since(ctx, payment.primer_created_at)
+    return _time_since(ctx, payment.primer_created_at)
 
 
-def time_since(ctx: Context, moment: datetime) -> timedelta:
+def _time_since(ctx: Context, moment: datetime) -> timedelta:
     """By Primer's clock."""
     return ctx.primer.transport.last_answered_at - moment
 
@@ -179,7 +180,7 @@ async def invoice_of(ctx: Context, payment: Payment) -> Invoice | None:
 
 
 async def checkout_of(ctx: Context, payment: Payment) -> Checkout | None:
-    """Return the checkout that it names. One that was open when its customer was merged is the survivor's."""
+    """Return the payment's checkout, as the surviving customer's if there was a merge since."""
     checkout = await orders.get(ctx.database, payment.order_id) if is_checkout_id(payment.order_id) else None
     if checkout is None:
         return None
@@ -220,19 +221,19 @@ async def is_known_customer(ctx: Context, user_id: str) -> bool:
 
 
 async def is_fresh(ctx: Context, payment: Payment, history: History) -> bool:
-    """Whether no one, paidup or an older system included, has had occasion to record it yet."""
+    """Whether the payment is too new for paidup, staff or an older system to have recorded it."""
     if payment.state not in UNDER_WAY or history.unanswered(Action.RECORD_PAYMENT, payment.id):
         return False
     # `paid_at` is its last change when first seen, so a refund makes an old payment look new.
     if payment.has_reversals or payment.paid_at is None:
         return False
     cut_over = await cutover.start_from(ctx.database)
-    was_the_old_system_s = cut_over is not None and payment.primer_created_at < cut_over
-    return not was_the_old_system_s and time_since(ctx, payment.paid_at) < FRESH_FOR
+    is_before_cut_over = cut_over is not None and payment.primer_created_at < cut_over
+    return not is_before_cut_over and _time_since(ctx, payment.paid_at) < FRESH_FOR
 
 
 async def records_of(ctx: Context, payment_id: str) -> list[Transaction]:
-    """Return its records on any invoice, or on none. Lists lag, so the latest can be missing."""
+    """Return the payment's transactions, on any invoice or none. Lists lag, so a new one can be missing."""
     listed = {
         row.id
         for field in ("reference_number", "id_at_gateway")
@@ -254,7 +255,7 @@ async def is_record_deleted(ctx: Context, payment: Payment, invoice: Invoice | N
 
 
 async def _find_on_invoice(ctx: Context, payment: Payment, invoice: Invoice) -> OnInvoice | None:
-    """Retrieve each of the invoice's payments: it does not show their references, and lists lag."""
+    """Find the payment's record on the invoice, by retrieving each transaction to see its reference."""
     if not invoice.successful_payments:
         return None
     others = await repository.of_order(ctx.database, invoice.id)
@@ -283,9 +284,10 @@ async def _find_on_invoice(ctx: Context, payment: Payment, invoice: Invoice) -> 
 async def _find_unnamed(
     ctx: Context, payment: Payment, invoice: Invoice, records: dict[str, int], named: set[str]
 ) -> OnInvoice | None:
+    """Match the payment by amount to a record that the old system entered without a reference."""
     cut_over = await cutover.start_from(ctx.database) if records else None
     if not old_payments.match_unnamed(records, [payment], cut_over):
         return None
-    rivals = [it for it in await look_at_order(ctx, invoice.id, but=payment.id) if it.id not in named]
+    rivals = [it for it in await _other_payments(ctx, invoice.id, but=payment.id) if it.id not in named]
     matched = old_payments.match_unnamed(records, [payment, *rivals], cut_over)
     return next((OnInvoice(each, records[each]) for each, it in matched.items() if it.id == payment.id), None)

@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 async def undo(ctx: Context, payment: Payment, transaction_id: str) -> str | None:
-    """Remove the transaction from each invoice, and delete it. Returns Chargebee's refusal, if it stands."""
+    """Remove the transaction from each invoice and delete it. Returns Chargebee's final refusal, if any."""
     last_subject = None
 
     async def step(attempt: Attempt) -> str | None:
@@ -47,7 +47,7 @@ async def undo(ctx: Context, payment: Payment, transaction_id: str) -> str | Non
 
 
 async def _catch_up(ctx: Context, history: History, transaction_id: str, next_subject: str | None) -> bool:
-    """Finish the writes whose reply was lost, but whose step is now behind us."""
+    """Finish intents whose reply was lost but whose write evidently happened. Returns whether any did."""
     passed = [
         intent
         for intent in history.in_doubt(Action.UNDO_PAYMENT)

@@ -1,4 +1,4 @@
-"""The first route in: a webhook is stored, with its job, in one statement."""
+"""The first route into the saga: stores a webhook, with its job, in one statement."""
 
 from datetime import datetime
 from functools import partial
@@ -61,7 +61,7 @@ class Intake:
         self._together = Batcher(partial(self._insert, _BATCH_LOCK_TIMEOUT))
 
     async def store(self, event: WebhookEvent) -> None:
-        """Returns only once it has committed. The event is a hint: its job asks Primer what is true."""
+        """Commit the event before returning. It is only a hint: its job asks Primer what is true."""
         concerns_money = event.is_about_a_payment or event.is_about_a_dispute
         if concerns_money and not event.payment_id:
             await self._store_as_dead_letter(event)
@@ -72,9 +72,9 @@ class Intake:
         try:
             await self._together.submit(arrival)
         except asyncpg.PostgresError:
-            # The whole batch was rolled back, perhaps for another webhook's sake.
+            # The whole batch was rolled back, perhaps because of another webhook.
             await self._insert(_NO_LOCK_TIMEOUT, [arrival])
-        # What triggered a workflow need not be a payment. One that is, and is new, comes by the sweep.
+        # A workflow's trigger need not be a payment, so only a known one is followed. The sweep finds others.
         payment_id = event.payment_id if event.type == WORKFLOW_FAILED else None
         if payment_id and await repository.was_announced(self._database, payment_id):
             await jobs.enqueue(self._database, ADVANCE_PAYMENT, [payment_id], self._clock.now())
@@ -103,7 +103,7 @@ class Intake:
 
 
 async def give_payment_to_webhook(transaction: Sql, dead_letter: str, payment_id: str) -> None:
-    """A dispute's event is all that will ever be known of it, so the saga has to find it."""
+    """Link a dead-lettered webhook to its payment. The saga knows of a dispute only through its events."""
     orders = await transaction.fetch(
         """UPDATE webhook_events SET payment_id = $2 WHERE dead_letter = $1
            RETURNING fields ->> 'orderId', (SELECT order_id FROM payments WHERE id = $2)""",
@@ -118,7 +118,7 @@ async def give_payment_to_webhook(transaction: Sql, dead_letter: str, payment_id
 async def delete_settled_webhooks(
     database: Database, before: datetime, after_id: int, limit: int
 ) -> tuple[int, int | None]:
-    """Looks at the next rows in order. Returns how many went, and the last id that was old enough."""
+    """Delete the next old webhooks that are no longer needed. Returns their count, and the last old id."""
     [(deleted, last)] = await database.fetch(
         """WITH old AS (
                SELECT * FROM (SELECT * FROM webhook_events WHERE id > $2 ORDER BY id LIMIT $3) AS next

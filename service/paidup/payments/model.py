@@ -29,7 +29,7 @@ _PROGRESS = {SETTLING: 1, PARTIALLY_SETTLED: 2, SETTLED: 3, **dict.fromkeys(WITH
 
 @dataclass(frozen=True)
 class Payment:
-    """What Primer itself has said of it. Nothing here comes from a caller or a webhook's body."""
+    """A payment as Primer's API reports it. Nothing here comes from a caller or a webhook's body."""
 
     id: str
     primer_status: str
@@ -50,12 +50,12 @@ class Payment:
     invoice_revision: int | None = None
     # The order that Primer names, once `order_id` has become that checkout's invoice.
     checkout_id: str | None = None
-    # Refunds that are still pending. They count for nothing, and are not stored.
+    # The sum of pending refunds. It takes no credits back, and is not stored.
     refunding: int = field(default=0, compare=False)
 
     @classmethod
     def from_primer(cls, seen: PrimerPayment, now: datetime, paid_statuses: Collection[str]) -> "Payment":
-        # Primer has no settlement time. The last change is the nearest thing, when first seen paid.
+        # Primer gives no settlement time, so use the last change when it is first seen paid.
         changed_at = seen.changed_at or now
         return cls(
             seen.id,
@@ -73,7 +73,7 @@ class Payment:
         )
 
     def updated_by(self, newer: "Payment") -> "Payment":
-        """Once it counts as paid, status and refunds only go forward, so a slow reader cannot undo them."""
+        """Apply a newer reading. Once paid, status and refunds only advance, so a stale read is safe."""
         if self.paid_at is None:
             is_news = newer.primer_status != self.primer_status or newer.paid_at is not None
             return newer if is_news else replace(self, disputes=newer.disputes)
@@ -86,9 +86,9 @@ class Payment:
             refunding=newer.refunding,
         )
 
-    def on_top_of(self, held: "Payment | None") -> "Payment":
-        """What is known once this reading is added to the stored one, if there is one."""
-        return held.updated_by(self) if held else self
+    def on_top_of(self, stored: "Payment | None") -> "Payment":
+        """Apply this reading to the stored payment, if there is one."""
+        return stored.updated_by(self) if stored else self
 
     @property
     def is_settled(self) -> bool:
@@ -96,7 +96,7 @@ class Payment:
 
     @property
     def is_pending(self) -> bool:
-        """No money is held yet, and the payer may have walked away, as from a 3-D Secure page."""
+        """Whether no money is held yet. The payer may have left, say at a 3-D Secure page."""
         return self.primer_status == "PENDING"
 
     @property
@@ -117,20 +117,20 @@ class Payment:
 
     @property
     def reversals(self) -> tuple[Reversal, ...]:
-        """What has gone back or is withheld, never more than was paid. What is final comes first."""
+        """Refunds and disputes, final ones first, capped at the amount that was paid."""
         if self.has_failed:
             return (Reversal(self.amount, 0, ReversalKind.FAILURE),)
-        left, returns = self.amount, []
-        for money in sorted(
-            self.refunds + self.disputes, key=lambda money: list(ReversalKind).index(money.kind)
+        left, reversals = self.amount, []
+        for reversal in sorted(
+            self.refunds + self.disputes, key=lambda reversal: list(ReversalKind).index(reversal.kind)
         ):
-            returns.append(msgspec.structs.replace(money, amount=min(left, money.amount)))
-            left -= returns[-1].amount
-        return tuple(returns)
+            reversals.append(msgspec.structs.replace(reversal, amount=min(left, reversal.amount)))
+            left -= reversals[-1].amount
+        return tuple(reversals)
 
     @property
     def finally_reversed(self) -> int:
-        return _sum(money for money in self.reversals if money.kind is not ReversalKind.OPEN_DISPUTE)
+        return _sum(reversal for reversal in self.reversals if reversal.kind is not ReversalKind.OPEN_DISPUTE)
 
     @property
     def full_reversal_reason(self) -> str | None:
@@ -142,7 +142,7 @@ class Payment:
 
     @property
     def surplus(self) -> int:
-        """What is neither on the invoice nor back with the payer."""
+        """The amount that is neither on the invoice nor back with the payer."""
         return max(0, self.amount - (self.recorded_amount or 0) - self.finally_reversed)
 
     def tender(self, recorded_amount: int | None = None, *, completes: bool = False) -> Tender:
@@ -160,5 +160,18 @@ class Payment:
         )
 
 
-def _sum(returns: Iterable[Reversal]) -> int:
-    return sum(money.amount for money in returns)
+@dataclass(frozen=True)
+class RefundRecord:
+    """A refund, chargeback or failed settlement that paidup has entered in Chargebee."""
+
+    reference: str
+    payment_id: str
+    kind: ReversalKind
+    amount: int
+    note_id: str | None = None
+    # Whether the write raised the credit note, rather than paying out one that existed.
+    own_note: bool = False
+
+
+def _sum(reversals: Iterable[Reversal]) -> int:
+    return sum(reversal.amount for reversal in reversals)

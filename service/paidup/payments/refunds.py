@@ -1,19 +1,15 @@
-"""Which of the money that went back at Primer Chargebee has yet to hear of, and where it goes. No I/O.
+"""Records in Chargebee, once each, the refunds and chargebacks that were made at Primer.
 
-Brings one invoice in Chargebee into line with the money that went back at Primer.
-
-Enters refunds and chargebacks in Chargebee, once each. The caller holds the user's lock.
-
-This package's tables, and reading a position or a payment's disputes out of the others.
+The saga has already taken the credits back. Refunds that staff entered in Chargebee are matched to payments
+in entitlements/refund_matching.py, and are not recorded again.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
-import msgspec
 import structlog
 
 from paidup.context import Context
@@ -30,7 +26,7 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT, SETTLE_RETURNS, WATCH_RETURNS, handles
 from paidup.payments import failed_settlement, repository
 from paidup.payments.decisions import may_be_rerecorded
-from paidup.payments.model import Payment
+from paidup.payments.model import Payment, RefundRecord
 from paidup.providers import currencies, writes
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee import forms
@@ -41,22 +37,10 @@ from paidup.providers.writes import Action, Attempt, History, InDoubt, Intent, I
 
 log = structlog.get_logger()
 
-# An invoice with returns is compared again whenever it changes, until it has been quiet this long.
+# An invoice with reversals is compared again whenever it changes, until it has been quiet this long.
 WATCH_FOR = timedelta(days=90)
 _MAX_AT_ONCE = 1000
 _REFERENCE, _AMOUNT = "transaction[reference_number]", "transaction[amount]"
-
-
-@dataclass(frozen=True)
-class RefundRecord:
-    """Something that paidup has entered in Chargebee."""
-
-    reference: str
-    payment_id: str
-    kind: ReversalKind
-    amount: int
-    note_id: str | None = None
-    own_note: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +53,7 @@ class RefundDue:
 
 @dataclass(frozen=True)
 class InvoiceRefunds:
-    """One invoice, as both sides see it."""
+    """One invoice's refunds at Primer and in Chargebee, and the difference between them. No I/O."""
 
     invoice: Invoice
     notes: Sequence[CreditNote]
@@ -93,10 +77,10 @@ class InvoiceRefunds:
                         RefundDue(tender.payment_id, kind, amount - surplus, max(it.at for it in reversals))
                     )
                 surplus = max(0, surplus - amount)
-        return sorted(due, key=lambda owed: owed.at)
+        return sorted(due, key=lambda refund: refund.at)
 
     def recorded(self) -> Counter[str]:
-        """For each payment, what Chargebee shows as given back, whoever entered it and wherever."""
+        """What Chargebee shows as refunded for each payment, whoever entered it and on any invoice."""
         on_own_notes, on_others = Counter[str](), Counter[str]()
         for record in self._refund_records:
             (on_own_notes if record.own_note else on_others)[record.payment_id] += record.amount
@@ -104,46 +88,47 @@ class InvoiceRefunds:
         return on_own_notes + (on_others | Counter(self.matched.by_payment))
 
     def missing(self) -> list[RefundDue]:
+        """The refunds that are due, less what Chargebee shows."""
         due, ours = self.due(), Counter[tuple[str, ReversalKind]]()
         for record in self._refund_records:
             ours[record.payment_id, record.kind] += record.amount
-        # What is left once our records have covered their own kind covers the payment's other reversals.
+        # Our records count against their own kind first. The rest covers the payment's other reversals.
         spare = self.recorded()
-        for owed in due:
-            spare[owed.payment_id] -= min(owed.amount, ours[owed.payment_id, owed.kind])
+        for refund in due:
+            spare[refund.payment_id] -= min(refund.amount, ours[refund.payment_id, refund.kind])
         unit, missing = currencies.chargebee_unit(self.invoice.currency_code), []
-        for owed in due:
-            gap = max(0, owed.amount - ours[owed.payment_id, owed.kind])
-            covered = min(gap, spare[owed.payment_id])
-            spare[owed.payment_id] -= covered
-            if gap - covered >= unit and owed.payment_id not in self.matched.in_doubt:
-                missing.append(replace(owed, amount=(gap - covered) // unit * unit))
+        for refund in due:
+            gap = max(0, refund.amount - ours[refund.payment_id, refund.kind])
+            covered = min(gap, spare[refund.payment_id])
+            spare[refund.payment_id] -= covered
+            if gap - covered >= unit and refund.payment_id not in self.matched.in_doubt:
+                missing.append(replace(refund, amount=(gap - covered) // unit * unit))
         return missing
 
     def next_write(self) -> tuple[RefundDue, Invoice | CreditNote, int] | None:
-        """What to record next, on which document, and how much of it that one can take."""
+        """The next refund to record, the document to record it on, and the amount that fits there."""
         missing = self.missing()
         place = self._place_for(missing[0]) if missing else None
         return (missing[0], *place) if place else None
 
-    def _place_for(self, owed: RefundDue) -> tuple[Invoice | CreditNote, int] | None:
-        """A credit note that is waiting to be paid out comes first, so that no second one is raised."""
+    def _place_for(self, refund: RefundDue) -> tuple[Invoice | CreditNote, int] | None:
+        """Prefer a credit note that awaits its payout, so that no second note is raised."""
         refundable = [note for note in self.notes if note.is_live and note.type == "refundable"]
         for note in refundable:
             if note.unspent > 0:
-                return note, min(owed.amount, note.unspent)
+                return note, min(refund.amount, note.unspent)
         paid = sum(link.applied_amount for link in self.invoice.successful_payments)
         paid += sum(link.applied_amount for link in self.invoice.applied_credits)
         room = paid - sum(note.total or 0 for note in refundable)
-        return (self.invoice, min(owed.amount, room)) if room > 0 else None
+        return (self.invoice, min(refund.amount, room)) if room > 0 else None
 
     def over_recorded(self) -> int:
-        """How much more Chargebee gives back than Primer did, of payments that paidup has recorded."""
+        """How much more Chargebee refunds than Primer did, for payments whose refunds paidup recorded."""
         if self.invoice.deleted:
             return 0
         beyond = self.recorded()
-        for owed in self.due():
-            beyond[owed.payment_id] -= owed.amount
+        for refund in self.due():
+            beyond[refund.payment_id] -= refund.amount
         live = {note.id for note in self.notes if note.is_live}
         ours = {record.payment_id for record in self._refund_records if record.note_id in live}
         return sum(max(0, beyond[payment_id]) for payment_id in ours.difference(self.matched.in_doubt))
@@ -161,27 +146,25 @@ class InvoiceRefunds:
         return [record for record in self.records if record.kind is not ReversalKind.FAILURE]
 
 
-async def settle(ctx: Context, invoice_id: str) -> None:
-    position = await of_invoice(ctx.database, invoice_id)
-    if position is None:
-        return
-    user_id = position.invoice.customer_id
-    with structlog.contextvars.bound_contextvars(invoice_id=invoice_id, user_id=user_id):
-        async with ctx.locks.user(user_id):
-            undo_refusals = [await _undo(ctx, payment) for payment in position.failed_and_not_undone()]
-            refusal = await record_all(ctx, invoice_id)
-            await _report(ctx, invoice_id, refusal, next(filter(None, undo_refusals), None))
+async def of_invoice(
+    sql: Sql, invoice_id: str, recorded: Sequence[Payment] | None = None
+) -> InvoiceRefunds | None:
+    """Read an invoice's refunds from our tables. A preview passes its own `recorded` payments."""
+    invoice = await mirror.get(sql, Invoice, invoice_id)
+    if invoice is None:
+        return None
+    if recorded is None:
+        recorded = [payment for payment in await repository.of_order(sql, invoice_id) if payment.is_recorded]
+    # In this order, whatever commits in between makes more seem recorded, never less.
+    tenders = await invoice_repository.tenders_of(sql, [invoice_id])
+    notes = await mirror.notes_of(sql, [invoice_id])
+    records = await repository.refund_records(sql, invoice_id)
+    matches = await invoice_repository.recorded_refunds(sql, [invoice_id])
+    matched = matches.get(invoice_id, RecordedRefunds())
+    return InvoiceRefunds(invoice, notes, recorded, tenders, records, matched)
 
 
-async def _undo(ctx: Context, payment: Payment) -> str | None:
-    """Take a failed payment out of Chargebee. Returns Chargebee's refusal, if it stands."""
-    if refusal := await failed_settlement.undo(ctx, payment, payment.transaction_id or ""):
-        return refusal
-    kind = ReversalKind.FAILURE
-    record = RefundRecord(f"{payment.id}/{kind}", payment.id, kind, payment.recorded_amount or 0)
-    await add_record(ctx.database, payment.order_id, record, ctx.clock.now())
-    log.info("payment_undone", payment_id=payment.id)
-    return None
+# Jobs
 
 
 @handles(SETTLE_RETURNS)
@@ -192,117 +175,73 @@ async def settle_returns(ctx: Context, invoice_id: str) -> None:
 
 @handles(WATCH_RETURNS)
 async def watch_returns(ctx: Context) -> None:
-    """Staff can record the same refund again, or put right what stopped us. Looks at the mirror only."""
+    """Check invoices again that changed in the mirror: staff may have repeated a refund, or fixed one."""
     now = ctx.clock.now()
-    changed = await changed_since_checked(ctx.database, now - WATCH_FOR, _MAX_AT_ONCE)
+    changed = await repository.changed_since_refunds_checked(ctx.database, now - WATCH_FOR, _MAX_AT_ONCE)
     await jobs.enqueue(ctx.database, SETTLE_RETURNS, changed, now)
     for subscription_id in await findings.open_subjects(ctx.database, FindingKind.STARTED_UNPAID):
         if not await _runs_unpaid(ctx, subscription_id):
             await findings.clear(ctx.database, [subscription_id], [FindingKind.STARTED_UNPAID], now)
 
 
-async def _report(ctx: Context, invoice_id: str, refusal: str | None, undo_refusal: str | None) -> None:
-    # The revision first: if the invoice changes while we look, it is looked at again.
-    status = await invoice_repository.status_of(ctx.database, invoice_id)
-    position = await of_invoice(ctx.database, invoice_id)
-    if status is None or position is None:
+async def settle(ctx: Context, invoice_id: str) -> None:
+    """Undo the invoice's failed payments, record its missing refunds, and report what still differs."""
+    refunds = await of_invoice(ctx.database, invoice_id)
+    if refunds is None:
         return
-    now = ctx.clock.now()
-    for finding in findings_of(position, refusal, undo_refusal):
-        await findings.report_or_clear(ctx.database, finding, finding.amount, now)
-    if any(payment.has_failed for payment in position.payments):
-        for subscription_id in position.invoice.plan_subscription_ids:
-            if await _runs_unpaid(ctx, subscription_id):
-                finding = Finding(FindingKind.STARTED_UNPAID, subscription_id, status.user_id, invoice_id)
-                await findings.report(ctx.database, finding, now)
-    # What has gone back counts only against a record that the saga knows of.
-    in_doubt = [
-        payment.id
-        for payment in position.payments
-        if payment.invoice_revision != status.revision and may_be_rerecorded(payment, position.invoice)
-    ]
-    await jobs.enqueue(ctx.database, ADVANCE_PAYMENT, in_doubt, now, user_id=status.user_id)
-    await mark_checked(ctx.database, invoice_id, status.revision, now)
+    user_id = refunds.invoice.customer_id
+    with structlog.contextvars.bound_contextvars(invoice_id=invoice_id, user_id=user_id):
+        async with ctx.locks.user(user_id):
+            undo_refusals = [await _undo(ctx, payment) for payment in refunds.failed_and_not_undone()]
+            refusal = await _record_missing(ctx, invoice_id)
+            await _report(ctx, invoice_id, refusal, next(filter(None, undo_refusals), None))
 
 
-async def _runs_unpaid(ctx: Context, subscription_id: str) -> bool:
-    """We started it, which cannot be undone. Cancelling it would stop the customer from paying again."""
-    start = await writes.last_start(ctx.database, subscription_id)
-    subscription = await mirror.get(ctx.database, Subscription, subscription_id)
-    if start is None or start.state is not IntentState.DONE or subscription is None:
-        return False
-    is_funded = (
-        await invoice_repository.invoice_funding_subscription(ctx.database, subscription_id) is not None
-    )
-    return not (is_funded or subscription.deleted or subscription.status == "cancelled")
+# Writing to Chargebee. The caller holds the user's lock.
 
 
-def findings_of(position: InvoiceRefunds, refusal: str | None, undo_refusal: str | None) -> list[Finding]:
-    """Each holds only if it has an amount."""
-    invoice = position.invoice
-    # Where the invoice's credit went on to pay others, `return_exceeds_invoice` says so already.
-    paid_others = any(note.spent_outside(invoice.id) for note in position.notes if note.is_live)
-    is_explained = refusal is None and paid_others
-    amounts: dict[FindingKind, tuple[int, dict[str, object]]] = {
-        FindingKind.RETURN_NOT_RECORDED: (
-            0 if is_explained else sum(owed.amount for owed in position.missing()),
-            {"missing": position.missing(), "answer": refusal or "the invoice has nothing left to refund"},
-        ),
-        FindingKind.RETURN_OVER_RECORDED: (
-            position.over_recorded(),
-            {
-                "at_primer": position.due(),
-                "credit_notes": {it.id: it.amount_refunded for it in position.notes if it.is_live},
-                "in_chargebee": dict(position.recorded()),
-            },
-        ),
-        FindingKind.UNDO_REFUSED: (
-            sum(payment.recorded_amount or 0 for payment in position.failed_and_not_undone()),
-            {
-                "payments": [payment.id for payment in position.failed_and_not_undone()],
-                "answer": undo_refusal,
-            },
-        ),
-    }
-    return [
-        Finding(
-            kind, invoice.id, invoice.customer_id, invoice.id, None, amount, invoice.currency_code, evidence
-        )
-        for kind, (amount, evidence) in amounts.items()
-    ]
+async def _undo(ctx: Context, payment: Payment) -> str | None:
+    """Take a failed payment out of Chargebee. Returns Chargebee's final refusal, if any."""
+    if refusal := await failed_settlement.undo(ctx, payment, payment.transaction_id or ""):
+        return refusal
+    kind = ReversalKind.FAILURE
+    record = RefundRecord(f"{payment.id}/{kind}", payment.id, kind, payment.recorded_amount or 0)
+    await repository.add_refund_record(ctx.database, payment.order_id, record, ctx.clock.now())
+    log.info("payment_undone", payment_id=payment.id)
+    return None
 
 
-async def record_all(ctx: Context, invoice_id: str) -> str | None:
-    """Record each missing refund and chargeback in turn. Returns Chargebee's refusal, if it stands."""
+async def _record_missing(ctx: Context, invoice_id: str) -> str | None:
+    """Record each missing refund and chargeback in turn. Returns Chargebee's final refusal, if any."""
 
     async def step(attempt: Attempt) -> str | None:
         history = attempt.history
-        position = await of_invoice(ctx.database, invoice_id)
-        doubts = history.in_doubt(Action.RECORD_RETURN)
-        if position is None or not (doubts or position.next_write()):
+        refunds = await of_invoice(ctx.database, invoice_id)
+        in_doubt = history.in_doubt(Action.RECORD_RETURN)
+        if refunds is None or not (in_doubt or refunds.next_write()):
             return None
-        position = await _read_afresh(ctx, position)
-        if not await _adopt(ctx, position, doubts):
-            write = position.next_write()
+        refunds = await _read_afresh(ctx, refunds)
+        if not await _find_lost_write(ctx, refunds, in_doubt):
+            write = refunds.next_write()
             if write is None:
-                await _give_up_on(ctx, history, doubts)
+                await _close_unneeded(ctx, history, in_doubt)
                 return None
             if refusal := attempt.final_refusal():
                 return refusal
-            await _record(ctx, position, history, *write, refusals=attempt.refusals)
+            await _record(ctx, refunds, history, *write, refusals=attempt.refusals)
         attempt.forget_failures()
         raise ReadAgain
 
     return await ctx.writes.execute(invoice_id, step)
 
 
-async def _read_afresh(ctx: Context, position: InvoiceRefunds) -> InvoiceRefunds:
-    """Also the invoices that its credit paid, as staff may have recorded the refund there.
+async def _read_afresh(ctx: Context, refunds: InvoiceRefunds) -> InvoiceRefunds:
+    """Refresh the invoice, its credit notes, and the invoices that those notes paid.
 
-    The notes too: paying one out need not show on its invoice.
+    Staff may have recorded the refund on one of those, and a note's payout need not show on its invoice.
     """
     fresh: list[Resource] = []
-    reached = [position.invoice.id]
+    reached = [refunds.invoice.id]
     for invoice_id in reached:
         invoice = await ctx.chargebee.retrieve(Invoice, invoice_id)
         if invoice is None:
@@ -312,30 +251,32 @@ async def _read_afresh(ctx: Context, position: InvoiceRefunds) -> InvoiceRefunds
             if note := await ctx.chargebee.retrieve(CreditNote, link.cn_id):
                 fresh.append(note)
                 reached += {spent.invoice_id for spent in note.allocations}.difference(reached)
-    await sync.apply(ctx, fresh=fresh or [position.invoice.as_deleted()])
-    return await of_invoice(ctx.database, position.invoice.id) or position
+    await sync.apply(ctx, fresh=fresh or [refunds.invoice.as_deleted()])
+    return await of_invoice(ctx.database, refunds.invoice.id) or refunds
 
 
-async def _adopt(ctx: Context, position: InvoiceRefunds, doubts: list[Intent]) -> bool:
-    """Look for a write whose reply was lost, among the refunds that seem to be someone else's."""
-    known = {record.reference for record in position.records}
-    for note in position.notes if doubts else ():
-        for link in note.linked_refunds if position.paid_out_by_others(note) else ():
+async def _find_lost_write(ctx: Context, refunds: InvoiceRefunds, in_doubt: list[Intent]) -> bool:
+    """Commit a write whose reply was lost, if it is among the refunds that seem to be someone else's."""
+    known = {record.reference for record in refunds.records}
+    for note in refunds.notes if in_doubt else ():
+        for link in note.linked_refunds if refunds.paid_out_by_others(note) else ():
             transaction = await ctx.chargebee.retrieve(Transaction, link.txn_id)
             reference = transaction.reference_number if transaction else None
-            sent = {intent.subject: intent for intent in doubts if intent.parameters[_REFERENCE] == reference}
+            sent = {
+                intent.subject: intent for intent in in_doubt if intent.parameters[_REFERENCE] == reference
+            }
             intent = sent.get(f"{reference}@{note.id}") or sent.get(f"{reference}@")
             if intent and reference not in known:
-                await _commit(ctx, position.invoice, intent, note.id, ())
+                await _commit(ctx, refunds.invoice, intent, note.id, ())
                 return True
     return False
 
 
-async def _give_up_on(ctx: Context, history: History, doubts: list[Intent]) -> None:
-    """They are not in Chargebee, and no longer needed."""
-    if doubts:
+async def _close_unneeded(ctx: Context, history: History, in_doubt: list[Intent]) -> None:
+    """Close intents that never reached Chargebee and are no longer needed."""
+    if in_doubt:
         history.wait_for_any_write()
-    for intent in doubts:
+    for intent in in_doubt:
         await writes.finish(
             ctx.database, intent.resource_id, intent.action, intent.subject, IntentState.REFUSED
         )
@@ -343,21 +284,21 @@ async def _give_up_on(ctx: Context, history: History, doubts: list[Intent]) -> N
 
 async def _record(
     ctx: Context,
-    position: InvoiceRefunds,
+    refunds: InvoiceRefunds,
     history: History,
-    owed: RefundDue,
+    refund: RefundDue,
     on: Invoice | CreditNote,
     amount: int,
     *,
     refusals: Sequence[str],
 ) -> None:
     # A refund has no id at Primer, so the reference counts the payment's records.
-    number = 1 + sum(record.payment_id == owed.payment_id for record in position.records)
-    reference = f"{owed.payment_id}/{owed.kind}/{number}"
+    number = 1 + sum(record.payment_id == refund.payment_id for record in refunds.records)
+    reference = f"{refund.payment_id}/{refund.kind}/{number}"
     subject = f"{reference}@{on.id if isinstance(on, CreditNote) else ''}"
-    # Chargebee takes dates from the document's own until now.
+    # Chargebee takes a date between the document's own and now.
     now = to_unix(ctx.chargebee.transport.last_answered_at)
-    date = now if refusals else min(now, max(on.date, owed.at))
+    date = now if refusals else min(now, max(on.date, refund.at))
     reason = (
         ctx.settings.chargebee_refund_reason
         if isinstance(on, Invoice)
@@ -365,27 +306,23 @@ async def _record(
     )
     if reason is None and any("reason_code" in refusal for refusal in refusals):
         reason = forms.FALLBACK_REASON
-    parameters = forms.refund(on, reference, amount, date, owed.kind is ReversalKind.CHARGEBACK, reason)
+    parameters = forms.refund(on, reference, amount, date, refund.kind is ReversalKind.CHARGEBACK, reason)
     earlier = history.unanswered(Action.RECORD_RETURN, subject)
+    # An unanswered write is repeated unchanged even if more is due now: one reference names one amount.
+    if earlier and int(earlier.parameters[_AMOUNT]) > int(parameters[_AMOUNT]):
+        earlier = None
     async with ctx.database.transaction() as transaction:
-        # Repeated as it was, even if more is owed by now: its reference must name one amount.
-        is_repeatable = earlier is not None and int(earlier.parameters[_AMOUNT]) <= int(parameters[_AMOUNT])
         intent = await ctx.writes.claim(
-            transaction,
-            history,
-            Action.RECORD_RETURN,
-            subject,
-            parameters,
-            earlier if is_repeatable else None,
+            transaction, history, Action.RECORD_RETURN, subject, parameters, earlier
         )
-    snapshots, refund = await ctx.writes.send(
+    snapshots, transactions = await ctx.writes.send(
         intent,
         partial(ctx.chargebee.record_refund, on),
         lambda reply: (read_snapshots(reply), read_transactions(reply)),
     )
     if not snapshots.credit_notes:
         raise InDoubt(CallFailed("Chargebee's answer holds no credit note"))
-    await _commit(ctx, position.invoice, intent, snapshots.credit_notes[0].id, snapshots.all() + refund)
+    await _commit(ctx, refunds.invoice, intent, snapshots.credit_notes[0].id, snapshots.all() + transactions)
 
 
 async def _commit(
@@ -400,64 +337,79 @@ async def _commit(
     batch = await sync.gather(ctx, fresh=fresh)
     async with ctx.database.transaction() as transaction:
         await writes.finish(transaction, invoice.id, intent.action, intent.subject, IntentState.DONE)
-        if await add_record(transaction, invoice.id, record, ctx.clock.now()) and record.own_note:
+        is_new = await repository.add_refund_record(transaction, invoice.id, record, ctx.clock.now())
+        if is_new and record.own_note:
             await invoice_repository.add_own_note(transaction, payment_id, note_id)
         await sync.post(ctx, transaction, batch, also=[invoice.id])
     log.info("return_recorded", payment_id=payment_id, kind=kind, amount=amount, credit_note_id=note_id)
 
 
-async def of_invoice(
-    sql: Sql, invoice_id: str, recorded: Sequence[Payment] | None = None
-) -> InvoiceRefunds | None:
-    """As the mirror has it. A rehearsal gives the payments itself."""
-    invoice = await mirror.get(sql, Invoice, invoice_id)
-    if invoice is None:
-        return None
-    if recorded is None:
-        recorded = [payment for payment in await repository.of_order(sql, invoice_id) if payment.is_recorded]
-    # In this order, whatever commits in between makes more seem recorded, never less.
-    tenders = await invoice_repository.tenders_of(sql, [invoice_id])
-    notes = await mirror.notes_of(sql, [invoice_id])
-    rows = await sql.fetch("SELECT * FROM return_records WHERE invoice_id = $1", invoice_id)
-    records = [msgspec.convert(dict(row), RefundRecord) for row in rows]
-    matched = (await invoice_repository.recorded_refunds(sql, [invoice_id])).get(
-        invoice_id, RecordedRefunds()
+# Findings
+
+
+async def _report(ctx: Context, invoice_id: str, refusal: str | None, undo_refusal: str | None) -> None:
+    # The revision first: if the invoice changes while we look, it is looked at again.
+    status = await invoice_repository.status_of(ctx.database, invoice_id)
+    refunds = await of_invoice(ctx.database, invoice_id)
+    if status is None or refunds is None:
+        return
+    now = ctx.clock.now()
+    for finding in _findings_of(refunds, refusal, undo_refusal):
+        await findings.report_or_clear(ctx.database, finding, finding.amount, now)
+    if any(payment.has_failed for payment in refunds.payments):
+        for subscription_id in refunds.invoice.plan_subscription_ids:
+            if await _runs_unpaid(ctx, subscription_id):
+                finding = Finding(FindingKind.STARTED_UNPAID, subscription_id, status.user_id, invoice_id)
+                await findings.report(ctx.database, finding, now)
+    # A refund counts only against a record that the saga knows, so have it look for a new one.
+    rerecorded = [
+        payment.id
+        for payment in refunds.payments
+        if payment.invoice_revision != status.revision and may_be_rerecorded(payment, refunds.invoice)
+    ]
+    await jobs.enqueue(ctx.database, ADVANCE_PAYMENT, rerecorded, now, user_id=status.user_id)
+    await repository.mark_refunds_checked(ctx.database, invoice_id, status.revision, now)
+
+
+def _findings_of(refunds: InvoiceRefunds, refusal: str | None, undo_refusal: str | None) -> list[Finding]:
+    """Return every possible finding. One whose amount is 0 is to be cleared."""
+    invoice = refunds.invoice
+    # Where the invoice's credit went on to pay others, `return_exceeds_invoice` says so already.
+    paid_others = any(note.spent_outside(invoice.id) for note in refunds.notes if note.is_live)
+    is_explained = refusal is None and paid_others
+    amounts: dict[FindingKind, tuple[int, dict[str, object]]] = {
+        FindingKind.RETURN_NOT_RECORDED: (
+            0 if is_explained else sum(refund.amount for refund in refunds.missing()),
+            {"missing": refunds.missing(), "answer": refusal or "the invoice has nothing left to refund"},
+        ),
+        FindingKind.RETURN_OVER_RECORDED: (
+            refunds.over_recorded(),
+            {
+                "at_primer": refunds.due(),
+                "credit_notes": {it.id: it.amount_refunded for it in refunds.notes if it.is_live},
+                "in_chargebee": dict(refunds.recorded()),
+            },
+        ),
+        FindingKind.UNDO_REFUSED: (
+            sum(payment.recorded_amount or 0 for payment in refunds.failed_and_not_undone()),
+            {"payments": [payment.id for payment in refunds.failed_and_not_undone()], "answer": undo_refusal},
+        ),
+    }
+    return [
+        Finding(
+            kind, invoice.id, invoice.customer_id, invoice.id, None, amount, invoice.currency_code, evidence
+        )
+        for kind, (amount, evidence) in amounts.items()
+    ]
+
+
+async def _runs_unpaid(ctx: Context, subscription_id: str) -> bool:
+    """Whether paidup started it and its payment then failed. It is not cancelled, so it can be paid again."""
+    start = await writes.last_start(ctx.database, subscription_id)
+    subscription = await mirror.get(ctx.database, Subscription, subscription_id)
+    if start is None or start.state is not IntentState.DONE or subscription is None:
+        return False
+    is_funded = (
+        await invoice_repository.invoice_funding_subscription(ctx.database, subscription_id) is not None
     )
-    return InvoiceRefunds(invoice, notes, recorded, tenders, records, matched)
-
-
-async def add_record(transaction: Sql, invoice_id: str, record: RefundRecord, now: datetime) -> bool:
-    outcome = await transaction.execute(
-        """INSERT INTO return_records (reference, invoice_id, payment_id, kind, amount, note_id, own_note,
-                                       created_at)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING""",
-        record.reference,
-        invoice_id,
-        record.payment_id,
-        record.kind,
-        record.amount,
-        record.note_id,
-        record.own_note,
-        now,
-    )
-    return outcome == "INSERT 0 1"
-
-
-async def mark_checked(sql: Sql, invoice_id: str, revision: int, now: datetime) -> None:
-    await sql.execute(
-        """INSERT INTO return_checks (invoice_id, revision, checked_at) VALUES ($1, $2, $3)
-           ON CONFLICT (invoice_id) DO UPDATE SET revision = $2, checked_at = $3""",
-        invoice_id,
-        revision,
-        now,
-    )
-
-
-async def changed_since_checked(sql: Sql, checked_since: datetime, limit: int) -> list[str]:
-    rows = await sql.fetch(
-        """SELECT invoice_id FROM return_checks JOIN invoice_view ON invoice_view.id = invoice_id
-           WHERE checked_at >= $1 AND invoice_view.revision <> return_checks.revision LIMIT $2""",
-        checked_since,
-        limit,
-    )
-    return [row["invoice_id"] for row in rows]
+    return not (is_funded or subscription.deleted or subscription.status == "cancelled")

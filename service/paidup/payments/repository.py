@@ -1,6 +1,7 @@
-"""The payments table: one row for each Primer payment id."""
+"""SQL for payments (one row for each Primer payment id), their webhooks, and their recorded refunds."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import astuple
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -10,7 +11,7 @@ import msgspec
 from paidup.entitlements.model import Reversal
 from paidup.infra.database import Sql, to_json
 from paidup.jobs.kinds import ADVANCE_PAYMENT
-from paidup.payments.model import Payment, State
+from paidup.payments.model import Payment, RefundRecord, State
 from paidup.providers.chargebee.records import Invoice
 
 RECHECK_EVERY = timedelta(days=1)
@@ -18,18 +19,18 @@ _SELECT = "SELECT * FROM payments WHERE primer_status IS NOT NULL AND "
 
 
 def _payment_of(row: asyncpg.Record) -> Payment:
-    returns = {name: msgspec.json.decode(row[name]) for name in ("refunds", "disputes")}
-    return msgspec.convert({**row, **returns}, Payment)
+    reversals = {name: msgspec.json.decode(row[name]) for name in ("refunds", "disputes")}
+    return msgspec.convert({**row, **reversals}, Payment)
 
 
 async def get(sql: Sql, payment_id: str) -> Payment | None:
-    """None until it has been fetched from Primer."""
+    """Return the payment, or None until it has been fetched from Primer."""
     row = await sql.fetchrow(_SELECT + "id = $1", payment_id)
     return None if row is None else _payment_of(row)
 
 
 async def lock(transaction: Sql, payment_id: str) -> Payment:
-    """Take this before the wallet's lock, never after."""
+    """Lock and return the payment. Take this before the wallet's lock, never after."""
     [row] = await transaction.fetch(_SELECT + "id = $1 FOR UPDATE", payment_id)
     return _payment_of(row)
 
@@ -53,7 +54,7 @@ async def of_checkout(sql: Sql, user_id: str, checkout_id: str) -> list[Payment]
 
 
 async def orders_of(sql: Sql, ids: Collection[str]) -> dict[str, tuple[str, str | None]]:
-    """The order and state of each payment that has been fetched."""
+    """Return the order and state of each payment that has been fetched."""
     rows = await sql.fetch(
         "SELECT id, order_id, state FROM payments WHERE id = ANY($1) AND primer_status IS NOT NULL", list(ids)
     )
@@ -64,8 +65,19 @@ async def ids_of_user(sql: Sql, user_id: str) -> list[str]:
     return [row["id"] for row in await sql.fetch("SELECT id FROM payments WHERE user_id = $1", user_id)]
 
 
+async def is_a_plan_being_paid(sql: Sql, user_id: str) -> bool:
+    return bool(
+        await sql.fetchval(
+            """SELECT 1 FROM payments JOIN checkouts ON checkouts.id = order_id
+               WHERE payments.user_id = $1 AND state = 'received' AND kind = 'plan'
+                 AND primer_status IN ('AUTHORIZED', 'SETTLING', 'SETTLED')""",
+            user_id,
+        )
+    )
+
+
 async def unfetched_of_user(sql: Sql, user_id: str) -> list[str]:
-    """Those that a webhook or a caller has said are this user's, and whose job has not read them yet."""
+    """Return the ids that a webhook or caller named for this user, and whose job has yet to fetch them."""
     rows = await sql.fetch(
         """SELECT subject FROM jobs LEFT JOIN payments ON payments.id = subject
            WHERE jobs.user_id = $1 AND kind = $2 AND jobs.state IN ('waiting', 'running')
@@ -77,12 +89,15 @@ async def unfetched_of_user(sql: Sql, user_id: str) -> list[str]:
 
 
 async def was_announced(sql: Sql, payment_id: str) -> bool:
-    """Whether Primer has named it, in a webhook or a list. A caller's word leaves no row."""
+    """Whether Primer has named the payment in a webhook or a list. An RPC alone leaves no row."""
     return bool(await sql.fetchval("SELECT 1 FROM payments WHERE id = $1", payment_id))
 
 
+# Changing a payment
+
+
 async def announce(sql: Sql, ids: Sequence[str], statuses: Sequence[str], now: datetime) -> list[str]:
-    """Note listed payments. Returns those that are new, or listed with a status that is news to us."""
+    """Add rows for listed payments. Returns the ids that are new, or whose status has changed."""
     rows = await sql.fetch(
         """WITH listed AS (SELECT * FROM unnest($1::text[], $2::text[]) AS listed (id, status)),
            new AS (
@@ -109,7 +124,7 @@ async def lock_or_add(transaction: Sql, payment_id: str, now: datetime) -> Payme
 
 
 async def save_facts(transaction: Sql, payment: Payment, now: datetime) -> None:
-    """The caller holds the row's lock."""
+    """Store what Primer says. The caller holds the row's lock."""
     await transaction.execute(
         """UPDATE payments
            SET primer_status = $2, user_id = $3, order_id = $4, amount = $5, currency = $6, refunds = $7,
@@ -135,7 +150,7 @@ async def save_facts(transaction: Sql, payment: Payment, now: datetime) -> None:
 
 
 async def place(transaction: Sql, payment_id: str, checkout_id: str, invoice_id: str, now: datetime) -> None:
-    """It has been paid, and so keeps this order when Primer is read again."""
+    """Make the checkout's invoice the payment's order. A paid payment keeps that when it is fetched again."""
     await transaction.execute(
         """UPDATE payments
            SET order_id = $3, checkout_id = $2, state = 'received', reason = '', updated_at = $4
@@ -147,65 +162,6 @@ async def place(transaction: Sql, payment_id: str, checkout_id: str, invoice_id:
     )
 
 
-async def due_for_recheck(sql: Sql, now: datetime, limit: int) -> list[Payment]:
-    rows = await sql.fetch(_SELECT + "recheck_at <= $1 ORDER BY recheck_at LIMIT $2", now, limit)
-    return [_payment_of(row) for row in rows]
-
-
-async def recheck_next(sql: Sql, payment_id: str, at: datetime | None) -> None:
-    await sql.execute("UPDATE payments SET recheck_at = $2 WHERE id = $1", payment_id, at)
-
-
-async def stored_events(
-    sql: Sql, payment_id: str, type_prefix: str
-) -> list[tuple[str, dict[str, Any], datetime]]:
-    """The type, fields and arrival time of each stored webhook."""
-    rows = await sql.fetch(
-        "SELECT * FROM webhook_events WHERE payment_id = $1 AND starts_with(event_type, $2) ORDER BY id",
-        payment_id,
-        type_prefix,
-    )
-    return [(row["event_type"], msgspec.json.decode(row["fields"]), row["received_at"]) for row in rows]
-
-
-async def named_by_return_events(sql: Sql, since: datetime | None, user_id: str | None) -> list[str]:
-    """Those whose row may not show a stored refund or dispute webhook yet.
-
-    Whose an unfetched payment is cannot be told, so it is included for any user.
-    """
-    rows = await sql.fetch(
-        """SELECT DISTINCT payments.id FROM webhook_events AS event JOIN payments ON payments.id = payment_id
-           WHERE (event_type LIKE 'DISPUTE.%' OR event_type LIKE 'PAYMENT.REFUND%')
-             AND (event_type LIKE 'DISPUTE.%' OR event.received_at >= updated_at)
-             AND event.received_at >= coalesce($1::timestamptz, '-infinity') AND state <> 'foreign'
-             AND ($2::text IS NULL OR user_id = $2 OR primer_status IS NULL)""",
-        since,
-        user_id,
-    )
-    return [row["id"] for row in rows]
-
-
-async def with_uncounted_returns(sql: Sql, user_id: str | None) -> list[Payment]:
-    """Those whose row has news of money going or coming back, which their invoice's funding lacks."""
-    rows = await sql.fetch(
-        """SELECT payments.*, funding.returns AS counted
-           FROM payments LEFT JOIN invoice_funding AS funding ON funding.payment_id = payments.id
-           WHERE paid_at IS NOT NULL
-             AND (refunds::text <> '[]' OR disputes::text <> '[]' OR primer_status <> 'SETTLED')
-             AND (recorded_amount IS NOT NULL OR state IN ('received', 'verified'))
-             AND (primer_status NOT IN ('SETTLED', 'SETTLING')
-                  OR coalesce(funding.returns::jsonb, '[]') <> refunds::jsonb || disputes::jsonb)
-             AND ($1::text IS NULL OR user_id = $1)""",
-        user_id,
-    )
-    return [
-        payment
-        for row in rows
-        if (payment := _payment_of(row)).reversals
-        != msgspec.json.decode(row["counted"] or "[]", type=tuple[Reversal, ...])
-    ]
-
-
 async def move(
     transaction: Sql,
     payment_id: str,
@@ -214,7 +170,7 @@ async def move(
     reason: str = "",
     revision: int | None = None,
 ) -> None:
-    """The caller holds the row's lock, and has looked at it."""
+    """Set the state. The caller holds the row's lock, and has checked the row under it."""
     await transaction.execute(
         """UPDATE payments SET state = $2, reason = $3, invoice_revision = $4, updated_at = $5
            WHERE id = $1 AND (state, reason, invoice_revision) IS DISTINCT FROM ($2, $3, $4::bigint)""",
@@ -250,14 +206,17 @@ async def mark_recorded_if_unchanged(
 
 
 async def mark_unknown_at_primer(sql: Sql, payment_id: str) -> None:
-    """Until it is fetched, which replaces the reason."""
+    """Set that reason, which a later successful fetch replaces."""
     await sql.execute(
         "UPDATE payments SET reason = 'unknown_at_primer' WHERE id = $1 AND primer_status IS NULL", payment_id
     )
 
 
+# Finding payments that need another look
+
+
 async def under_way(sql: Sql, unchanged_since: datetime) -> list[str]:
-    """Also those that have not been fetched, or had not settled: either may be paid by now."""
+    """Return unfinished payments, also unfetched and unsettled ones: they may be paid by now."""
     rows = await sql.fetch(
         """SELECT id FROM payments
            WHERE state IN ('received', 'verified', 'recorded') AND reason <> 'unknown_at_primer'
@@ -268,7 +227,7 @@ async def under_way(sql: Sql, unchanged_since: datetime) -> list[str]:
 
 
 async def refused_before_a_merge(sql: Sql, merged_since: datetime) -> list[str]:
-    """Paid checkouts that Chargebee refused under an id which, as we have since learnt, was merged away."""
+    """Return checkout payments that Chargebee refused for a customer later found to have been merged."""
     rows = await sql.fetch(
         """SELECT payments.id FROM findings
                JOIN payments ON payments.id = subject JOIN checkouts ON checkouts.id = order_id
@@ -282,10 +241,11 @@ async def refused_before_a_merge(sql: Sql, merged_since: datetime) -> list[str]:
 
 
 async def in_review_on_a_changed_invoice(sql: Sql, limit: int) -> list[str]:
-    """Also those whose checkout has got its invoice since, through another payment."""
+    """Return payments in review whose invoice has changed, or whose checkout another payment fulfilled."""
     rows = await sql.fetch(
         """SELECT payments.id FROM payments
-               LEFT JOIN invoice_view ON invoice_view.id = order_id LEFT JOIN checkouts ON checkouts.id = order_id
+               LEFT JOIN invoice_view ON invoice_view.id = order_id
+               LEFT JOIN checkouts ON checkouts.id = order_id
            WHERE state = 'needs_review' AND paid_at IS NOT NULL
              AND (invoice_view.id IS NOT NULL AND invoice_view.revision IS DISTINCT FROM invoice_revision
                   OR checkouts.invoice_id IS NOT NULL)
@@ -295,12 +255,100 @@ async def in_review_on_a_changed_invoice(sql: Sql, limit: int) -> list[str]:
     return [row["id"] for row in rows]
 
 
-async def is_a_plan_being_paid(sql: Sql, user_id: str) -> bool:
-    return bool(
-        await sql.fetchval(
-            """SELECT 1 FROM payments JOIN checkouts ON checkouts.id = order_id
-               WHERE payments.user_id = $1 AND state = 'received' AND kind = 'plan'
-                 AND primer_status IN ('AUTHORIZED', 'SETTLING', 'SETTLED')""",
-            user_id,
-        )
+async def due_for_recheck(sql: Sql, now: datetime, limit: int) -> list[Payment]:
+    rows = await sql.fetch(_SELECT + "recheck_at <= $1 ORDER BY recheck_at LIMIT $2", now, limit)
+    return [_payment_of(row) for row in rows]
+
+
+async def recheck_next(sql: Sql, payment_id: str, at: datetime | None) -> None:
+    await sql.execute("UPDATE payments SET recheck_at = $2 WHERE id = $1", payment_id, at)
+
+
+# Refunds and disputes
+
+
+async def stored_events(
+    sql: Sql, payment_id: str, type_prefix: str
+) -> list[tuple[str, dict[str, Any], datetime]]:
+    """Return the type, fields and arrival time of each stored webhook."""
+    rows = await sql.fetch(
+        "SELECT * FROM webhook_events WHERE payment_id = $1 AND starts_with(event_type, $2) ORDER BY id",
+        payment_id,
+        type_prefix,
     )
+    return [(row["event_type"], msgspec.json.decode(row["fields"]), row["received_at"]) for row in rows]
+
+
+async def named_by_return_events(sql: Sql, since: datetime | None, user_id: str | None) -> list[str]:
+    """Return payments whose row may not reflect a stored refund or dispute webhook yet.
+
+    An unfetched payment's user is unknown, so it is included for any user.
+    """
+    rows = await sql.fetch(
+        """SELECT DISTINCT payments.id FROM webhook_events AS event JOIN payments ON payments.id = payment_id
+           WHERE (event_type LIKE 'DISPUTE.%' OR event_type LIKE 'PAYMENT.REFUND%')
+             AND (event_type LIKE 'DISPUTE.%' OR event.received_at >= updated_at)
+             AND event.received_at >= coalesce($1::timestamptz, '-infinity') AND state <> 'foreign'
+             AND ($2::text IS NULL OR user_id = $2 OR primer_status IS NULL)""",
+        since,
+        user_id,
+    )
+    return [row["id"] for row in rows]
+
+
+async def with_uncounted_returns(sql: Sql, user_id: str | None) -> list[Payment]:
+    """Return payments whose reversals differ from those that their invoice's credits allow for."""
+    rows = await sql.fetch(
+        """SELECT payments.*, funding.returns AS counted
+           FROM payments LEFT JOIN invoice_funding AS funding ON funding.payment_id = payments.id
+           WHERE paid_at IS NOT NULL
+             AND (refunds::text <> '[]' OR disputes::text <> '[]' OR primer_status <> 'SETTLED')
+             AND (recorded_amount IS NOT NULL OR state IN ('received', 'verified'))
+             AND (primer_status NOT IN ('SETTLED', 'SETTLING')
+                  OR coalesce(funding.returns::jsonb, '[]') <> refunds::jsonb || disputes::jsonb)
+             AND ($1::text IS NULL OR user_id = $1)""",
+        user_id,
+    )
+    return [
+        payment
+        for row in rows
+        if (payment := _payment_of(row)).reversals
+        != msgspec.json.decode(row["counted"] or "[]", type=tuple[Reversal, ...])
+    ]
+
+
+async def refund_records(sql: Sql, invoice_id: str) -> list[RefundRecord]:
+    rows = await sql.fetch("SELECT * FROM return_records WHERE invoice_id = $1", invoice_id)
+    return [msgspec.convert(dict(row), RefundRecord) for row in rows]
+
+
+async def add_refund_record(transaction: Sql, invoice_id: str, record: RefundRecord, now: datetime) -> bool:
+    outcome = await transaction.execute(
+        """INSERT INTO return_records (reference, payment_id, kind, amount, note_id, own_note, invoice_id,
+                                       created_at)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING""",
+        *astuple(record),
+        invoice_id,
+        now,
+    )
+    return outcome == "INSERT 0 1"
+
+
+async def mark_refunds_checked(sql: Sql, invoice_id: str, revision: int, now: datetime) -> None:
+    await sql.execute(
+        """INSERT INTO return_checks (invoice_id, revision, checked_at) VALUES ($1, $2, $3)
+           ON CONFLICT (invoice_id) DO UPDATE SET revision = $2, checked_at = $3""",
+        invoice_id,
+        revision,
+        now,
+    )
+
+
+async def changed_since_refunds_checked(sql: Sql, checked_since: datetime, limit: int) -> list[str]:
+    rows = await sql.fetch(
+        """SELECT invoice_id FROM return_checks JOIN invoice_view ON invoice_view.id = invoice_id
+           WHERE checked_at >= $1 AND invoice_view.revision <> return_checks.revision LIMIT $2""",
+        checked_since,
+        limit,
+    )
+    return [row["invoice_id"] for row in rows]

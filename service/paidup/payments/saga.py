@@ -1,4 +1,4 @@
-"""The saga: takes a payment from Primer's word to credits. Webhook, sweep, RPC and operator all lead here.
+"""The saga: takes a Primer payment through to credits. Webhook, sweep, RPC and operator all lead here.
 
     1. fetch      store what Primer says of it                              received
     2. fulfil     if it is for a checkout, raise that invoice
@@ -70,7 +70,7 @@ async def advance_payment(ctx: Context, payment_id: str) -> None:
         if payment is None:
             if await repository.was_announced(ctx.database, payment_id):
                 await repository.mark_unknown_at_primer(ctx.database, payment_id)
-                await disputes.note_unknown(ctx, ctx.database, payment_id)
+                await disputes.report_unknown_payment(ctx, payment_id)
                 raise PaidupError("Primer announced this payment, but says that it does not know it")
             raise NoSuchSubject("Primer has no such payment")
         await advance(ctx, payment)
@@ -210,7 +210,7 @@ async def _check_still_to_fulfil(
     facts = await payment_facts.stored_for_checkout(ctx, transaction, payment, checkout)
     if payment.order_id != checkout.id or not isinstance(decide(facts), ToFulfil):
         raise RetryLater("another worker has moved the payment on", retry_in=0)
-    # In this order: the other plan's doubt ends in the commit that mirrors its subscription.
+    # In this order: the other plan's intent is finished by the commit that mirrors its subscription.
     if checkout.kind is CheckoutKind.PLAN and await orders.is_another_plan_being_made(transaction, checkout):
         raise RetryLater("another subscription is being made for this user", retry_in=2)
     if await payment_facts.other_plans(ctx, transaction, checkout) - plan_ids:

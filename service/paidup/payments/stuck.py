@@ -9,7 +9,7 @@ from paidup.findings.kinds import FindingKind
 from paidup.invoices import mirror
 from paidup.payments import facts as payment_facts
 from paidup.payments import repository
-from paidup.payments.decisions import evidence_of
+from paidup.payments.decisions import unfinished_finding
 from paidup.payments.model import Payment, State
 from paidup.providers.errors import Unreadable
 from paidup.providers.primer import deadlines
@@ -17,7 +17,7 @@ from paidup.providers.primer.records import AUTHORIZED, SETTLING
 from paidup.providers.primer.webhooks import CAPTURE_FAILED, WORKFLOW_FAILED
 
 _FAILURES = {CAPTURE_FAILED: "capture_failed", WORKFLOW_FAILED: "workflow_failed"}
-# The reason on a payment that Chargebee has been asked about once, and does not know.
+# Stored as the payment's reason, so that Chargebee is asked about a foreign payment only once.
 _NOT_OURS = "not_ours"
 
 
@@ -28,7 +28,10 @@ def why_stuck(
     failures: Sequence[tuple[str, datetime]],
     now: datetime,
 ) -> str | None:
-    """`since` is when it took that status. `failures` are the webhooks' types and arrival times."""
+    """Return why a payment is stuck, if it is. `since` is when it took that status.
+
+    `failures` are the types and arrival times of its failure webhooks.
+    """
     for event_type, at in failures:
         # Once it is settling, an earlier failure has been overcome.
         if status != SETTLING or (event_type == CAPTURE_FAILED and at > since):
@@ -41,15 +44,15 @@ def why_stuck(
 
 
 async def check(ctx: Context, payment: Payment) -> None:
-    """For one that has just been fetched. Fetching any other status clears the finding."""
+    """Report a payment just fetched if it is stuck. Fetching another status clears the finding."""
     status, now = payment.primer_status, ctx.primer.transport.last_answered_at
     events = await repository.stored_events(ctx.database, payment.id, "")
     failures = [(event_type, at) for event_type, _, at in events if event_type in _FAILURES]
-    # By the shortest deadline and the earliest start, which spares most payments a second request.
+    # First assume the shortest deadline and earliest start, which spares most payments a second request.
     if not why_stuck(status, "PAYMENT_CARD", payment.primer_created_at, failures, now):
         return
-    standing = await findings.unresolved(ctx.database, [payment.id])
-    if any(finding.kind is FindingKind.STUCK_PAYMENT for finding, _ in standing):
+    unresolved = await findings.unresolved(ctx.database, [payment.id])
+    if any(finding.kind is FindingKind.STUCK_PAYMENT for finding, _ in unresolved):
         return
     if await _is_ours(ctx, payment):
         method_type, since = await _method_and_last_change(ctx, payment)
@@ -64,7 +67,7 @@ async def clear(ctx: Context, payment: Payment) -> None:
 async def _method_and_last_change(ctx: Context, payment: Payment) -> tuple[str | None, datetime]:
     try:
         details = await ctx.primer.details(payment.id)
-    except Unreadable:  # It must not end the job that waits to credit the payment.
+    except Unreadable:  # Fatal, so it would end the job that is to credit the payment.
         details = None
     if details is None:
         return None, payment.primer_created_at
@@ -89,15 +92,7 @@ async def _is_ours(ctx: Context, payment: Payment) -> bool:
 
 
 async def _report(ctx: Context, payment: Payment, **evidence: object) -> None:
-    finding = findings.Finding(
-        FindingKind.STUCK_PAYMENT,
-        payment.id,
-        user_id=payment.user_id or None,
-        payment_id=payment.id,
-        amount=payment.amount,
-        currency=payment.currency,
-        evidence=evidence | evidence_of(payment, None),
-    )
+    finding = unfinished_finding(payment, FindingKind.STUCK_PAYMENT, **evidence)
     async with ctx.database.transaction() as transaction:
         if (await repository.lock(transaction, payment.id)).primer_status == payment.primer_status:
             await findings.report(transaction, finding, ctx.clock.now())

@@ -1,9 +1,7 @@
-"""The second route in: a frontend says that its user has paid.
+"""The second route into the saga: SubmitPaidInvoice, by which a frontend says that its user has paid.
 
-The work is stored first. It is then tried at once, in a task that outlives the caller, and the answer
-is read from the database when that ends or time runs out.
-
-Starts from an invoice or a subscription, where the saga starts from a payment.
+The work is stored as a job first. It is then tried at once, in a task that outlives the call. The answer
+is read from the database when that task ends or time runs out.
 """
 
 import asyncio
@@ -14,7 +12,7 @@ from datetime import datetime, timedelta
 import structlog
 
 from paidup.context import Context
-from paidup.customers import repository as customer_repository
+from paidup.customers import repository as customers
 from paidup.entitlements.model import CreditStatus
 from paidup.infra.call_limit import CallLimit
 from paidup.infra.errors import NotFound, PaidupError, describe
@@ -38,13 +36,13 @@ log = structlog.get_logger()
 
 # Beyond this, calls only store their work.
 MAX_ATTEMPTS_AT_ONCE = 200
-# The stored job gives the immediate attempt this long to make it unnecessary.
+# The stored job waits this long, so that the immediate attempt can finish and withdraw it.
 _HEAD_START = timedelta(seconds=1)
 
 
 @dataclass
 class _Progress:
-    """What an attempt has learnt so far. It may still be running when this is read."""
+    """What an attempt has found so far. The attempt may still be running when this is read."""
 
     job_runs_at: datetime | None = None
     not_found: bool = False
@@ -57,13 +55,14 @@ class _Progress:
 class Submissions:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
+        self._database = ctx.database
         self._attempts: set[asyncio.Task[None]] = set()
 
     async def submit_payment(
         self, user_id: str, payment_id: str, invoice_id: str | None, seconds: float, limit: CallLimit
     ) -> Answer:
-        orders = await order_repository.orders_for(self._ctx.database, invoice_id) if invoice_id else []
-        theirs = await customer_repository.all_ids(self._ctx.database, user_id)
+        orders = await order_repository.orders_for(self._database, invoice_id) if invoice_id else []
+        theirs = await customers.all_ids(self._database, user_id)
 
         def is_theirs(payment: Payment) -> bool:
             is_for_the_order = not orders or payment.order_id in orders or payment.checkout_id in orders
@@ -75,22 +74,21 @@ class Submissions:
                 progress.not_found = True
             else:
                 progress.did_the_work = await self._advance(payment, progress.job_runs_at)
-                theirs.update(
-                    await customer_repository.all_ids(self._ctx.database, user_id)
-                )  # That can show a merge.
+                # Advancing it can reveal a merge.
+                theirs.update(await customers.all_ids(self._database, user_id))
 
-        payment = await repository.get(self._ctx.database, payment_id)
+        payment = await repository.get(self._database, payment_id)
         progress = _Progress(ended=True)
         if payment is None or not is_theirs(payment) or not await self._is_finished(payment):
             await limit.admit(user_id)
             progress = await self._store_and_try(ADVANCE_PAYMENT, payment_id, user_id, attempt, seconds)
-            payment = await repository.get(self._ctx.database, payment_id)
+            payment = await repository.get(self._database, payment_id)
         if progress.not_found or (payment and is_theirs(payment) and payment.state is State.FOREIGN):
             raise NotFound("this user has no such payment" + (" for that invoice" if invoice_id else ""))
         if payment is None or not is_theirs(payment):
             return Answer(Status.PENDING, "primer_unavailable")
         answer = await self._answer_for_payment(payment)
-        return _noting(answer, already_processed=progress.ended and not progress.did_the_work)
+        return _with_already_processed(answer, progress.ended and not progress.did_the_work)
 
     async def submit_invoice(self, user_id: str, invoice_id: str, seconds: float, limit: CallLimit) -> Answer:
         if is_checkout_id(invoice_id):
@@ -105,16 +103,14 @@ class Submissions:
                 return
             invoice = await sync.poll_invoice(self._ctx, invoice_id)
             progress.asked_chargebee = True
-            if invoice is None or invoice.customer_id not in await customer_repository.all_ids(
-                self._ctx.database, user_id
-            ):
+            if invoice is None or invoice.customer_id not in await customers.all_ids(self._database, user_id):
                 progress.not_found = True
             else:
                 await activation.start_subscriptions_of(self._ctx, invoice)
             if progress.asked_primer:
                 await self._withdraw(COLLECT_INVOICE, invoice_id, progress.job_runs_at)
 
-        before = await invoice_repository.status_of(self._ctx.database, invoice_id)
+        before = await invoice_repository.status_of(self._database, invoice_id)
         progress = _Progress()
         if not await self._is_at_rest(user_id, invoice_id):
             await limit.admit(user_id)
@@ -134,40 +130,40 @@ class Submissions:
         async def best_answer() -> Answer | None:
             payments = [
                 payment
-                for each in sorted(await customer_repository.all_ids(self._ctx.database, user_id))
-                for payment in await repository.of_checkout(self._ctx.database, each, checkout_id)
+                for each in sorted(await customers.all_ids(self._database, user_id))
+                for payment in await repository.of_checkout(self._database, each, checkout_id)
             ]
             return decisions.best_answer([await self._answer_for_payment(payment) for payment in payments])
 
-        theirs = await customer_repository.all_ids(self._ctx.database, user_id)
-        checkout = await order_repository.get(self._ctx.database, checkout_id)
+        theirs = await customers.all_ids(self._database, user_id)
+        checkout = await order_repository.get(self._database, checkout_id)
         if checkout is None or checkout.user_id not in theirs:
             raise NotFound("this user has no such checkout")
         if (answer := await best_answer()) and answer.status is Status.COMPLETED:
-            return _noting(answer, already_processed=True)
+            return _with_already_processed(answer, already_processed=True)
         await limit.admit(user_id)
         progress = await self._store_and_try(COLLECT_INVOICE, checkout_id, user_id, attempt, seconds)
         return await best_answer() or _nothing_found(progress)
 
     async def _answer_for_payment(self, payment: Payment) -> Answer:
-        status = await invoice_repository.status_of(self._ctx.database, payment.order_id)
+        status = await invoice_repository.status_of(self._database, payment.order_id)
         return await self._answer_given(payment, status)
 
     async def _answer_given(self, payment: Payment, status: InvoiceStatus | None) -> Answer:
         credit_status = status.credit_status if status else None
         # Only an invoice that has no credits needs explaining.
         needs_invoice = payment.is_recorded and credit_status in (CreditStatus.UNPAID, CreditStatus.VOID)
-        invoice = await mirror.get(self._ctx.database, Invoice, payment.order_id) if needs_invoice else None
+        invoice = await mirror.get(self._database, Invoice, payment.order_id) if needs_invoice else None
         age = payment_facts.age_of(self._ctx, payment)
         return decisions.answer_for_payment(Facts(payment, age, invoice, credit_status=credit_status))
 
     async def _is_at_rest(self, user_id: str, invoice_id: str) -> bool:
-        """Nothing that the providers could say of this invoice would change the answer."""
-        status = await invoice_repository.status_of(self._ctx.database, invoice_id)
+        """Whether nothing that a provider could say about the invoice would change the answer."""
+        status = await invoice_repository.status_of(self._database, invoice_id)
         if status is None or status.credit_status is CreditStatus.UNPAID:
             return False
-        if status.user_id != user_id and status.user_id not in await customer_repository.all_ids(
-            self._ctx.database, user_id
+        if status.user_id != user_id and status.user_id not in await customers.all_ids(
+            self._database, user_id
         ):
             return False
         return not await activation.has_parked_subscription(self._ctx, invoice_id)
@@ -180,12 +176,12 @@ class Submissions:
 
     async def _withdraw(self, kind: JobKind, subject: str, job_runs_at: datetime | None) -> None:
         if job_runs_at and self._ctx.clock.now() < job_runs_at:
-            await jobs.withdraw_if_untouched(self._ctx.database, kind, subject, job_runs_at)
+            await jobs.withdraw_if_untouched(self._database, kind, subject, job_runs_at)
 
     async def _advance_payments_of(self, user_id: str, invoice_id: str, progress: _Progress) -> None:
-        orders = await order_repository.orders_for(self._ctx.database, invoice_id)
-        known = await repository.of_orders(self._ctx.database, orders)
-        theirs = await customer_repository.all_ids(self._ctx.database, user_id)
+        orders = await order_repository.orders_for(self._database, invoice_id)
+        known = await repository.of_orders(self._database, orders)
+        theirs = await customers.all_ids(self._database, user_id)
         listed = [
             payment_id
             for order_id in orders
@@ -204,41 +200,35 @@ class Submissions:
     async def _answer_for_invoice(
         self, user_id: str, invoice_id: str, progress: _Progress, was_credited: bool
     ) -> Answer:
-        orders = await order_repository.orders_for(self._ctx.database, invoice_id)
-        theirs = await customer_repository.all_ids(self._ctx.database, user_id)
-        payments = [p for p in await repository.of_orders(self._ctx.database, orders) if p.user_id in theirs]
-        status = await invoice_repository.status_of(self._ctx.database, invoice_id)
+        orders = await order_repository.orders_for(self._database, invoice_id)
+        theirs = await customers.all_ids(self._database, user_id)
+        payments = [p for p in await repository.of_orders(self._database, orders) if p.user_id in theirs]
+        status = await invoice_repository.status_of(self._database, invoice_id)
         if status is not None and status.user_id not in theirs:
             status = None
         answers = [await self._answer_given(payment, status) for payment in payments]
         if answer := decisions.answer_for_invoice(status.credit_status if status else None, answers):
-            return _noting(
-                answer, already_processed=was_credited or bool(status and status.paid_before_start)
-            )
+            return _with_already_processed(answer, was_credited or bool(status and status.paid_before_start))
         if not progress.asked_chargebee and progress.asked_primer:
             return Answer(Status.PROCESSING, "chargebee_unavailable")
         return _nothing_found(progress)
 
     async def _is_finished(self, payment: Payment) -> bool:
-        """Asking again about a finished payment costs no provider call, until its invoice changes."""
+        """Whether the payment needs no provider call until its invoice changes."""
         if payment.state in UNDER_WAY or payment.reason == "unsettled_payment":
             return False
-        status = await invoice_repository.status_of(self._ctx.database, payment.order_id)
+        status = await invoice_repository.status_of(self._database, payment.order_id)
         if status is None or payment.paid_at is None:
             return True
-        has_run_its_course = payment.state is State.COMPLETED and status.credit_status in (
+        is_final = payment.state is State.COMPLETED and status.credit_status in (
             CreditStatus.CREDITED,
             CreditStatus.EMPTIED,
         )
-        return (
-            has_run_its_course
-            or payment.state is State.DECLINED
-            or status.revision == payment.invoice_revision
-        )
+        return is_final or payment.state is State.DECLINED or status.revision == payment.invoice_revision
 
     async def _store(self, kind: JobKind, subjects: list[str], user_id: str) -> datetime:
         now = self._ctx.clock.now()
-        await jobs.enqueue(self._ctx.database, kind, subjects, now, run_at=now + _HEAD_START, user_id=user_id)
+        await jobs.enqueue(self._database, kind, subjects, now, run_at=now + _HEAD_START, user_id=user_id)
         return now + _HEAD_START
 
     async def _store_and_try(
@@ -258,7 +248,7 @@ class Submissions:
             except PaidupError as error:
                 log.info("submission_waiting", cause=describe(error))
             except Exception:
-                log.exception("submission_failed")  # The job meets the same fault, and keeps it.
+                log.exception("submission_failed")  # The stored job will hit the same error, and record it.
             else:
                 progress.ended = True
 
@@ -279,22 +269,19 @@ def _nothing_found(progress: _Progress) -> Answer:
     return Answer(Status.PENDING, "no_payment_found" if progress.asked_primer else "primer_unavailable")
 
 
-def _noting(answer: Answer, *, already_processed: bool) -> Answer:
+def _with_already_processed(answer: Answer, already_processed: bool) -> Answer:
     return replace(answer, already_processed=already_processed and answer.status is Status.COMPLETED)
-
-
-async def is_credited(ctx: Context, invoice_id: str) -> bool:
-    status = await invoice_repository.status_of(ctx.database, invoice_id)
-    return status is not None and status.credit_status is CreditStatus.CREDITED
 
 
 @handles(COLLECT_INVOICE)
 async def collect_invoice(ctx: Context, invoice_id: str) -> None:
+    """Finish a submission that named an invoice or a checkout, but no payment."""
     structlog.contextvars.bind_contextvars(invoice_id=invoice_id)
     if is_checkout_id(invoice_id):
         return await _enqueue_payments_of(ctx, invoice_id)
     with spending(Priority.PAYMENT):
-        if await is_credited(ctx, invoice_id):
+        status = await invoice_repository.status_of(ctx.database, invoice_id)
+        if status and status.credit_status is CreditStatus.CREDITED:
             invoice = await mirror.get(ctx.database, Invoice, invoice_id)
         elif (invoice := await sync.poll_invoice(ctx, invoice_id)) and not invoice.is_paid:
             await _enqueue_payments_of(ctx, invoice_id)

@@ -1,6 +1,7 @@
-"""The third route in: reads Primer's payment list, for payments whose webhook never came.
+"""Periodic jobs that make up for lost webhooks and stopped work.
 
-Looks at each recent payment once a day. Primer's list shows no refunds, and their webhooks get lost.
+The sweep is the third route into the saga: it reads Primer's payment list. That list shows no refunds, so
+each recent payment is also rechecked once a day. The watchdog restarts what has stopped half way.
 """
 
 import asyncio
@@ -44,7 +45,7 @@ async def sweep(ctx: Context) -> None:
     swept_until = swept or read_from
     while True:
         end = swept_until + WINDOW if swept_until + WINDOW < ctx.clock.now() else None
-        served_at = await _read(ctx, max(read_from, swept_until - OVERLAP), end)
+        served_at = await _sweep_window(ctx, max(read_from, swept_until - OVERLAP), end)
         # By Primer's clock: ours may be ahead, and would then skip payments.
         swept_until = max(read_from, min(served_at, end or served_at))
         await ctx.database.execute(
@@ -57,17 +58,20 @@ async def sweep(ctx: Context) -> None:
             return
 
 
-async def _read(ctx: Context, start: datetime, end: datetime | None) -> datetime:
-    """Unfinished payments count too: the list filters on creation, so it will not show them later."""
+async def _sweep_window(ctx: Context, start: datetime, end: datetime | None) -> datetime:
+    """Enqueue the window's payments, and return Primer's time at the first page.
+
+    Unfinished payments count too: the list filters on creation, so it will not show them later.
+    """
     served_at = None
     async for page in ctx.primer.search(from_date=start, to_date=end):
         served_at = served_at or page.served_at
         if page.rows:
-            await _store(ctx, page.rows)
+            await _enqueue_changed(ctx, page.rows)
     return served_at or start
 
 
-async def _store(ctx: Context, rows: list[Raw]) -> None:
+async def _enqueue_changed(ctx: Context, rows: list[Raw]) -> None:
     now = ctx.clock.now()
     statuses = {}
     async with ctx.database.transaction() as transaction:
@@ -86,7 +90,7 @@ async def _store(ctx: Context, rows: list[Raw]) -> None:
 
 @handles(RECHECK_PAYMENTS)
 async def recheck_payments(ctx: Context) -> None:
-    """Each payment keeps its own next time, so the work spreads over the day and survives a restart."""
+    """Read the payments that are due. Each stores its own next time, which spreads the work over the day."""
     limit = min(10_000, max(1, int(ctx.settings.rechecks_per_second * _RUN_SECONDS)))
     for payment in await repository.due_for_recheck(ctx.database, ctx.clock.now(), limit):
         can_change = payment.state is not State.FOREIGN and not payment.full_reversal_reason
@@ -105,19 +109,19 @@ async def _has_news(ctx: Context, payment: Payment) -> bool:
         seen = await payment_facts.look(ctx, payment.id)
     except (Unreadable, Rejected, CallFailed) as error:
         log.warning("recheck_failed", payment_id=payment.id, cause=describe(error))
-        return True  # Its own job retries, and keeps the fault. The payments behind it go on.
+        return True  # Leave the error to the payment's own job, and go on with the others.
     return seen is not None and payment.updated_by(seen) != payment
 
 
 @handles(WATCHDOG)
 async def run_watchdog(ctx: Context) -> None:
-    """Restart work that has stopped in the wrong place. Reads only the mirror, so idling costs no request."""
+    """Restart work that has stopped half way. It reads only our tables, so it costs no provider request."""
     await release_read_only_jobs(ctx)  # A read-only replica may have outlived our start.
     await watchdog.run(ctx)
     database, now = ctx.database, ctx.clock.now()
     reopened = await repository.in_review_on_a_changed_invoice(database, _MAX_REOPENED_AT_ONCE)
     reopened += await repository.refused_before_a_merge(database, now - _WATCH_MERGES_FOR)
-    # Whoever paid is never given up on, even when an outage has outlasted the job's attempts.
+    # A payment is never abandoned, even when an outage has used up its job's attempts.
     under_way = await repository.under_way(database, now - REVIVE_AFTER)
     abandoned = await jobs.unattended(database, ADVANCE_PAYMENT, under_way, now - REVIVE_AFTER)
     await jobs.enqueue_if_absent(database, ADVANCE_PAYMENT, {*reopened, *abandoned}, now)

@@ -1,1 +1,1 @@
-"""Clients for Chargebee and Primer. Their JSON becomes typed, tolerant records here."""
+"""Clients for Chargebee and Primer, which return typed records, and the executor of Chargebee writes."""

@@ -1,4 +1,4 @@
-"""Who may send the next request: Chargebee's budget, shared by all replicas, and Primer's pauses."""
+"""Rate limits: Chargebee's request budget, which all replicas share, and the pauses that Primer asks for."""
 
 import asyncio
 import time
@@ -22,14 +22,14 @@ class Priority(Enum):
 
     # Above the reads that lead up to it, so that a backlog cannot spend everything on reading.
     WRITE = 1.0
-    # A buyer cannot wait, and credits can. But see `CHECKOUTS_AT_MOST`.
+    # A buyer is waiting, so this outranks payments, up to `CHECKOUTS_AT_MOST`.
     CHECKOUT = 0.99
     PAYMENT = 0.9
     EVENTS = 0.8
     BACKGROUND = 0.5
 
 
-# Of the budget, so that end users cannot starve the payments and the poller.
+# A share of the budget, so that end users cannot starve the payments and the poller.
 CHECKOUTS_AT_MOST = 0.5
 # Other work leaves checkouts as many requests as they have made in the last minute, up to this share.
 KEPT_FOR_CHECKOUTS = 0.2
@@ -115,7 +115,7 @@ add_to(KEYS[1])
 if is_checkout then add_to(KEYS[3]) end
 return 0
 """
-# Requests that were in flight together are each told to pause, and the longest pause must stand.
+# Requests that were in flight together are each told to pause, and the longest pause wins.
 _PAUSE = """
 if redis.call('PTTL', KEYS[2]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[2], '', 'PX', ARGV[1]) end
 """

@@ -40,7 +40,7 @@ class Circuit:
 
     @contextmanager
     def admit(self) -> Iterator[Callable[[bool], None]]:
-        """Let one call through, or raise. The call reports whether the provider was well."""
+        """Let one call through, or raise. The call reports whether the provider was healthy."""
         if self.is_closed:
             # A slow call from before the circuit opened says nothing about now.
             yield lambda healthy: self._count(healthy) if self.is_closed else None

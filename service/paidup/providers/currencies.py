@@ -35,7 +35,7 @@ def chargebee_unit(currency: str) -> int:
 
 
 def in_major_units(amount: int, currency: str) -> Decimal:
-    """Left in minor units if the currency's are not known."""
+    """Convert from minor units. An unknown currency's amount is left as it is."""
     return Decimal(amount).scaleb(-DECIMALS.get(currency, 0))
 
 

@@ -1,4 +1,4 @@
-"""What a call to a provider can end in."""
+"""The errors of a call to a provider."""
 
 from paidup.infra.errors import ErrorFamily, Fatal, PaidupError, RetryLater
 
@@ -40,7 +40,7 @@ class KeyRefused(Unavailable):
 
 
 class CallFailed(ProviderError):
-    """This request timed out or got a server error while the provider seems otherwise well."""
+    """This request timed out or got a server error while the provider seems otherwise healthy."""
 
     family = ErrorFamily.PROVIDER_ERROR
 

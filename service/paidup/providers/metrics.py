@@ -1,4 +1,4 @@
-"""How one replica's calls to a provider are going."""
+"""Records one replica's calls to a provider, for metrics, traces and health checks."""
 
 import time
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class CallMetrics:
 
     @contextmanager
     def call(self, method: str, target: str) -> Iterator[Call]:
-        """The body sets the call's status. A call that we cancel counts as nothing."""
+        """Time a call, whose status the body sets. A cancelled call is not counted."""
         call = Call()
         self._in_flight.add(call)
         with self._telemetry.span_within_a_trace(f"{self._provider} {method}", SpanKind.CLIENT) as span:
@@ -62,17 +62,17 @@ class CallMetrics:
             try:
                 yield call
             except Exception:
-                self._note(method, call)
+                self._record(method, call)
                 raise
             else:
-                self._note(method, call)
+                self._record(method, call)
                 span.set_attribute("http.response.status_code", call.status or 0)
                 if call.outcome is not CallOutcome.OK:
                     span.set_status(StatusCode.ERROR, call.outcome.value)
             finally:
                 self._in_flight.discard(call)
 
-    def _note(self, method: str, call: Call) -> None:
+    def _record(self, method: str, call: Call) -> None:
         outcome, now = call.outcome, time.monotonic()
         self._telemetry.provider_call(self._provider, outcome, now - call.began)
         self._last[method] = (now, outcome)

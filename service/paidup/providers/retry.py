@@ -1,4 +1,4 @@
-"""For work that has no job behind it to try again, such as a command's."""
+"""Retries for work that has no job to try it again, such as a command's."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 async def with_retries(work: Callable[[], Awaitable[T]]) -> T:
     async for attempt in tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
         wait=tenacity.wait_random_exponential(multiplier=0.25, max=3),
         reraise=True,
@@ -25,5 +25,5 @@ async def with_retries(work: Callable[[], Awaitable[T]]) -> T:
     return result
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     return isinstance(error, RetryLater | CallFailed) and not isinstance(error, ReadOnly)

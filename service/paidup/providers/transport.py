@@ -1,4 +1,4 @@
-"""HTTP to one provider: its gate, its circuit, a timeout, and retries of what is safe to repeat."""
+"""HTTP to one provider, with a rate limit, a circuit breaker, a timeout, and retries of reads."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -50,8 +50,8 @@ class Reply:
     served_at: datetime
 
 
-class _Passing(Exception):
-    """A fault that a moment may cure."""
+class _Transient(Exception):
+    """An error that a quick retry may cure."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -80,7 +80,7 @@ class Transport:
         self.provider = provider
         self.timeout_seconds = timeout_seconds
         self.circuit = Circuit(provider)
-        # By the provider's clock, so never in its future however wrong ours is.
+        # By the provider's clock, so it is never in the provider's future, however wrong our clock is.
         self.last_answered_at = clock.now()
         self._base_url = base_url
         self._read_error = read_error
@@ -91,7 +91,7 @@ class Transport:
             cookie_jar=aiohttp.DummyCookieJar(),
             connector=aiohttp.TCPConnector(limit=0),
         )
-        # Not the connector's own limit: a wait there would pass for a provider that does not answer.
+        # Not the connector's own limit, where a wait would count as a provider timeout.
         self._connections = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
 
     async def close(self) -> None:
@@ -101,39 +101,39 @@ class Transport:
         return self.watch.condition(is_circuit_open=not self.circuit.is_closed)
 
     async def post(self, path: str, form: Parameters | None = None, *, json: object = None) -> bytes:
-        """For a request that does no harm if its answer is lost. Sent once: its caller can ask again."""
+        """Send once, without an intent. Only for a request that is harmless to repeat."""
         reply = await self.send("POST", path, form, json=json)
-        if failure := self.failure_of(reply) or self._garbling_of(reply):
+        if failure := self.failure_of(reply) or self._not_json_error(reply):
             raise failure
         return reply.body
 
     async def get(self, path: str, query: Parameters | None = None) -> Reply:
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
+            retry=tenacity.retry_if_exception_type(_Transient),
             stop=tenacity.stop_after_attempt(READ_ATTEMPTS),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=2),
             reraise=True,
         )
         try:
             return await retrying(self._get_once, f"{path}?{urlencode(query)}" if query else path)
-        except _Passing as passing:
-            raise passing.error from None
+        except _Transient as transient:
+            raise transient.error from None
 
     async def _get_once(self, target: str) -> Reply:
         try:
             reply = await self.send("GET", target)
         except (CallFailed, Unavailable) as error:
-            raise _Passing(error) from None
+            raise _Transient(error) from None
         if (failure := self.failure_of(reply)) is None:
-            if garbling := self._garbling_of(reply):
-                raise _Passing(garbling)
+            if not_json := self._not_json_error(reply):
+                raise _Transient(not_json)
             return reply
         if reply.status == 503 and "Retry-After" in reply.headers:
             raise failure
         if reply.status >= 500 or reply.status == 408 or self._is_contention(reply):
-            raise _Passing(failure)
+            raise _Transient(failure)
         if reply.status == 429 and is_patient():  # The gate makes the next try wait.
-            raise _Passing(failure)
+            raise _Transient(failure)
         raise failure
 
     async def send(
@@ -224,19 +224,19 @@ class Transport:
         if reply.status >= 500 or reply.status == 408:
             return self._fault(message)
         if self._is_key_refused(reply):
-            # Our key or address is wrong. All work waits for that to be put right; none is at fault.
+            # Our key or address is wrong. All work waits for a fix, and uses up no attempts.
             log.error("provider_misconfigured", provider=self.provider, status=reply.status, code=code)
             return KeyRefused(f"{message}; check its URL and API key", retry_in=15)
         return Rejected(self.provider, reply.status, code, parameter)
 
-    def _garbling_of(self, reply: Reply) -> Exception | None:
-        """A proxy's page or half a body says nothing of the resource, so it is no reason to give up on it."""
+    def _not_json_error(self, reply: Reply) -> Exception | None:
+        """Treat a body that is not JSON, such as a proxy's page, as a transient error."""
         try:
             msgspec.json.decode(reply.body, type=msgspec.Raw)
         except msgspec.DecodeError:
             return self._fault(f"{self.provider}'s answer is not JSON")
         except RecursionError:
-            pass  # Its reader says so.
+            pass  # Decoding the record reports this.
         return None
 
     def _is_key_refused(self, reply: Reply) -> bool:

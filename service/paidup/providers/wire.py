@@ -32,7 +32,7 @@ class Page(Generic[T]):
 
 
 def name_of(payload: bytes | msgspec.Raw) -> str:
-    """Names a payload that cannot be read: by the first id in it, or else by its digest."""
+    """Name an unreadable payload by the first id in it, or else by its digest."""
     found = re.search(rb'"id"\s*:\s*"([ !#-\[\]-~]{1,255})"', bytes(payload))
     return found[1].decode() if found else f"sha256:{hashlib.sha256(bytes(payload)).hexdigest()}"
 

@@ -24,12 +24,12 @@ from paidup.providers.transport import Parameters
 
 # How long after its claim a request may still be sent. A worker that was frozen for longer gives up.
 SEND_WITHIN = timedelta(seconds=5)
-# After this Chargebee has forgotten a key, and its answer to a repeat is about that request alone.
+# Chargebee forgets an idempotency key after this, and treats a repeat as a new request.
 KEY_LIFETIME = timedelta(minutes=30)
 _LONGEST_PAUSE_SECONDS = 60
-T = TypeVar("T")
-# The second write is spelt as plainly as possible. If that is refused too, a person has to look.
+# After a refusal, a write is tried once more in its plainest form. A second refusal needs a person.
 _MAX_REFUSALS = 2
+T = TypeVar("T")
 
 
 class Action(StrEnum):
@@ -47,9 +47,9 @@ class Action(StrEnum):
 class IntentState(StrEnum):
     OPEN = "open"
     DONE = "done"
-    # Never answered, and never seen to have happened. A repeat keeps its key.
+    # Never answered, and never seen to have happened. A repeat uses the same key.
     LAPSED = "lapsed"
-    # Over, with a server error or without being sent. Chargebee may replay errors, so its key is spent.
+    # Got a server error, or was not sent. Chargebee may replay errors, so a repeat uses a new key.
     FAILED = "failed"
     REFUSED = "refused"
 
@@ -79,13 +79,18 @@ class History:
     # The latest intent of each subject, the very latest first.
     intents: list[Intent]
 
+    @property
+    def resource_name(self) -> str:
+        is_subscription = self.resource_id.startswith("subscription:")
+        return self.resource_id.replace(":", " ", 1) if is_subscription else f"invoice {self.resource_id}"
+
     def wait_for_any_write(self) -> None:
-        """Raises while a request may be on its way, as what was read of the invoice may then not last."""
+        """Raise while a write may be in flight, as it could outdate what was just read."""
         last = self.intents[0] if self.intents else None
         if last is not None and last.state is IntentState.OPEN and last.held_until > self.read_at:
             # Its sender is probably about to finish, so look again well before the hold ends.
             wait = min(3, (last.held_until - self.read_at).total_seconds())
-            raise RetryLater(f"a write to {self.resource_id} may be on its way", wait)
+            raise RetryLater(f"a write to {self.resource_name} may be on its way", wait)
 
     def in_doubt(self, action: Action) -> list[Intent]:
         return [intent for intent in self.intents if intent.action is action and intent.is_in_doubt]
@@ -140,13 +145,6 @@ class Attempt:
         self.refusals, self.refused_parameters, self.doubt = [], set(), None
 
 
-def _intent_of(row: asyncpg.Record) -> Intent:
-    return msgspec.convert(
-        {**row, "resource_id": row["invoice_id"], "parameters": msgspec.json.decode(row["parameters"])},
-        Intent,
-    )
-
-
 class Writes:
     def __init__(
         self, database: Database, clock: Clock, request_timeout_seconds: float, *, read_only: bool
@@ -197,9 +195,10 @@ class Writes:
         parameters: Parameters,
         repeating: Intent | None = None,
     ) -> Intent:
+        """Insert the next intent, or raise if `history` is stale. A repeat keeps its key and parameters."""
         if self._read_only:  # The client would refuse as well, but a claim tells others that we may write.
             raise ReadOnly
-        stale = RetryLater(f"another write to {history.resource_id} came first", retry_in=0.25)
+        stale = RetryLater(f"another write to {history.resource_name} came first", retry_in=0.25)
         last = history.intents[0] if history.intents else None
         now = self._clock.now()
         history.wait_for_any_write()
@@ -243,7 +242,7 @@ class Writes:
         write: Callable[[Parameters, str], Awaitable[WriteResult]],
         read: Callable[[bytes], T],
     ) -> T:
-        """Returns the reply. The intent stays open until `finish` commits with what the reply brought."""
+        """Send the write and return its reply. The intent stays open until the caller commits `finish`."""
         if self._clock.now() - intent.created_at > SEND_WITHIN:
             result = WriteResult(
                 Outcome.NOT_SENT, error=RetryLater("the claim grew stale before it was used", 0)
@@ -257,7 +256,7 @@ class Writes:
             except Unreadable as unreadable:
                 raise InDoubt(CallFailed(str(unreadable))) from unreadable
         if isinstance(error, Unavailable):
-            # Reads may be well while writes are not, so the circuit stays closed and the pause has to grow.
+            # Reads that succeed keep the circuit closed while writes fail, so back off here.
             error.retry_in = max(error.retry_in, min(_LONGEST_PAUSE_SECONDS, 2 ** min(intent.number, 10)))
         if result.outcome is Outcome.NOT_SENT:
             await close_if_open(
@@ -275,6 +274,9 @@ class Writes:
             raise Refused(describe(error), error.parameter)
         await close_if_open(self._database, intent, IntentState.FAILED)
         raise InDoubt(error)
+
+
+# The intents table
 
 
 async def first_used_at(sql: Sql, intent: Intent) -> datetime:
@@ -297,7 +299,7 @@ async def close_if_open(sql: Sql, intent: Intent, state: IntentState) -> bool:
 
 
 async def give_up(sql: Sql, intent: Intent) -> None:
-    """For one whose hold is over, and of which Chargebee shows no trace."""
+    """Mark as refused an intent whose hold is over, and of which Chargebee shows no trace."""
     await sql.execute(
         "UPDATE intents SET state = 'refused' WHERE invoice_id = $1 AND number = $2 AND state <> 'done'",
         intent.resource_id,
@@ -321,6 +323,16 @@ async def finish(
     return outcome == "UPDATE 1"
 
 
+async def lapse_abandoned_changes(sql: Sql, now: datetime) -> None:
+    """Close unanswered cancel and resume intents once their hold is over. No job comes back to them."""
+    await sql.execute(
+        """UPDATE intents SET state = 'lapsed'
+           WHERE state = 'open' AND action IN ('cancel_subscription', 'resume_subscription')
+             AND held_until < $1""",
+        now,
+    )
+
+
 async def last_start(sql: Sql, subscription_id: str) -> Intent | None:
     row = await sql.fetchrow(
         """SELECT * FROM intents WHERE action = 'start_subscription' AND subject = $1
@@ -337,3 +349,10 @@ async def starts_open_or_since(sql: Sql, since: datetime) -> list[Intent]:
         since,
     )
     return [_intent_of(row) for row in rows]
+
+
+def _intent_of(row: asyncpg.Record) -> Intent:
+    return msgspec.convert(
+        {**row, "resource_id": row["invoice_id"], "parameters": msgspec.json.decode(row["parameters"])},
+        Intent,
+    )

@@ -261,7 +261,7 @@ async def _post(
     plan.balance_before = await wallet.balance(transaction, user_id, now)
     before = await ledger.given_by_part(transaction, SOURCE_KIND, invoice_ids)
     await sync.post_at(transaction, batch, now, also=scope.invoices.keys(), reprice=scope.repriced_ids)
-    await unpriced.update_findings(ctx, transaction)
+    await unpriced.update_findings(transaction, now)
     plan.balance_after = await wallet.balance(transaction, user_id, now)
     after = await ledger.given_by_part(transaction, SOURCE_KIND, invoice_ids)
     differences = {

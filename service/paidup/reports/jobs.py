@@ -96,7 +96,8 @@ def _is_about(noun: str) -> str:
 
 # Most jobs are enqueued by someone who knows only an id.
 _WITH_OWNERS = f"""(
-    SELECT jobs.*, coalesce(payments.user_id, invoice_view.user_id, subscriptions.user_id, jobs.user_id) AS owner
+    SELECT jobs.*,
+           coalesce(payments.user_id, invoice_view.user_id, subscriptions.user_id, jobs.user_id) AS owner
     FROM jobs
     LEFT JOIN payments ON {_is_about("payment")} AND payments.id = subject
     LEFT JOIN invoice_view ON {_is_about("invoice")} AND invoice_view.id = subject

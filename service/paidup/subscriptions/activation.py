@@ -1,4 +1,7 @@
-"""The saga's third step: starts a parked subscription whose invoice has been paid."""
+"""Step 4 of the saga: starts a parked subscription whose invoice has been paid.
+
+A parked subscription has a start date far in the future, by which a shop marks it as not yet paid for.
+"""
 
 from functools import partial
 
@@ -24,12 +27,12 @@ from paidup.providers.writes import Action, Attempt, History, InDoubt, Intent, I
 
 log = structlog.get_logger()
 
-# Less a day, as its date is worked out before it is created.
+# Less a day, because a start date is worked out before its subscription is created.
 _A_YEAR_AHEAD = 364 * DAY
 
 
 def is_parked(subscription: Subscription, parked_after_days: int) -> bool:
-    """The convention for an unpaid checkout. One that is meant to start next month is not parked."""
+    """Whether its start is so far ahead that it marks an unpaid checkout, not a planned start."""
     if subscription.status != "future" or subscription.deleted:
         return False
     if subscription.start_date is None or subscription.created_at is None:
@@ -37,21 +40,48 @@ def is_parked(subscription: Subscription, parked_after_days: int) -> bool:
     return subscription.start_date - subscription.created_at >= parked_after_days * DAY
 
 
-async def may_be_meant_for_later(sql: Sql, parked: Subscription, invoice_id: str) -> bool:
-    """Whoever pays outside Primer for a start within the year may mean that date."""
-    is_due_within_a_year = (parked.start_date or 0) - (parked.created_at or 0) < _A_YEAR_AHEAD
-    return is_due_within_a_year and not await invoice_repository.tenders_of(sql, [invoice_id])
-
-
 async def paid_invoice_if_parked(ctx: Context, sql: Sql, subscription_id: str) -> str | None:
-    """The paid invoice of a subscription that, as far as the mirror knows, may still be parked."""
+    """Return the paid invoice of a subscription that, as far as the mirror knows, may still be parked."""
     known = await mirror.get(sql, Subscription, subscription_id)
     if known is not None and not is_parked(known, ctx.settings.parked_after_days):
         return None
     invoice_id = await invoice_repository.invoice_funding_subscription(sql, subscription_id)
     return (
-        None if known and invoice_id and await may_be_meant_for_later(sql, known, invoice_id) else invoice_id
+        None if known and invoice_id and await _may_be_meant_for_later(sql, known, invoice_id) else invoice_id
     )
+
+
+async def has_parked_subscription(ctx: Context, invoice_id: str) -> bool:
+    invoice = await mirror.get(ctx.database, Invoice, invoice_id)
+    for subscription_id in invoice.plan_subscription_ids if invoice else ():
+        if await paid_invoice_if_parked(ctx, ctx.database, subscription_id):
+            return True
+    return False
+
+
+@handles(ACTIVATE_SUBSCRIPTION)
+async def activate_subscription(ctx: Context, subscription_id: str) -> None:
+    with spending(Priority.PAYMENT):
+        await start_if_stuck(ctx, subscription_id)
+
+
+async def start_if_stuck(ctx: Context, subscription_id: str) -> None:
+    """Take the user's lock, and start the subscription if its invoice is still paid."""
+    subscription = await mirror.get(ctx.database, Subscription, subscription_id)
+    user_id = subscription.customer_id if subscription else ""
+    with structlog.contextvars.bound_contextvars(subscription_id=subscription_id, user_id=user_id):
+        async with ctx.locks.user(user_id):
+            # The mirror may not have heard of a refund yet, and a start cannot be undone.
+            if invoice_id := await paid_invoice_if_parked(ctx, ctx.database, subscription_id):
+                await sync.refresh_invoice(ctx, invoice_id)
+            await activate(ctx, subscription_id)
+
+
+async def start_subscriptions_of(ctx: Context, invoice: Invoice) -> None:
+    if invoice.is_paid and invoice.plan_subscription_ids:
+        async with ctx.locks.user(invoice.customer_id):
+            for subscription_id in invoice.plan_subscription_ids:
+                await activate(ctx, subscription_id)
 
 
 async def activate(ctx: Context, subscription_id: str) -> None:
@@ -66,14 +96,16 @@ async def activate(ctx: Context, subscription_id: str) -> None:
 
     async def step(attempt: Attempt) -> None:
         paid_by = await paid_invoice_if_parked(ctx, ctx.database, subscription_id)
-        if paid_by != invoice_id:  # The mirror has changed, and the intents that were read are another's.
+        if paid_by != invoice_id:  # The mirror has changed, so the wrong invoice's intents were read.
+            if paid_by:
+                attempt.raise_if_in_doubt()
             return await activate(ctx, subscription_id)
         in_doubt = await _start_in_doubt(ctx, subscription_id)
         subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
         if (
             subscription is None
             or not is_parked(subscription, ctx.settings.parked_after_days)
-            or await may_be_meant_for_later(ctx.database, subscription, invoice_id)
+            or await _may_be_meant_for_later(ctx.database, subscription, invoice_id)
         ):
             await _catch_up(ctx, subscription_id, subscription, in_doubt)
         elif refusal := attempt.final_refusal():
@@ -82,6 +114,12 @@ async def activate(ctx: Context, subscription_id: str) -> None:
             await _start(ctx, subscription, attempt.history, as_zero=bool(attempt.refusals))
 
     await ctx.writes.execute(invoice_id, step)
+
+
+async def _may_be_meant_for_later(sql: Sql, parked: Subscription, invoice_id: str) -> bool:
+    """Whether it was paid outside Primer for a start within a year, a date that the payer may mean."""
+    is_due_within_a_year = (parked.start_date or 0) - (parked.created_at or 0) < _A_YEAR_AHEAD
+    return is_due_within_a_year and not await invoice_repository.tenders_of(sql, [invoice_id])
 
 
 async def _start_in_doubt(ctx: Context, subscription_id: str) -> Intent | None:
@@ -108,7 +146,7 @@ async def _start(ctx: Context, subscription: Subscription, history: History, *, 
 async def _catch_up(
     ctx: Context, subscription_id: str, subscription: Subscription | None, start: Intent | None
 ) -> None:
-    """There is nothing to start. If that is our doing, fetch what the lost reply would have brought."""
+    """Mirror a subscription that needs no start, and finish our start if its reply was lost."""
     if subscription is None and (known := await mirror.get(ctx.database, Subscription, subscription_id)):
         subscription = known.as_deleted()
     fresh: list[Resource] = [subscription] if subscription else []
@@ -145,7 +183,7 @@ async def _report_refusal(ctx: Context, subscription: Subscription, invoice_id: 
 
 
 async def report_second_invoices(ctx: Context, sql: Sql, start: Intent) -> None:
-    """Starting early can raise another invoice for the term that was paid in advance."""
+    """Report any invoice that an early start raised for the term that was paid in advance."""
     subscription = await mirror.get(sql, Subscription, start.subject)
     advance = await mirror.get(sql, Invoice, start.resource_id)
     if subscription is None or advance is None:
@@ -169,35 +207,3 @@ async def report_second_invoices(ctx: Context, sql: Sql, start: Intent) -> None:
                 evidence={"subscription_id": subscription.id, "advance_invoice_id": advance.id},
             )
             await findings.report(sql, finding, ctx.clock.now())
-
-
-async def has_parked_subscription(ctx: Context, invoice_id: str) -> bool:
-    invoice = await mirror.get(ctx.database, Invoice, invoice_id)
-    for subscription_id in invoice.plan_subscription_ids if invoice else ():
-        if await paid_invoice_if_parked(ctx, ctx.database, subscription_id):
-            return True
-    return False
-
-
-async def start_subscriptions_of(ctx: Context, invoice: Invoice) -> None:
-    if invoice.is_paid and invoice.plan_subscription_ids:
-        async with ctx.locks.user(invoice.customer_id):
-            for subscription_id in invoice.plan_subscription_ids:
-                await activate(ctx, subscription_id)
-
-
-async def start_if_stuck(ctx: Context, subscription_id: str) -> None:
-    subscription = await mirror.get(ctx.database, Subscription, subscription_id)
-    user_id = subscription.customer_id if subscription else ""
-    with structlog.contextvars.bound_contextvars(subscription_id=subscription_id, user_id=user_id):
-        async with ctx.locks.user(user_id):
-            # The mirror may not have heard of a refund yet, and a start cannot be undone.
-            if invoice_id := await paid_invoice_if_parked(ctx, ctx.database, subscription_id):
-                await sync.refresh_invoice(ctx, invoice_id)
-            await activate(ctx, subscription_id)
-
-
-@handles(ACTIVATE_SUBSCRIPTION)
-async def activate_subscription(ctx: Context, subscription_id: str) -> None:
-    with spending(Priority.PAYMENT):
-        await start_if_stuck(ctx, subscription_id)

@@ -7,7 +7,7 @@ from paidup.providers.chargebee.records import Invoice, Subscription
 
 
 def invoices_of_the_term(subscription: Subscription, invoices: Iterable[Invoice]) -> list[Invoice]:
-    """Those that bill its plan for the present term, or a later one."""
+    """Return the invoices that bill its plan for the present term, or a later one."""
     start = (subscription.current_term_start or 0) + SAME_TERM_SECONDS
     return [
         invoice
@@ -27,7 +27,7 @@ def has_lapsed(
     is_given_up: bool,
     now: int,
 ) -> bool:
-    """It is ending, paused or given up on, and the customer has no paid time left on it.
+    """Whether it is ending, paused or out of retries, and has no paid time left.
 
     `emptied` are the invoices that were paid, and then refunded or written off.
     """
@@ -35,24 +35,26 @@ def has_lapsed(
         return False
     running = [it for it in of_the_term if _end_of(it) > now]
     if subscription.status == "paused" and (subscription.current_term_end or now + 1) <= now:
-        return all(_holds_nothing(it, emptied, now) for it in running)
+        return all(_pays_for_no_more_time(it, emptied, now) for it in running)
     # A term that staff have extended outlasts its invoice. One that a change of plan opened has its own.
-    invoices = running if _open_the_term(running, subscription) else of_the_term
+    invoices = running if _any_opens_the_term(running, subscription) else of_the_term
     # Without the invoice that opened the term, an unpaid upgrade would hide a year that was paid.
-    return _open_the_term(invoices, subscription) and all(_holds_nothing(it, emptied, now) for it in invoices)
+    return _any_opens_the_term(invoices, subscription) and all(
+        _pays_for_no_more_time(it, emptied, now) for it in invoices
+    )
 
 
-def _open_the_term(invoices: Iterable[Invoice], subscription: Subscription) -> bool:
+def _any_opens_the_term(invoices: Iterable[Invoice], subscription: Subscription) -> bool:
     start = (subscription.current_term_start or 0) + SAME_TERM_SECONDS
     return any(_start_of(it) <= start for it in invoices)
 
 
-def _holds_nothing(invoice: Invoice, emptied: Collection[str], now: int) -> bool:
+def _pays_for_no_more_time(invoice: Invoice, emptied: Collection[str], now: int) -> bool:
     if invoice.deleted or invoice.status == "voided":
         return True
     if invoice.is_paid:
         return bool(invoice.total) and invoice.id in emptied
-    # What is on an unpaid invoice pays for that share of its time.
+    # A part payment pays for that share of the invoice's time.
     paid = sum(it.applied_amount for it in invoice.successful_payments)
     paid += sum(it.applied_amount for it in invoice.applied_credits)
     start, end = _start_of(invoice), _end_of(invoice)

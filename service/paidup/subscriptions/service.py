@@ -1,4 +1,4 @@
-"""A user's subscription: whether there is one, ending it with its term, and keeping it after all."""
+"""Cancels and resumes subscriptions, and tells which ones a user holds."""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -37,12 +37,21 @@ class Refusal:
         return NotPossible(RefusalReason.REFUSED_BY_CHARGEBEE, words)
 
 
+async def is_held(ctx: Context, sql: Sql, subscription: Subscription) -> bool:
+    """Whether the subscription has neither ended nor been abandoned."""
+    if subscription.deleted or subscription.status in _ENDED:
+        return False
+    if is_parked(subscription, ctx.settings.parked_after_days):  # Abandoned, unless it has been paid for.
+        return await invoice_repository.invoice_funding_subscription(sql, subscription.id) is not None
+    return True
+
+
 async def held_in_mirror(ctx: Context, sql: Sql, user_id: str) -> set[str]:
     return {it.id for it in await mirror.of_user(sql, Subscription, user_id) if await is_held(ctx, sql, it)}
 
 
 async def held_in_list(ctx: Context, user_id: str) -> set[str]:
-    """Without a backfill, the mirror lacks an old subscription until something happens to it."""
+    """Ask Chargebee. Without a backfill, the mirror lacks an old subscription until it changes."""
     listed = await ctx.chargebee.every(Subscription, {"customer_id": [user_id]})
     return {it.id for it in listed if await is_held(ctx, ctx.database, it)}
 
@@ -50,43 +59,42 @@ async def held_in_list(ctx: Context, user_id: str) -> set[str]:
 async def cancel(ctx: Context, user_id: str, subscription_id: str) -> None:
     """End the user's subscription with its term."""
 
-    async def decide(subscription: Subscription | None, demanded: Collection[str]) -> Parameters | None:
-        subscription = _own(subscription, user_id, subscription_id)
+    async def decide(subscription: Subscription, demanded: Collection[str]) -> Parameters | None:
         # In a last cycle there is nothing to tell Chargebee, but the charging has to stop.
         await cycles.note_cancel_request(ctx.database, subscription)
         if _is_ending(subscription):
             return None
-        _check_not_ended(subscription, "cancelled")
         return forms.cancellation(
             at_once=False, reason=ctx.settings.chargebee_cancel_reason, demanded=demanded
         )
 
     with spending(Priority.CHECKOUT):
-        if refusal := await _change(ctx, subscription_id, Action.CANCEL_SUBSCRIPTION, decide):
+        if refusal := await _change(ctx, subscription_id, Action.CANCEL_SUBSCRIPTION, decide, user_id):
             raise refusal.for_the_caller("cancelled")
 
 
 async def resume(ctx: Context, user_id: str, subscription_id: str) -> None:
     """Take back a cancellation that has not happened yet."""
+    form: Parameters | None = None
 
-    async def decide(subscription: Subscription | None, _: Collection[str]) -> Parameters | None:
-        subscription = _own(subscription, user_id, subscription_id)
+    async def decide(subscription: Subscription, _: Collection[str]) -> Parameters | None:
+        nonlocal form
         if _goes_on(subscription):
             return None
-        _check_not_ended(subscription, "resumed")
-        left = await _cycles_left(ctx, subscription)
-        return {} if left is None else {"billing_cycles": left}
+        if form is None:  # Only once, so that a refusal is final.
+            form = await _resume_form(ctx, subscription)
+        return form
 
     with spending(Priority.CHECKOUT):
-        if refusal := await _change(ctx, subscription_id, Action.RESUME_SUBSCRIPTION, decide):
+        if refusal := await _change(ctx, subscription_id, Action.RESUME_SUBSCRIPTION, decide, user_id):
             raise refusal.for_the_caller("resumed")
 
 
 async def cancel_at_once(ctx: Context, subscription_id: str) -> Refusal | None:
     """End a subscription now, with no credit for its unused time."""
 
-    async def decide(subscription: Subscription | None, demanded: Collection[str]) -> Parameters | None:
-        if subscription is None or subscription.deleted or subscription.status in _ENDED:
+    async def decide(subscription: Subscription, demanded: Collection[str]) -> Parameters | None:
+        if subscription.deleted or subscription.status in _ENDED:
             return None
         return forms.cancellation(
             at_once=True, reason=ctx.settings.chargebee_cancel_reason, demanded=demanded
@@ -99,7 +107,8 @@ async def _change(
     ctx: Context,
     subscription_id: str,
     action: Action,
-    decide: Callable[[Subscription | None, Collection[str]], Awaitable[Parameters | None]],
+    decide: Callable[[Subscription, Collection[str]], Awaitable[Parameters | None]],
+    owner_id: str | None = None,
 ) -> Refusal | None:
     """Send the request that `decide` returns, until it returns None or Chargebee refuses the same one."""
     chargebee = ctx.chargebee
@@ -109,13 +118,16 @@ async def _change(
     async def step(attempt: Attempt) -> Refusal | None:
         history = attempt.history
         subscription = await chargebee.retrieve(Subscription, subscription_id)
+        if owner_id is not None:
+            _check_owner(subscription, owner_id, subscription_id)
         await sync.apply(ctx, fresh=[subscription] if subscription else [])
-        parameters = await decide(subscription, attempt.refused_parameters)
+        parameters = await decide(subscription, attempt.refused_parameters) if subscription else None
         if subscription is None or parameters is None:
             for intent in history.in_doubt(action):
                 await writes.close_if_open(ctx.database, intent, IntentState.DONE)
             if history.intents and history.intents[0].action is not action:
                 history.wait_for_any_write()  # The opposite change may still land.
+            attempt.raise_if_in_doubt()  # A lost reply is reported as a failure, and the caller asks again.
             return None
         attempt.raise_if_in_doubt()
         if attempt.refusals and parameters == history.intents[0].parameters:
@@ -130,8 +142,12 @@ async def _change(
     return await ctx.writes.execute(f"subscription:{subscription_id}", step)
 
 
-async def _cycles_left(ctx: Context, subscription: Subscription) -> int | None:
-    """Return the cycles after this term, or None for no end. Told none, Chargebee restarts a fixed length."""
+async def _resume_form(ctx: Context, subscription: Subscription) -> Parameters:
+    """Name the cycles that are left after this term. Without that, Chargebee restarts a fixed length."""
+    if subscription.status in _ENDED:
+        raise NotPossible(
+            RefusalReason.SUBSCRIPTION_ENDED, "the subscription cannot be resumed: it has ended"
+        )
     remembered = await cycles.remembered(ctx.database, subscription.id)
     left = subscription.remaining_billing_cycles or None
     if remembered.count:
@@ -148,28 +164,12 @@ async def _cycles_left(ctx: Context, subscription: Subscription) -> int | None:
                 RefusalReason.NOT_RESUMABLE,
                 "the subscription cannot be resumed: its remaining billing cycles are not known",
             )
-    return left
+    return {} if left is None else {"billing_cycles": left}
 
 
-def _own(found: Subscription | None, user_id: str, subscription_id: str) -> Subscription:
+def _check_owner(found: Subscription | None, user_id: str, subscription_id: str) -> None:
     if found is None or found.deleted or (found.id, found.customer_id) != (subscription_id, user_id):
         raise NotFound("this user has no such subscription")
-    return found
-
-
-def _check_not_ended(subscription: Subscription, verb: str) -> None:
-    if subscription.status in _ENDED:
-        raise NotPossible(
-            RefusalReason.SUBSCRIPTION_ENDED, f"the subscription cannot be {verb}: it has ended"
-        )
-
-
-async def is_held(ctx: Context, sql: Sql, subscription: Subscription) -> bool:
-    if subscription.deleted or subscription.status in _ENDED:
-        return False
-    if is_parked(subscription, ctx.settings.parked_after_days):  # Abandoned, unless it has been paid for.
-        return await invoice_repository.invoice_funding_subscription(sql, subscription.id) is not None
-    return True
 
 
 def _is_ending(subscription: Subscription) -> bool:

@@ -1,4 +1,4 @@
-"""Finds what has come to rest in the wrong place, above all a paid subscription that is still parked."""
+"""Finds paid subscriptions that are still parked, and keeps the findings about starts up to date."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
@@ -31,7 +31,7 @@ OnUnreadable = Callable[[Unreadable], Awaitable[None]]
 
 
 async def run(ctx: Context) -> None:
-    """Looks at the mirror, so an idle site pays nothing for it."""
+    """Enqueue the starts that are due. It reads only our tables, so it costs no provider request."""
     database, now = ctx.database, ctx.clock.now()
     refused = await findings.open_subjects(
         database, FindingKind.ACTIVATION_REFUSED, now - RETRY_REFUSED_START_AFTER
@@ -48,6 +48,7 @@ async def run(ctx: Context) -> None:
         if start.state is IntentState.DONE:
             await activation.report_second_invoices(ctx, database, start)
     await _close_settled_findings(ctx, stuck)
+    await writes.lapse_abandoned_changes(database, now)
 
 
 async def stuck_in_mirror(ctx: Context) -> list[str]:
@@ -92,7 +93,7 @@ async def _close_settled_findings(ctx: Context, stuck: set[str]) -> None:
 
 @handles(SURVEY_PARKED)
 async def survey(ctx: Context) -> None:
-    """Brings into the mirror what got stuck before the cut-over, or whose events never came."""
+    """Mirror the paid, parked subscriptions from before the cut-over, or whose events never came."""
     with spending(Priority.BACKGROUND, patience_seconds=300):
         async for subscription, invoice in paid_and_parked_at_chargebee(ctx, partial(_dead_letter, ctx)):
             try:
@@ -105,7 +106,7 @@ async def survey(ctx: Context) -> None:
 async def paid_and_parked_at_chargebee(
     ctx: Context, on_unreadable: OnUnreadable | None = None, where: Mapping[str, Sequence[str]] | None = None
 ) -> AsyncIterator[tuple[Subscription, Invoice]]:
-    """Three requests for each hundred parked subscriptions."""
+    """Yield each with its paid invoice. It takes three requests for a hundred parked subscriptions."""
     days = ctx.settings.parked_after_days
     async for page in ctx.chargebee.listed(Subscription, {"status": ["future"], **(where or {})}):
         parked = {row.id: row for row in await _readable(page, on_unreadable) if is_parked(row, days)}

@@ -102,7 +102,7 @@ class _PaymentStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Payment
     Reasons: declined, failed, cancelled, refunded, charged_back, invoice_voided, invoice_credited.
     """
     PAYMENT_STATUS_NEEDS_REVIEW: _PaymentStatus.ValueType  # 5
-    """Money moved, but a person has to look; paidup has stored a finding.
+    """Money moved, but an operator has to review it; paidup has stored a finding.
     Reasons: underpayment, duplicate_payment, payment_on_void_invoice, payment_on_pending_invoice,
     currency_mismatch, unsupported_currency, customer_mismatch, unknown_order, unsettled_payment,
     unpriced_item, invoice_reopened, recording_refused, recorded_elsewhere, open_dispute,
@@ -132,7 +132,7 @@ PAYMENT_STATUS_DECLINED: PaymentStatus.ValueType  # 4
 Reasons: declined, failed, cancelled, refunded, charged_back, invoice_voided, invoice_credited.
 """
 PAYMENT_STATUS_NEEDS_REVIEW: PaymentStatus.ValueType  # 5
-"""Money moved, but a person has to look; paidup has stored a finding.
+"""Money moved, but an operator has to review it; paidup has stored a finding.
 Reasons: underpayment, duplicate_payment, payment_on_void_invoice, payment_on_pending_invoice,
 currency_mismatch, unsupported_currency, customer_mismatch, unknown_order, unsettled_payment,
 unpriced_item, invoice_reopened, recording_refused, recorded_elsewhere, open_dispute,
@@ -231,9 +231,7 @@ class SubmitPaidInvoiceResponse(_message.Message):
     status: Global___PaymentStatus.ValueType
     """Only COMPLETED is a success."""
     already_processed: _builtins.bool
-    """The status is COMPLETED, and something other than this call saw to that: an earlier call, say, or
-    the webhook.
-    """
+    """The status is COMPLETED, but an earlier call or the webhook did the work."""
     reason: _builtins.str
     """Why, as a stable lower-case code; empty when there is nothing to add. The codes are listed with
     each status. More may be added.
@@ -856,7 +854,7 @@ Global___LedgerEntry: _TypeAlias = LedgerEntry  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
-    """A user's credits, and what is on its way."""
+    """A user's credits, subscription, unfinished payments and overdue invoices."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -901,7 +899,7 @@ class Usage(_message.Message):
 
     @_builtins.property
     def held_payments(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldPayment]:
-        """The user's payments that wait for a person, at most ten: the newest first."""
+        """The user's payments that wait for review, at most ten: the newest first."""
 
     def __init__(
         self,
@@ -926,7 +924,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class HeldPayment(_message.Message):
-    """Money that was taken, and that someone has to look at. The user should not pay again."""
+    """A payment that an operator has to review. The user should not pay again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

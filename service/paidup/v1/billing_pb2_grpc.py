@@ -26,16 +26,12 @@ if _version_not_supported:
 
 
 class BillingServiceStub:
-    """Credit balances, and the payments that earn them.
+    """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call carries the metadata `authorization: Bearer <token>`, or fails with UNAUTHENTICATED.
-    The service token may make any call. An end user's token (a JWT) may make those that say so, for
-    its own user; anything else is PERMISSION_DENIED.
-    An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
-    message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
-    an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
-    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
-    in seconds where a wait is known.
+    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    An end user's JWT may make the calls marked as open to end users, for its own user only.
+    An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
+    `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
     """
 
     def __init__(self, channel):
@@ -97,108 +93,100 @@ class BillingServiceStub:
 
 
 class BillingServiceServicer:
-    """Credit balances, and the payments that earn them.
+    """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call carries the metadata `authorization: Bearer <token>`, or fails with UNAUTHENTICATED.
-    The service token may make any call. An end user's token (a JWT) may make those that say so, for
-    its own user; anything else is PERMISSION_DENIED.
-    An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
-    message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
-    an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
-    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
-    in seconds where a wait is known.
+    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    An end user's JWT may make the calls marked as open to end users, for its own user only.
+    An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
+    `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
     """
 
     def GetCurrentUsage(self, request, context):
-        """Reads a user's balance and subscription. Touches the database only. An unknown user has a
-        balance of zero. Open to end users.
+        """Reads a user's balance, subscription and overdue invoices, without calling a provider. An unknown
+        user has a balance of zero. Open to end users.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SubmitPaidInvoice(self, request, context):
-        """Says that a user has paid, and takes the payment as far towards credits as the call's deadline
-        allows (10 seconds at most). The work is stored first, and goes on if the caller hangs up.
-        Repeat the call while the status is PENDING or PROCESSING. Open to end users.
+        """Processes a payment until the call's deadline, for 10 seconds at most. The work is stored first,
+        and goes on if the caller hangs up. Repeat the call while the status is PENDING or PROCESSING.
+        Open to end users.
 
-        RESOURCE_EXHAUSTED: this user has made too many calls that reach a provider. Asking about a
-        finished payment reaches none.
-        NOT_FOUND: the payment or invoice does not exist, is another user's, or the two do not belong
-        together. These cannot be told apart.
+        RESOURCE_EXHAUSTED: the user has made too many calls that reach a provider.
+        NOT_FOUND: the payment or invoice is unknown or another user's, or the two do not belong together.
+        The answer does not say which.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SpendCredits(self, request, context):
-        """Takes credits from a user, all or nothing. Touches the database only.
+        """Takes credits from a user, all or nothing, without calling a provider.
 
-        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, when the spend
-        with this key has been given back, so that nothing is paid for the work.
-        ALREADY_EXISTS: this user's key was used with other credits or another description.
+        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
+        spend was reversed. Then spend under a new key.
+        ALREADY_EXISTS: the key was used with other credits or another description.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReverseSpend(self, request, context):
-        """Undoes a spend whose work failed. The credits go back to the lots that they came from, and keep
-        those lots' expiry. A spend is reversed once; a repeat names the same entry.
+        """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
+        are past it expire at once.
 
-        NOT_FOUND: this user has no such spend.
-        FAILED_PRECONDITION: the wallet has been closed since, because its customer was deleted.
+        NOT_FOUND: the user has no such spend.
+        FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GrantCredits(self, request, context):
-        """Gives credits that nobody paid for: goodwill, or a promotion. A repeat gets the first answer.
+        """Gives credits that nobody paid for, such as goodwill. A repeat gets the first answer.
 
-        ALREADY_EXISTS: this user's key was used for a grant with other values.
+        ALREADY_EXISTS: the key was used with other values.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListLedgerEntries(self, request, context):
-        """Lists every change of a user's balance, newest first. Touches the database only. Open to end users.
+        """Lists every change of a user's balance, newest first, without calling a provider. Open to end users.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListProducts(self, request, context):
-        """Lists what CreateCheckout sells. Touches the database only. Open to end users.
+        """Lists what CreateCheckout sells, without calling a provider. Open to end users.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateCheckout(self, request, context):
-        """Prices a product, or an unpaid invoice, and opens a Primer session in which the user pays for it.
-        No subscription or invoice is made until the money has settled. A plan's card is saved for its
-        renewals. It closes the user's earlier sessions for a plan, or for that invoice. A repeat gets the
-        first answer. Open to end users.
+        """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+        earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
+        money settles. A repeat gets the first answer. Open to end users.
 
-        NOT_FOUND: there is no such item price, or this user has no such invoice.
-        FAILED_PRECONDITION: the price is archived or not offered; the user has a subscription already;
-        there is nothing to pay; or a payment for the invoice is under way; or the site taxes, and the
-        customer has no country. The reason says which.
-        ALREADY_EXISTS: this user's key was used for a checkout with other values.
-        RESOURCE_EXHAUSTED: this user has made too many checkouts, or had too many declines.
+        NOT_FOUND: there is no such item price, or the user has no such invoice.
+        FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+        ALREADY_EXISTS: the key was used with other values.
+        RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelSubscription(self, request, context):
-        """Ends a subscription at the end of its term. Its unpaid renewals are no longer charged. Open to end
-        users.
+        """Ends a subscription at the end of its term, and stops charging its unpaid invoices at once.
+        Open to end users.
 
-        NOT_FOUND: this user has no such subscription.
-        FAILED_PRECONDITION: Chargebee does not allow it in the subscription's present state.
+        NOT_FOUND: the user has no such subscription.
+        FAILED_PRECONDITION: Chargebee refuses.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,8 +195,8 @@ class BillingServiceServicer:
     def ResumeSubscription(self, request, context):
         """Undoes CancelSubscription before the term has ended. Open to end users.
 
-        NOT_FOUND: this user has no such subscription.
-        FAILED_PRECONDITION: it has ended, or is paused.
+        NOT_FOUND: the user has no such subscription.
+        FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -276,16 +264,12 @@ def add_BillingServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BillingService:
-    """Credit balances, and the payments that earn them.
+    """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call carries the metadata `authorization: Bearer <token>`, or fails with UNAUTHENTICATED.
-    The service token may make any call. An end user's token (a JWT) may make those that say so, for
-    its own user; anything else is PERMISSION_DENIED.
-    An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
-    message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
-    an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
-    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
-    in seconds where a wait is known.
+    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    An end user's JWT may make the calls marked as open to end users, for its own user only.
+    An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
+    `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
     """
 
     @staticmethod

@@ -27,16 +27,12 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class BillingServiceStub:
-    """Credit balances, and the payments that earn them.
+    """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call carries the metadata `authorization: Bearer <token>`, or fails with UNAUTHENTICATED.
-    The service token may make any call. An end user's token (a JWT) may make those that say so, for
-    its own user; anything else is PERMISSION_DENIED.
-    An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
-    message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
-    an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
-    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
-    in seconds where a wait is known.
+    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    An end user's JWT may make the calls marked as open to end users, for its own user only.
+    An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
+    `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
     """
 
     @_typing.overload
@@ -44,159 +40,143 @@ class BillingServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BillingServiceAsyncStub: ...
     GetCurrentUsage: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GetCurrentUsageRequest, _billing_pb2.GetCurrentUsageResponse]
-    """Reads a user's balance and subscription. Touches the database only. An unknown user has a
-    balance of zero. Open to end users.
+    """Reads a user's balance, subscription and overdue invoices, without calling a provider. An unknown
+    user has a balance of zero. Open to end users.
     """
     SubmitPaidInvoice: _grpc.UnaryUnaryMultiCallable[_billing_pb2.SubmitPaidInvoiceRequest, _billing_pb2.SubmitPaidInvoiceResponse]
-    """Says that a user has paid, and takes the payment as far towards credits as the call's deadline
-    allows (10 seconds at most). The work is stored first, and goes on if the caller hangs up.
-    Repeat the call while the status is PENDING or PROCESSING. Open to end users.
+    """Processes a payment until the call's deadline, for 10 seconds at most. The work is stored first,
+    and goes on if the caller hangs up. Repeat the call while the status is PENDING or PROCESSING.
+    Open to end users.
 
-    RESOURCE_EXHAUSTED: this user has made too many calls that reach a provider. Asking about a
-    finished payment reaches none.
-    NOT_FOUND: the payment or invoice does not exist, is another user's, or the two do not belong
-    together. These cannot be told apart.
+    RESOURCE_EXHAUSTED: the user has made too many calls that reach a provider.
+    NOT_FOUND: the payment or invoice is unknown or another user's, or the two do not belong together.
+    The answer does not say which.
     """
     SpendCredits: _grpc.UnaryUnaryMultiCallable[_billing_pb2.SpendCreditsRequest, _billing_pb2.SpendCreditsResponse]
-    """Takes credits from a user, all or nothing. Touches the database only.
+    """Takes credits from a user, all or nothing, without calling a provider.
 
-    FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, when the spend
-    with this key has been given back, so that nothing is paid for the work.
-    ALREADY_EXISTS: this user's key was used with other credits or another description.
+    FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
+    spend was reversed. Then spend under a new key.
+    ALREADY_EXISTS: the key was used with other credits or another description.
     """
     ReverseSpend: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ReverseSpendRequest, _billing_pb2.ReverseSpendResponse]
-    """Undoes a spend whose work failed. The credits go back to the lots that they came from, and keep
-    those lots' expiry. A spend is reversed once; a repeat names the same entry.
+    """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
+    are past it expire at once.
 
-    NOT_FOUND: this user has no such spend.
-    FAILED_PRECONDITION: the wallet has been closed since, because its customer was deleted.
+    NOT_FOUND: the user has no such spend.
+    FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
     """
     GrantCredits: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GrantCreditsRequest, _billing_pb2.GrantCreditsResponse]
-    """Gives credits that nobody paid for: goodwill, or a promotion. A repeat gets the first answer.
+    """Gives credits that nobody paid for, such as goodwill. A repeat gets the first answer.
 
-    ALREADY_EXISTS: this user's key was used for a grant with other values.
+    ALREADY_EXISTS: the key was used with other values.
     """
     ListLedgerEntries: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListLedgerEntriesRequest, _billing_pb2.ListLedgerEntriesResponse]
-    """Lists every change of a user's balance, newest first. Touches the database only. Open to end users."""
+    """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
     ListProducts: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListProductsRequest, _billing_pb2.ListProductsResponse]
-    """Lists what CreateCheckout sells. Touches the database only. Open to end users."""
+    """Lists what CreateCheckout sells, without calling a provider. Open to end users."""
     CreateCheckout: _grpc.UnaryUnaryMultiCallable[_billing_pb2.CreateCheckoutRequest, _billing_pb2.CreateCheckoutResponse]
-    """Prices a product, or an unpaid invoice, and opens a Primer session in which the user pays for it.
-    No subscription or invoice is made until the money has settled. A plan's card is saved for its
-    renewals. It closes the user's earlier sessions for a plan, or for that invoice. A repeat gets the
-    first answer. Open to end users.
+    """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+    earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
+    money settles. A repeat gets the first answer. Open to end users.
 
-    NOT_FOUND: there is no such item price, or this user has no such invoice.
-    FAILED_PRECONDITION: the price is archived or not offered; the user has a subscription already;
-    there is nothing to pay; or a payment for the invoice is under way; or the site taxes, and the
-    customer has no country. The reason says which.
-    ALREADY_EXISTS: this user's key was used for a checkout with other values.
-    RESOURCE_EXHAUSTED: this user has made too many checkouts, or had too many declines.
+    NOT_FOUND: there is no such item price, or the user has no such invoice.
+    FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+    ALREADY_EXISTS: the key was used with other values.
+    RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
     """
     CancelSubscription: _grpc.UnaryUnaryMultiCallable[_billing_pb2.CancelSubscriptionRequest, _billing_pb2.CancelSubscriptionResponse]
-    """Ends a subscription at the end of its term. Its unpaid renewals are no longer charged. Open to end
-    users.
+    """Ends a subscription at the end of its term, and stops charging its unpaid invoices at once.
+    Open to end users.
 
-    NOT_FOUND: this user has no such subscription.
-    FAILED_PRECONDITION: Chargebee does not allow it in the subscription's present state.
+    NOT_FOUND: the user has no such subscription.
+    FAILED_PRECONDITION: Chargebee refuses.
     """
     ResumeSubscription: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ResumeSubscriptionRequest, _billing_pb2.ResumeSubscriptionResponse]
     """Undoes CancelSubscription before the term has ended. Open to end users.
 
-    NOT_FOUND: this user has no such subscription.
-    FAILED_PRECONDITION: it has ended, or is paused.
+    NOT_FOUND: the user has no such subscription.
+    FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
     """
 
 @_typing.type_check_only
 class BillingServiceAsyncStub(BillingServiceStub):
-    """Credit balances, and the payments that earn them.
+    """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call carries the metadata `authorization: Bearer <token>`, or fails with UNAUTHENTICATED.
-    The service token may make any call. An end user's token (a JWT) may make those that say so, for
-    its own user; anything else is PERMISSION_DENIED.
-    An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
-    message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
-    an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
-    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
-    in seconds where a wait is known.
+    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    An end user's JWT may make the calls marked as open to end users, for its own user only.
+    An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
+    `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCurrentUsage: _aio.UnaryUnaryMultiCallable[_billing_pb2.GetCurrentUsageRequest, _billing_pb2.GetCurrentUsageResponse]  # type: ignore[assignment]
-    """Reads a user's balance and subscription. Touches the database only. An unknown user has a
-    balance of zero. Open to end users.
+    """Reads a user's balance, subscription and overdue invoices, without calling a provider. An unknown
+    user has a balance of zero. Open to end users.
     """
     SubmitPaidInvoice: _aio.UnaryUnaryMultiCallable[_billing_pb2.SubmitPaidInvoiceRequest, _billing_pb2.SubmitPaidInvoiceResponse]  # type: ignore[assignment]
-    """Says that a user has paid, and takes the payment as far towards credits as the call's deadline
-    allows (10 seconds at most). The work is stored first, and goes on if the caller hangs up.
-    Repeat the call while the status is PENDING or PROCESSING. Open to end users.
+    """Processes a payment until the call's deadline, for 10 seconds at most. The work is stored first,
+    and goes on if the caller hangs up. Repeat the call while the status is PENDING or PROCESSING.
+    Open to end users.
 
-    RESOURCE_EXHAUSTED: this user has made too many calls that reach a provider. Asking about a
-    finished payment reaches none.
-    NOT_FOUND: the payment or invoice does not exist, is another user's, or the two do not belong
-    together. These cannot be told apart.
+    RESOURCE_EXHAUSTED: the user has made too many calls that reach a provider.
+    NOT_FOUND: the payment or invoice is unknown or another user's, or the two do not belong together.
+    The answer does not say which.
     """
     SpendCredits: _aio.UnaryUnaryMultiCallable[_billing_pb2.SpendCreditsRequest, _billing_pb2.SpendCreditsResponse]  # type: ignore[assignment]
-    """Takes credits from a user, all or nothing. Touches the database only.
+    """Takes credits from a user, all or nothing, without calling a provider.
 
-    FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, when the spend
-    with this key has been given back, so that nothing is paid for the work.
-    ALREADY_EXISTS: this user's key was used with other credits or another description.
+    FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
+    spend was reversed. Then spend under a new key.
+    ALREADY_EXISTS: the key was used with other credits or another description.
     """
     ReverseSpend: _aio.UnaryUnaryMultiCallable[_billing_pb2.ReverseSpendRequest, _billing_pb2.ReverseSpendResponse]  # type: ignore[assignment]
-    """Undoes a spend whose work failed. The credits go back to the lots that they came from, and keep
-    those lots' expiry. A spend is reversed once; a repeat names the same entry.
+    """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
+    are past it expire at once.
 
-    NOT_FOUND: this user has no such spend.
-    FAILED_PRECONDITION: the wallet has been closed since, because its customer was deleted.
+    NOT_FOUND: the user has no such spend.
+    FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
     """
     GrantCredits: _aio.UnaryUnaryMultiCallable[_billing_pb2.GrantCreditsRequest, _billing_pb2.GrantCreditsResponse]  # type: ignore[assignment]
-    """Gives credits that nobody paid for: goodwill, or a promotion. A repeat gets the first answer.
+    """Gives credits that nobody paid for, such as goodwill. A repeat gets the first answer.
 
-    ALREADY_EXISTS: this user's key was used for a grant with other values.
+    ALREADY_EXISTS: the key was used with other values.
     """
     ListLedgerEntries: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListLedgerEntriesRequest, _billing_pb2.ListLedgerEntriesResponse]  # type: ignore[assignment]
-    """Lists every change of a user's balance, newest first. Touches the database only. Open to end users."""
+    """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
     ListProducts: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListProductsRequest, _billing_pb2.ListProductsResponse]  # type: ignore[assignment]
-    """Lists what CreateCheckout sells. Touches the database only. Open to end users."""
+    """Lists what CreateCheckout sells, without calling a provider. Open to end users."""
     CreateCheckout: _aio.UnaryUnaryMultiCallable[_billing_pb2.CreateCheckoutRequest, _billing_pb2.CreateCheckoutResponse]  # type: ignore[assignment]
-    """Prices a product, or an unpaid invoice, and opens a Primer session in which the user pays for it.
-    No subscription or invoice is made until the money has settled. A plan's card is saved for its
-    renewals. It closes the user's earlier sessions for a plan, or for that invoice. A repeat gets the
-    first answer. Open to end users.
+    """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+    earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
+    money settles. A repeat gets the first answer. Open to end users.
 
-    NOT_FOUND: there is no such item price, or this user has no such invoice.
-    FAILED_PRECONDITION: the price is archived or not offered; the user has a subscription already;
-    there is nothing to pay; or a payment for the invoice is under way; or the site taxes, and the
-    customer has no country. The reason says which.
-    ALREADY_EXISTS: this user's key was used for a checkout with other values.
-    RESOURCE_EXHAUSTED: this user has made too many checkouts, or had too many declines.
+    NOT_FOUND: there is no such item price, or the user has no such invoice.
+    FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+    ALREADY_EXISTS: the key was used with other values.
+    RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
     """
     CancelSubscription: _aio.UnaryUnaryMultiCallable[_billing_pb2.CancelSubscriptionRequest, _billing_pb2.CancelSubscriptionResponse]  # type: ignore[assignment]
-    """Ends a subscription at the end of its term. Its unpaid renewals are no longer charged. Open to end
-    users.
+    """Ends a subscription at the end of its term, and stops charging its unpaid invoices at once.
+    Open to end users.
 
-    NOT_FOUND: this user has no such subscription.
-    FAILED_PRECONDITION: Chargebee does not allow it in the subscription's present state.
+    NOT_FOUND: the user has no such subscription.
+    FAILED_PRECONDITION: Chargebee refuses.
     """
     ResumeSubscription: _aio.UnaryUnaryMultiCallable[_billing_pb2.ResumeSubscriptionRequest, _billing_pb2.ResumeSubscriptionResponse]  # type: ignore[assignment]
     """Undoes CancelSubscription before the term has ended. Open to end users.
 
-    NOT_FOUND: this user has no such subscription.
-    FAILED_PRECONDITION: it has ended, or is paused.
+    NOT_FOUND: the user has no such subscription.
+    FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
     """
 
 class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Credit balances, and the payments that earn them.
+    """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call carries the metadata `authorization: Bearer <token>`, or fails with UNAUTHENTICATED.
-    The service token may make any call. An end user's token (a JWT) may make those that say so, for
-    its own user; anything else is PERMISSION_DENIED.
-    An id is 1 to 255 characters with no control characters; anything else is INVALID_ARGUMENT, and the
-    message names the field. UNAVAILABLE means that paidup could not reach its database, the keys of
-    an end user's token, or a provider that the call cannot do without. Every call is safe to repeat.
-    A refusal carries the trailing metadata `paidup-reason`, a stable lower-case code, and `retry-after`
-    in seconds where a wait is known.
+    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    An end user's JWT may make the calls marked as open to end users, for its own user only.
+    An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
+    `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
     """
 
     @_abc_1.abstractmethod
@@ -205,8 +185,8 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.GetCurrentUsageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.GetCurrentUsageResponse, _abc.Awaitable[_billing_pb2.GetCurrentUsageResponse]]:
-        """Reads a user's balance and subscription. Touches the database only. An unknown user has a
-        balance of zero. Open to end users.
+        """Reads a user's balance, subscription and overdue invoices, without calling a provider. An unknown
+        user has a balance of zero. Open to end users.
         """
 
     @_abc_1.abstractmethod
@@ -215,14 +195,13 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.SubmitPaidInvoiceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.SubmitPaidInvoiceResponse, _abc.Awaitable[_billing_pb2.SubmitPaidInvoiceResponse]]:
-        """Says that a user has paid, and takes the payment as far towards credits as the call's deadline
-        allows (10 seconds at most). The work is stored first, and goes on if the caller hangs up.
-        Repeat the call while the status is PENDING or PROCESSING. Open to end users.
+        """Processes a payment until the call's deadline, for 10 seconds at most. The work is stored first,
+        and goes on if the caller hangs up. Repeat the call while the status is PENDING or PROCESSING.
+        Open to end users.
 
-        RESOURCE_EXHAUSTED: this user has made too many calls that reach a provider. Asking about a
-        finished payment reaches none.
-        NOT_FOUND: the payment or invoice does not exist, is another user's, or the two do not belong
-        together. These cannot be told apart.
+        RESOURCE_EXHAUSTED: the user has made too many calls that reach a provider.
+        NOT_FOUND: the payment or invoice is unknown or another user's, or the two do not belong together.
+        The answer does not say which.
         """
 
     @_abc_1.abstractmethod
@@ -231,11 +210,11 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.SpendCreditsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.SpendCreditsResponse, _abc.Awaitable[_billing_pb2.SpendCreditsResponse]]:
-        """Takes credits from a user, all or nothing. Touches the database only.
+        """Takes credits from a user, all or nothing, without calling a provider.
 
-        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, when the spend
-        with this key has been given back, so that nothing is paid for the work.
-        ALREADY_EXISTS: this user's key was used with other credits or another description.
+        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
+        spend was reversed. Then spend under a new key.
+        ALREADY_EXISTS: the key was used with other credits or another description.
         """
 
     @_abc_1.abstractmethod
@@ -244,11 +223,11 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.ReverseSpendRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ReverseSpendResponse, _abc.Awaitable[_billing_pb2.ReverseSpendResponse]]:
-        """Undoes a spend whose work failed. The credits go back to the lots that they came from, and keep
-        those lots' expiry. A spend is reversed once; a repeat names the same entry.
+        """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
+        are past it expire at once.
 
-        NOT_FOUND: this user has no such spend.
-        FAILED_PRECONDITION: the wallet has been closed since, because its customer was deleted.
+        NOT_FOUND: the user has no such spend.
+        FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
         """
 
     @_abc_1.abstractmethod
@@ -257,9 +236,9 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.GrantCreditsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.GrantCreditsResponse, _abc.Awaitable[_billing_pb2.GrantCreditsResponse]]:
-        """Gives credits that nobody paid for: goodwill, or a promotion. A repeat gets the first answer.
+        """Gives credits that nobody paid for, such as goodwill. A repeat gets the first answer.
 
-        ALREADY_EXISTS: this user's key was used for a grant with other values.
+        ALREADY_EXISTS: the key was used with other values.
         """
 
     @_abc_1.abstractmethod
@@ -268,7 +247,7 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.ListLedgerEntriesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ListLedgerEntriesResponse, _abc.Awaitable[_billing_pb2.ListLedgerEntriesResponse]]:
-        """Lists every change of a user's balance, newest first. Touches the database only. Open to end users."""
+        """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
 
     @_abc_1.abstractmethod
     def ListProducts(
@@ -276,7 +255,7 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.ListProductsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ListProductsResponse, _abc.Awaitable[_billing_pb2.ListProductsResponse]]:
-        """Lists what CreateCheckout sells. Touches the database only. Open to end users."""
+        """Lists what CreateCheckout sells, without calling a provider. Open to end users."""
 
     @_abc_1.abstractmethod
     def CreateCheckout(
@@ -284,17 +263,14 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.CreateCheckoutRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.CreateCheckoutResponse, _abc.Awaitable[_billing_pb2.CreateCheckoutResponse]]:
-        """Prices a product, or an unpaid invoice, and opens a Primer session in which the user pays for it.
-        No subscription or invoice is made until the money has settled. A plan's card is saved for its
-        renewals. It closes the user's earlier sessions for a plan, or for that invoice. A repeat gets the
-        first answer. Open to end users.
+        """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+        earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
+        money settles. A repeat gets the first answer. Open to end users.
 
-        NOT_FOUND: there is no such item price, or this user has no such invoice.
-        FAILED_PRECONDITION: the price is archived or not offered; the user has a subscription already;
-        there is nothing to pay; or a payment for the invoice is under way; or the site taxes, and the
-        customer has no country. The reason says which.
-        ALREADY_EXISTS: this user's key was used for a checkout with other values.
-        RESOURCE_EXHAUSTED: this user has made too many checkouts, or had too many declines.
+        NOT_FOUND: there is no such item price, or the user has no such invoice.
+        FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+        ALREADY_EXISTS: the key was used with other values.
+        RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
         """
 
     @_abc_1.abstractmethod
@@ -303,11 +279,11 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.CancelSubscriptionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.CancelSubscriptionResponse, _abc.Awaitable[_billing_pb2.CancelSubscriptionResponse]]:
-        """Ends a subscription at the end of its term. Its unpaid renewals are no longer charged. Open to end
-        users.
+        """Ends a subscription at the end of its term, and stops charging its unpaid invoices at once.
+        Open to end users.
 
-        NOT_FOUND: this user has no such subscription.
-        FAILED_PRECONDITION: Chargebee does not allow it in the subscription's present state.
+        NOT_FOUND: the user has no such subscription.
+        FAILED_PRECONDITION: Chargebee refuses.
         """
 
     @_abc_1.abstractmethod
@@ -318,8 +294,8 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_billing_pb2.ResumeSubscriptionResponse, _abc.Awaitable[_billing_pb2.ResumeSubscriptionResponse]]:
         """Undoes CancelSubscription before the term has ended. Open to end users.
 
-        NOT_FOUND: this user has no such subscription.
-        FAILED_PRECONDITION: it has ended, or is paused.
+        NOT_FOUND: the user has no such subscription.
+        FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
         """
 
 def add_BillingServiceServicer_to_server(servicer: BillingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

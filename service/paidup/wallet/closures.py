@@ -14,7 +14,7 @@ from paidup.wallet.repository import Memo
 
 @dataclass(frozen=True)
 class Loss:
-    """What the closures that still stand did to a wallet."""
+    """What closures have forfeited and forgiven since the last reopening."""
 
     # By lot.
     forfeited: dict[int, int]
@@ -48,19 +48,19 @@ async def loss_of(sql: Sql, user_id: str) -> Loss:
 
 
 async def reopen(transaction: Sql, user_id: str, why: str, now: datetime) -> None:
-    """Closing wiped what each lot was given, what expired and what was taken, so those are read back."""
+    """Undo the closure. Closing reset each lot's counters, so they are rebuilt from the ledger."""
     closed_through = await _closed_through(transaction, user_id)
     if not closed_through:
         return
     await repository.post_expiries(transaction, user_id, now)
     loss = await loss_of(transaction, user_id)
-    histories = await _histories(transaction, user_id, closed_through)
+    histories = await _replay_lots(transaction, user_id, closed_through)
     lot_ids = [row[0] for row in await transaction.fetch("SELECT id FROM lots WHERE user_id = $1", user_id)]
 
     def act(wallet: Wallet) -> None:
         for past in histories.values():
             if lot := wallet.lots.get(past.id):
-                lot.given, lot.expired, lot.takings = past.given, past.expired, past.takings
+                lot.given, lot.expired, lot.draws = past.given, past.expired, past.draws
         wallet.reopen(
             {key: lost for key, lost in loss.forfeited.items() if key in wallet.lots}, loss.forgiven
         )
@@ -70,7 +70,7 @@ async def reopen(transaction: Sql, user_id: str, why: str, now: datetime) -> Non
 
 
 async def clawback_reasons(sql: Sql, user_id: str) -> dict[str, str]:
-    """For each source whose latest posting was a clawback, the words of that entry."""
+    """Return, by source, the description of its latest posting if that was a clawback."""
     rows = await sql.fetch(
         """SELECT DISTINCT ON (source_id) source_id, kind, description
            FROM ledger_entries AS entry JOIN lots ON lots.id = lot_id
@@ -92,7 +92,7 @@ async def lot_ids_of(sql: Sql, user_id: str, source_kind: str, source_ids: list[
 
 
 async def emptied_lot_ids(sql: Sql, user_id: str) -> list[int]:
-    """The lots that forfeited credits, and have been given nothing since."""
+    """Return the lots that forfeited credits and have been given nothing since."""
     forfeited = (await loss_of(sql, user_id)).forfeited
     rows = await sql.fetch(
         "SELECT id FROM lots WHERE id = ANY($1) AND given = 0 AND takings = '[]'", list(forfeited)
@@ -100,8 +100,8 @@ async def emptied_lot_ids(sql: Sql, user_id: str) -> list[int]:
     return [row[0] for row in rows]
 
 
-async def _histories(sql: Sql, user_id: str, closed_through: int) -> dict[int, Lot]:
-    """The lots from before the closure, as their entries leave them.
+async def _replay_lots(sql: Sql, user_id: str, closed_through: int) -> dict[int, Lot]:
+    """Rebuild the lots from before the closure from their entries.
 
     A clawback that was set against expired credits has no entry. The source's next posting repeats it.
     """
@@ -121,19 +121,19 @@ async def _histories(sql: Sql, user_id: str, closed_through: int) -> dict[int, L
         lot.given += credits
         if entry["kind"] == EntryKind.CLAWBACK:
             drawn = [ClawbackDraw(-moved, lender) for lender, moved in _moves_of(entry).items()]
-            debt = -credits - sum(taking.credits for taking in drawn)
-            lot.takings += [*drawn, ClawbackDraw(debt)] if debt else drawn
+            debt = -credits - sum(draw.credits for draw in drawn)
+            lot.draws += [*drawn, ClawbackDraw(debt)] if debt else drawn
         elif entry["kind"] == EntryKind.RESTORE:
-            _drop_latest(lot.takings, credits)
+            _drop_latest(lot.draws, credits)
     return lots
 
 
-def _drop_latest(takings: list[ClawbackDraw], credits: int) -> None:
-    while credits > 0 and takings:
-        taking = takings.pop()
-        if taking.credits > credits:
-            takings.append(ClawbackDraw(taking.credits - credits, taking.lot_id))
-        credits -= taking.credits
+def _drop_latest(draws: list[ClawbackDraw], credits: int) -> None:
+    while credits > 0 and draws:
+        draw = draws.pop()
+        if draw.credits > credits:
+            draws.append(ClawbackDraw(draw.credits - credits, draw.lot_id))
+        credits -= draw.credits
 
 
 def _moves_of(entry: asyncpg.Record) -> dict[int, int]:

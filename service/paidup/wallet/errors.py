@@ -1,4 +1,4 @@
-"""The ways in which a wallet refuses."""
+"""Why a wallet refuses a request."""
 
 from paidup.infra.errors import PaidupError
 

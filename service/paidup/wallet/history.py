@@ -1,7 +1,4 @@
-"""What has happened to lots, and what a transaction has posted. Only reads.
-
-Checks wallets against their own entries.
-"""
+"""Read-only queries: the history of lots, recent entries, and whether a wallet adds up."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -34,11 +31,11 @@ class LotHistory:
     expired: int
     created_at: datetime
     expires_at: datetime | None
-    # Of its latest clawback, if one still stands.
-    taken_at: datetime | None
+    # The latest clawback, unless all have been undone.
+    clawed_back_at: datetime | None
 
     @property
-    def was_dead_on_arrival(self) -> bool:
+    def was_granted_expired(self) -> bool:
         return self.expired > 0 and self.expires_at is not None and self.expires_at <= self.created_at
 
 
@@ -51,49 +48,6 @@ class PostedEntry:
     # Of its lot, if it has one.
     source_id: str | None
     source_part: str | None
-
-
-async def of_sources(
-    sql: Sql, source_kind: str, source_ids: Collection[str]
-) -> dict[str, dict[str, LotHistory]]:
-    """By source and part."""
-    found: dict[str, dict[str, LotHistory]] = {}
-    for source_id, part, *fields in await sql.fetch(
-        """SELECT source_id, source_part, given, expired, created_at, expires_at,
-                  CASE WHEN takings <> '[]' THEN (
-                      SELECT max(entry.created_at) FROM ledger_entries AS entry
-                      WHERE entry.user_id = lots.user_id AND kind = 'clawback' AND lot_id = lots.id) END
-           FROM lots WHERE source_id = ANY($1) AND source_kind = $2""",
-        list(source_ids),
-        source_kind,
-    ):
-        found.setdefault(source_id, {})[part] = LotHistory(*fields)
-    return found
-
-
-async def entries_after(
-    sql: Sql, user_ids: Collection[str], position: int, since: datetime
-) -> list[PostedEntry]:
-    """Oldest first. `since` only spares reading the older ones."""
-    rows = await sql.fetch(
-        """SELECT entry.user_id, kind, credits, description, source_id, source_part
-           FROM ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
-           WHERE entry.user_id = ANY($1) AND entry.id > $2 AND entry.created_at >= $3 ORDER BY entry.id""",
-        list(user_ids),
-        position,
-        since,
-    )
-    return [PostedEntry(*row) for row in rows]
-
-
-async def expiries(sql: Sql, user_ids: Collection[str]) -> dict[tuple[str, str, str], datetime]:
-    """Of the lots that hold credits, by user, source and part."""
-    rows = await sql.fetch(
-        """SELECT user_id, source_id, source_part, expires_at FROM lots
-           WHERE user_id = ANY($1) AND has_credits AND expires_at IS NOT NULL""",
-        list(user_ids),
-    )
-    return {(row[0], row[1], row[2]): row[3] for row in rows}
 
 
 @dataclass(frozen=True)
@@ -112,6 +66,47 @@ class Sums:
             and max(0, self.balance) == self.remainders
             and not self.wrong_lot_ids
         )
+
+
+async def lots_of_sources(
+    sql: Sql, source_kind: str, source_ids: Collection[str]
+) -> dict[str, dict[str, LotHistory]]:
+    found: dict[str, dict[str, LotHistory]] = {}
+    for source_id, part, *fields in await sql.fetch(
+        """SELECT source_id, source_part, given, expired, created_at, expires_at,
+                  CASE WHEN takings <> '[]' THEN (
+                      SELECT max(entry.created_at) FROM ledger_entries AS entry
+                      WHERE entry.user_id = lots.user_id AND kind = 'clawback' AND lot_id = lots.id) END
+           FROM lots WHERE source_id = ANY($1) AND source_kind = $2""",
+        list(source_ids),
+        source_kind,
+    ):
+        found.setdefault(source_id, {})[part] = LotHistory(*fields)
+    return found
+
+
+async def entries_after(
+    sql: Sql, user_ids: Collection[str], position: int, since: datetime
+) -> list[PostedEntry]:
+    """Return the entries after `position`, oldest first. `since` only narrows the scan."""
+    rows = await sql.fetch(
+        """SELECT entry.user_id, kind, credits, description, source_id, source_part
+           FROM ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
+           WHERE entry.user_id = ANY($1) AND entry.id > $2 AND entry.created_at >= $3 ORDER BY entry.id""",
+        list(user_ids),
+        position,
+        since,
+    )
+    return [PostedEntry(*row) for row in rows]
+
+
+async def expiries(sql: Sql, user_ids: Collection[str]) -> dict[tuple[str, str, str], datetime]:
+    rows = await sql.fetch(
+        """SELECT user_id, source_id, source_part, expires_at FROM lots
+           WHERE user_id = ANY($1) AND has_credits AND expires_at IS NOT NULL""",
+        list(user_ids),
+    )
+    return {(row[0], row[1], row[2]): row[3] for row in rows}
 
 
 async def sums_after(sql: Sql, user_id: str, limit: int) -> list[Sums]:

@@ -11,7 +11,7 @@ from paidup.wallet import repository
 from paidup.wallet.model import Entry, EntryKind, Wallet
 from paidup.wallet.repository import Memo
 
-# What earns credits, and which part of it: an invoice's id and one of its lines, for instance.
+# What earns credits, and which part of it, such as an invoice's id and a line's key.
 Source = tuple[str, str]
 
 
@@ -24,7 +24,7 @@ class Earning:
     payment_id: str | None = None
     why_granted: str = ""
     why_taken: str = "No longer earned"
-    # If the difference only puts an earlier posting right, what its entries say instead.
+    # Replaces both descriptions if the difference only corrects an earlier posting.
     correction: str = ""
 
 
@@ -36,9 +36,9 @@ async def settle(
     earnings: Mapping[Source, Earning],
     now: datetime,
 ) -> bool:
-    """Make the lots of these sources match their earnings, and say whether any had to change.
+    """Make these sources' lots match their earnings. Returns whether any lot changed.
 
-    A part with no earning earns nothing.
+    A part that is missing from `earnings` earns nothing.
     """
     rows = await transaction.fetch(
         "SELECT * FROM lots WHERE source_id = ANY($1) AND source_kind = $2 AND user_id = $3",
@@ -85,7 +85,6 @@ async def settle(
 
 
 async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str]) -> dict[str, dict[str, int]]:
-    """What each part of these sources has been given, where that is anything."""
     given: dict[str, dict[str, int]] = {}
     for source_id, part, credits in await sql.fetch(
         """SELECT source_id, source_part, given FROM lots

@@ -1,7 +1,7 @@
 """How grants and clawbacks move credits between lots and debt. No I/O.
 
 Always: balance = sum of entries = sum of remainders - debt, and there is debt only when no lot has a
-remainder. So the debt is simply how far the balance is below zero.
+remainder. So the debt is how far the balance is below zero.
 """
 
 from collections import Counter
@@ -26,7 +26,7 @@ class EntryKind(StrEnum):
 
 
 class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Part of a clawback: from a lot, or set against credits that had expired, or else left as debt."""
+    """Part of a clawback: taken from a lot (the lender), set against expired credits, or left as debt."""
 
     credits: int
     lot_id: int | None = None
@@ -40,7 +40,16 @@ class Lot:
     given: int = 0
     remaining: int = 0
     expired: int = 0
-    takings: list[ClawbackDraw] = field(default_factory=list)
+    draws: list[ClawbackDraw] = field(default_factory=list)
+
+
+# Spending order: the earliest expiry first, no expiry last, then the oldest lot. The schema's function
+# `wallet_spend` and its index `lots_spending_order` repeat it, so changing it takes a migration.
+SPENDING_ORDER_SQL = "lots.expires_at, lots.id"
+
+
+def spending_order(lot: Lot) -> tuple[float, int]:
+    return (lot.expires_at.timestamp() if lot.expires_at else float("inf"), lot.id)
 
 
 @dataclass(frozen=True)
@@ -58,9 +67,9 @@ class Receipt:
 
 
 class Wallet:
-    """Needs the lots that it is asked about and those that their takings name.
+    """A balance, with the lots being changed and their lenders.
 
-    To take credits back or to close, it also needs every lot that has a remainder.
+    A clawback or a closure also needs every lot that has a remainder.
     """
 
     def __init__(self, balance: int, lots: list[Lot]) -> None:
@@ -76,7 +85,7 @@ class Wallet:
         if difference < 0:
             self._claw_back(lot, -difference)
             return
-        restored = min(difference, sum(taking.credits for taking in lot.takings))
+        restored = min(difference, sum(draw.credits for draw in lot.draws))
         if restored:
             self._restore(lot, restored)
         if difference > restored:
@@ -84,7 +93,7 @@ class Wallet:
             self._post(EntryKind.GRANT, lot.id, difference - restored)
 
     def revive(self, lot: Lot) -> None:
-        """Give back what expired from a lot whose expiry has moved to later."""
+        """Restore what expired from a lot whose expiry has been extended."""
         credits, lot.expired = lot.expired, 0
         if credits:
             self._add(lot, credits)
@@ -98,21 +107,21 @@ class Wallet:
         self._post(EntryKind.REVERSAL, None, credits)
 
     def repay_lenders(self, undone: Lot, successors: list[Lot]) -> None:
-        """Move to a successor what was spent of a lot that was undone, if it would have been spent first.
+        """Repay an undone lot's lenders from the successors that expire sooner than the lender.
 
-        Otherwise undoing an import and loading it again would turn lasting credits into ones that expire.
+        Otherwise undoing an import and loading it again would turn lasting credits into expiring ones.
         """
-        for taking in undone.takings:
-            if taking.lot_id is None or taking.lot_id == undone.id:
+        for draw in undone.draws:
+            if draw.lot_id is None or draw.lot_id == undone.id:
                 continue
-            lender, owed = self.lots[taking.lot_id], taking.credits
-            for lot in sorted(successors, key=_spending_order):
-                if _spending_order(lot)[0] < _spending_order(lender)[0]:
+            lender, owed = self.lots[draw.lot_id], draw.credits
+            for lot in sorted(successors, key=spending_order):
+                if spending_order(lot)[0] < spending_order(lender)[0]:
                     moved = min(owed, lot.remaining)
                     self._move(lot, -moved)
                     self._move(lender, moved)
                     owed -= moved
-        undone.takings = []
+        undone.draws = []
         if any(self._moves.values()):
             self._post(EntryKind.RESTORE, undone.id, 0)
 
@@ -120,17 +129,17 @@ class Wallet:
         """Forfeit what is left and forgive any debt. Every source starts again from nothing."""
         for lot in self.lots.values():
             self._move(lot, -lot.remaining)
-            lot.given, lot.expired, lot.takings = 0, 0, []
+            lot.given, lot.expired, lot.draws = 0, 0, []
         credits, self.balance = -self.balance, 0
         if credits:
             self._post(EntryKind.CLOSURE, None, credits)
 
     def reopen(self, forfeited: dict[int, int], forgiven: int) -> None:
-        """Undo closures: each lot gets back what it forfeited, and the debt that was forgiven is owed."""
+        """Undo closures: restore what each lot forfeited, and the forgiven debt."""
         self._take_in(EntryKind.REOPENING, forfeited, forgiven)
 
     def transfer_out(self) -> None:
-        """Empty the wallet. Its lots keep their history, for the wallet that takes them in."""
+        """Empty the wallet. The lots keep their history, for the receiving wallet."""
         for lot in self.lots.values():
             self._move(lot, -lot.remaining)
         credits, self.balance = -self.balance, 0
@@ -138,15 +147,14 @@ class Wallet:
             self._post(EntryKind.TRANSFER_OUT, None, credits)
 
     def transfer_in(self, remainders: dict[int, int], debt: int) -> None:
-        """Take in what another wallet's lots held, or its debt."""
         self._take_in(EntryKind.TRANSFER_IN, remainders, debt)
 
     def _take_in(self, kind: EntryKind, remainders: dict[int, int], debt: int) -> None:
-        """Debt on either side is paid from the credits that would be spent first."""
+        """Add remainders and debt, then pay off all debt in spending order."""
         for lot_id, credits in remainders.items():
             self._move(self.lots[lot_id], credits)
         owed = debt + max(0, -self.balance)
-        for lot in sorted(self.lots.values(), key=_spending_order):
+        for lot in sorted(self.lots.values(), key=spending_order):
             paid = min(owed, lot.remaining)
             self._move(lot, -paid)
             owed -= paid
@@ -156,35 +164,35 @@ class Wallet:
             self._post(kind, None, credits)
 
     def _refill(self, lot: Lot, credits: int, spare: Lot) -> None:
-        """If the lot was clawed back while empty, first repay whatever was taken in its place.
+        """Put credits back in a lot, first repaying the lenders and debt of its clawbacks.
 
-        Otherwise credits that were borrowed from a lasting lot would come back as ones that expire.
+        Otherwise credits borrowed from a lasting lot would come back as expiring ones.
         """
-        takings = []
-        for taking in lot.takings:
-            repaid = 0 if taking.expired or taking.lot_id == lot.id else min(credits, taking.credits)
+        draws = []
+        for draw in lot.draws:
+            repaid = 0 if draw.expired or draw.lot_id == lot.id else min(credits, draw.credits)
             if repaid:
                 credits -= repaid
-                self._add(self.lots[taking.lot_id] if taking.lot_id else spare, repaid)
-                takings.append(ClawbackDraw(repaid, lot.id))
-            if repaid < taking.credits:
-                takings.append(msgspec.structs.replace(taking, credits=taking.credits - repaid))
-        lot.takings = takings
+                self._add(self.lots[draw.lot_id] if draw.lot_id else spare, repaid)
+                draws.append(ClawbackDraw(repaid, lot.id))
+            if repaid < draw.credits:
+                draws.append(msgspec.structs.replace(draw, credits=draw.credits - repaid))
+        lot.draws = draws
         self._add(lot, credits)
 
     def _claw_back(self, lot: Lot, credits: int) -> None:
         if skipped := min(credits, lot.expired):
             lot.expired -= skipped
-            lot.takings.append(ClawbackDraw(skipped, expired=True))
+            lot.draws.append(ClawbackDraw(skipped, expired=True))
         wanted = taken = credits - skipped
-        others = sorted(self.lots.values(), key=_spending_order)
+        others = sorted(self.lots.values(), key=spending_order)
         for source in (lot, *others):
             if drawn := min(wanted, source.remaining):
                 self._move(source, -drawn)
-                lot.takings.append(ClawbackDraw(drawn, source.id))
+                lot.draws.append(ClawbackDraw(drawn, source.id))
                 wanted -= drawn
         if wanted:
-            lot.takings.append(ClawbackDraw(wanted))
+            lot.draws.append(ClawbackDraw(wanted))
         self.balance -= taken
         if taken:
             self._post(EntryKind.CLAWBACK, lot.id, -taken)
@@ -193,16 +201,16 @@ class Wallet:
         """Undo the lot's clawbacks, the latest first."""
         before = self.balance
         while credits:
-            taking = lot.takings.pop()
-            undone = min(credits, taking.credits)
+            draw = lot.draws.pop()
+            undone = min(credits, draw.credits)
             credits -= undone
-            if undone < taking.credits:
-                lot.takings.append(msgspec.structs.replace(taking, credits=taking.credits - undone))
-            if taking.expired:
+            if undone < draw.credits:
+                lot.draws.append(msgspec.structs.replace(draw, credits=draw.credits - undone))
+            if draw.expired:
                 lot.expired += undone
             else:
                 # Debt that a later grant has paid off comes back to the lot that caused it.
-                self._add(self.lots[taking.lot_id or lot.id], undone)
+                self._add(self.lots[draw.lot_id or lot.id], undone)
         if self.balance != before:
             self._post(EntryKind.RESTORE, lot.id, self.balance - before)
 
@@ -219,7 +227,3 @@ class Wallet:
         moves = {lot_id: moved for lot_id, moved in self._moves.items() if moved}
         self.entries.append(Entry(kind, lot_id, credits, moves))
         self._moves.clear()
-
-
-def _spending_order(lot: Lot) -> tuple[float, int]:
-    return (lot.expires_at.timestamp() if lot.expires_at else float("inf"), lot.id)

@@ -1,7 +1,6 @@
 """Posts opening balances to many wallets at once, and undoes them.
 
-Posting is `Wallet.settle` for a new lot, as set-based SQL. Its caller has filled the temporary table
-`incoming`, which `STAGE` makes.
+Posting is `Wallet.settle` for a new lot, as set-based SQL over the temporary table `incoming`.
 """
 
 from collections import defaultdict
@@ -12,7 +11,7 @@ from functools import partial
 from paidup.infra.database import Sql
 from paidup.infra.errors import RetryLater
 from paidup.wallet import repository
-from paidup.wallet.model import Wallet
+from paidup.wallet.model import SPENDING_ORDER_SQL, Wallet
 from paidup.wallet.repository import Memo
 from paidup.wallet.service import balance_sql
 
@@ -28,7 +27,7 @@ BY_USER = """
 
 
 def still_good_sql(now: str) -> str:
-    """Credits that expired before their import are left out, so that they pay off no debt."""
+    """Leave out credits that expired before their import, so that they pay off no debt."""
     return f"(incoming.expires_at IS NULL OR incoming.expires_at > {now})"
 
 
@@ -53,7 +52,7 @@ _POST = f"""
         SELECT lots.id, user_id,
                least(remaining, remaining - sum(remaining) OVER in_order - credits)::bigint AS credits
         FROM incoming JOIN lots USING (user_id) WHERE credits < 0 AND has_credits
-        WINDOW in_order AS (PARTITION BY user_id ORDER BY lots.expires_at, lots.id)
+        WINDOW in_order AS (PARTITION BY user_id ORDER BY {SPENDING_ORDER_SQL})
     ), drawn AS (
         UPDATE lots SET remaining = remaining - draw.credits
         FROM draw WHERE lots.id = draw.id AND draw.credits > 0
@@ -79,20 +78,28 @@ _POST = f"""
           FROM part GROUP BY user_id) AS added
     WHERE wallets.user_id = added.user_id"""
 
-
 # The wallets in which an undone import has drawn on other lots, with the lots that take its place.
-_IMPORTED_ANEW = f"""
+_REIMPORTED = f"""
     SELECT undone.user_id, array_agg(DISTINCT undone.id), array_agg(DISTINCT new.id)
     FROM lots AS undone JOIN lots AS new USING (user_id, source_kind, source_id)
     WHERE source_kind = '{SOURCE_KIND}' AND undone.source_part LIKE 'undone %'
       AND jsonb_path_exists(undone.takings, '$[*] ? (@.lot_id != $own)', jsonb_build_object('own', undone.id))
       AND new.created_at = $1 AND new.expires_at IS NOT NULL
     GROUP BY 1"""
+# The lots of an import that has not been undone. After a merge, they are not in their source's wallet.
+_LOTS = f"""lots WHERE source_kind = '{SOURCE_KIND}' AND source_part NOT LIKE 'undone %'
+    AND source_id IN (SELECT user_id FROM opening_balances WHERE imported_at = $1 {{}})"""
+# What undoing the import of $1 takes at $2, and how many wallets it leaves below zero.
+UNDOING = f"""
+    SELECT sum(credits), count(*) FILTER (WHERE credits > 0 AND credits > {balance_sql("$2")})
+    FROM (SELECT user_id,
+                 sum(given - expired - CASE WHEN expires_at <= $2 THEN remaining ELSE 0 END) AS credits
+          FROM {_LOTS.format("")} GROUP BY 1) AS taken JOIN wallets USING (user_id)"""
 
 
 async def lock(transaction: Sql) -> None:
-    # One statement, so that new and existing wallets are locked in one order: that of Python's `sorted`,
-    # which billing uses. A conflict locks its row even when the condition spares it the update.
+    # One statement, so that new and existing wallets are locked in the order of Python's `sorted`,
+    # as `invoices.sync` locks them. A conflict locks its row even with `WHERE false`.
     await transaction.execute(
         """INSERT INTO wallets (user_id)
            SELECT user_id FROM incoming GROUP BY user_id ORDER BY user_id COLLATE "C"
@@ -101,7 +108,7 @@ async def lock(transaction: Sql) -> None:
 
 
 async def post(transaction: Sql, now: datetime) -> None:
-    """The caller holds the locks. A user who was imported before breaks a unique key."""
+    """Post `incoming`. The caller holds the locks. A user imported before violates a unique key."""
     await transaction.execute(
         """SELECT count(wallet_lock(user_id, $1)) FROM wallets
            WHERE next_expiry_at <= $1 AND user_id IN (SELECT user_id FROM incoming)""",
@@ -113,32 +120,10 @@ async def post(transaction: Sql, now: datetime) -> None:
         now,
     )
     await transaction.execute(_POST, now)
-    for user_id, undone_ids, new_ids in await transaction.fetch(_IMPORTED_ANEW, now):
+    memo = Memo("Opening balance imported anew")
+    for user_id, undone_ids, new_ids in await transaction.fetch(_REIMPORTED, now):
         act = partial(_repay_lenders, undone_ids, new_ids)
-        await repository.change(
-            transaction,
-            user_id,
-            undone_ids + new_ids,
-            now,
-            act,
-            lambda _: Memo("Opening balance imported anew"),
-        )
-
-
-def _repay_lenders(undone_ids: list[int], new_ids: list[int], wallet: Wallet) -> None:
-    for lot_id in undone_ids:
-        wallet.repay_lenders(wallet.lots[lot_id], [wallet.lots[it] for it in new_ids])
-
-
-# The lots of an import that stands. After a merge they are in another wallet than that of their source.
-_LOTS = f"""lots WHERE source_kind = '{SOURCE_KIND}' AND source_part NOT LIKE 'undone %'
-    AND source_id IN (SELECT user_id FROM opening_balances WHERE imported_at = $1 {{}})"""
-# What undoing the import of $1 takes at $2, and how many wallets it leaves below zero.
-UNDOING = f"""
-    SELECT sum(credits), count(*) FILTER (WHERE credits > 0 AND credits > {balance_sql("$2")})
-    FROM (SELECT user_id,
-                 sum(given - expired - CASE WHEN expires_at <= $2 THEN remaining ELSE 0 END) AS credits
-          FROM {_LOTS.format("")} GROUP BY 1) AS taken JOIN wallets USING (user_id)"""
+        await repository.change(transaction, user_id, undone_ids + new_ids, now, act, lambda _: memo)
 
 
 async def users_of(sql: Sql, imported_at: datetime) -> list[str]:
@@ -149,7 +134,7 @@ async def users_of(sql: Sql, imported_at: datetime) -> list[str]:
 
 
 async def undo(transaction: Sql, user_ids: Sequence[str], imported_at: datetime, now: datetime) -> None:
-    """Takes back these users' opening balances, which can then be imported anew."""
+    """Claw back these users' opening balances, to allow another import."""
     query = f"SELECT id, user_id FROM {_LOTS.format('AND user_id = ANY($2)')}"
     holders = {row["user_id"] for row in await transaction.fetch(query, imported_at, user_ids)}
     for holder in sorted(holders):
@@ -160,7 +145,7 @@ async def undo(transaction: Sql, user_ids: Sequence[str], imported_at: datetime,
     if not lots_of.keys() <= holders:
         raise RetryLater("a wallet has just moved to another customer; run it again")
     for holder, lot_ids in lots_of.items():
-        act = partial(_take_back, lot_ids)
+        act = partial(_claw_back, lot_ids)
         await repository.change(
             transaction, holder, lot_ids, now, act, lambda _: Memo("Opening balance undone"), takes=True
         )
@@ -173,6 +158,11 @@ async def undo(transaction: Sql, user_ids: Sequence[str], imported_at: datetime,
     )
 
 
-def _take_back(lot_ids: list[int], wallet: Wallet) -> None:
+def _repay_lenders(undone_ids: list[int], new_ids: list[int], wallet: Wallet) -> None:
+    for lot_id in undone_ids:
+        wallet.repay_lenders(wallet.lots[lot_id], [wallet.lots[it] for it in new_ids])
+
+
+def _claw_back(lot_ids: list[int], wallet: Wallet) -> None:
     for lot_id in lot_ids:
         wallet.settle(wallet.lots[lot_id], 0)

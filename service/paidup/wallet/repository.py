@@ -19,17 +19,15 @@ _LOTS_AT_ONCE = 1000
 
 @dataclass(frozen=True)
 class Memo:
-    """What an entry says of itself."""
-
     description: str
     payment_id: str | None = None
     idempotency_key: str | None = None
-    # For the wallet's own user, where `description` is not.
+    # Shown to the wallet's user instead of `description`.
     user_description: str | None = None
 
 
 async def lock(transaction: Sql, user_id: str) -> None:
-    """Hold the wallet's row until the transaction ends. Read what decides a posting only after this."""
+    """Lock the wallet's row until the transaction ends. Call it before reading what decides a posting."""
     await transaction.execute("INSERT INTO wallets (user_id) VALUES ($1) ON CONFLICT DO NOTHING", user_id)
     await transaction.execute("SELECT FROM wallets WHERE user_id = $1 FOR NO KEY UPDATE", user_id)
 
@@ -39,13 +37,13 @@ async def exists(sql: Sql, user_id: str) -> bool:
 
 
 async def post_expiries(sql: Sql, user_id: str, now: datetime) -> int:
-    """Returns the balance after them."""
+    """Returns the balance afterwards."""
     balance: int = await sql.fetchval("SELECT balance FROM wallet_lock($1, $2)", user_id, now)
     return balance
 
 
 async def next_position(transaction: Sql) -> int:
-    """A number above the ids of a locked wallet's entries, and below those that it will have."""
+    """Return a number between the ids of a locked wallet's past and future entries."""
     position: int = await transaction.fetchval(
         "SELECT nextval(pg_get_serial_sequence('ledger_entries', 'id'))"
     )
@@ -83,9 +81,9 @@ async def change(
     *,
     takes: bool = False,
 ) -> list[Receipt]:
-    """Let `act` work on the wallet, with these lots at hand, and post the entries that it makes."""
+    """Load the wallet with these lots, call `act` on it, and post the resulting entries."""
     balance = await post_expiries(transaction, user_id, now)
-    # Only taking draws on other lots, so a grant costs the same however many there are.
+    # The other lots are loaded only if `takes`, so a grant costs the same however many there are.
     rows = await transaction.fetch(
         """SELECT * FROM lots WHERE id = ANY($2)
            UNION ALL SELECT * FROM lots WHERE $3 AND user_id = $1 AND has_credits AND id <> ALL($2)""",
@@ -93,7 +91,7 @@ async def change(
         list(lot_ids),
         takes,
     )
-    lenders = {taking.lot_id for row in rows for taking in _lot_of(row).takings} - {row["id"] for row in rows}
+    lenders = {draw.lot_id for row in rows for draw in _lot_of(row).draws} - {row["id"] for row in rows}
     if lenders - {None}:
         rows += await transaction.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders))
     wallet = Wallet(balance, [_lot_of(row) for row in rows])
@@ -108,12 +106,12 @@ async def change(
             user_id,
             min(expiries),
         )
-        await post_expiries(transaction, user_id, now)  # Credits can go back to a lot whose time is up.
+        await post_expiries(transaction, user_id, now)  # Credits can go back to an expired lot.
     return receipts
 
 
 async def _save(transaction: Sql, lots: list[Lot]) -> None:
-    rows = [(it.id, it.given, it.remaining, it.expired, to_json(it.takings), it.expires_at) for it in lots]
+    rows = [(it.id, it.given, it.remaining, it.expired, to_json(it.draws), it.expires_at) for it in lots]
     for first in range(0, len(rows), _LOTS_AT_ONCE):
         await transaction.execute(
             """UPDATE lots SET given = new.given, remaining = new.remaining, expired = new.expired,
@@ -126,10 +124,10 @@ async def _save(transaction: Sql, lots: list[Lot]) -> None:
 
 
 def _lot_of(row: asyncpg.Record) -> Lot:
-    takings = msgspec.json.decode(row["takings"], type=list[ClawbackDraw])
+    draws = msgspec.json.decode(row["takings"], type=list[ClawbackDraw])
     # asyncpg stores the last microsecond of 9999 as infinity, and reads that back without a zone.
     expires_at = row["expires_at"] and as_utc(row["expires_at"])
-    return Lot(row["id"], expires_at, row["given"], row["remaining"], row["expired"], takings)
+    return Lot(row["id"], expires_at, row["given"], row["remaining"], row["expired"], draws)
 
 
 async def _post(transaction: Sql, user_id: str, entry: Entry, memo: Memo, now: datetime) -> Receipt:

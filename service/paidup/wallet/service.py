@@ -1,11 +1,4 @@
-"""Spending and reading a balance. The spend itself is `wallet_spend` in the schema: one round trip.
-
-Group commit: spends that arrive together share one statement, and each is answered after its commit.
-
-Credits that a caller gives, or gives back.
-
-Posts expiries for the ledger's sake. Reads and spends leave expired credits out even when this is late.
-"""
+"""Spends, balances, manual grants, spend reversals and expiry."""
 
 from datetime import datetime
 from functools import partial
@@ -46,8 +39,8 @@ _SPEND = """
         WHERE {condition})
     SELECT place, outcome, new_balance, entry_id
     FROM wanted, wallet_spend(user_id, credits, key, description, allow_debt, $6, {max_lots})"""
-# It waits for no lock, so one wallet cannot hold up the others, and it cannot be part of a deadlock.
-# Nor does it post expiries, of which any number may be due.
+# Skips locked wallets, so one wallet cannot delay the others or cause a deadlock.
+# Also skips wallets with expiries due, as there may be any number to post.
 _SPEND_FROM_FREE_WALLETS = _SPEND.format(
     condition="""user_id = ANY(ARRAY(
            SELECT user_id FROM wallets
@@ -57,6 +50,14 @@ _SPEND_FROM_FREE_WALLETS = _SPEND.format(
 )
 _SPEND_FROM_ONE_WALLET = _SPEND.format(condition="true", max_lots="NULL")
 UNNAMED_OPERATOR = "service token"
+
+
+class Spend(NamedTuple):
+    user_id: str
+    credits: int
+    key: str
+    description: str
+    allow_debt: bool
 
 
 async def spend(
@@ -69,6 +70,7 @@ async def spend(
     *,
     allow_debt: bool = False,
 ) -> Receipt:
+    """Spend in one round trip, through `wallet_spend` in the schema."""
     try:
         [row] = await sql.fetch(
             "SELECT * FROM wallet_spend($1, $2, $3, $4, $5, $6)",
@@ -81,58 +83,12 @@ async def spend(
         )
     except asyncpg.NumericValueOutOfRangeError:
         raise Overflow from None
-    return receipt_of(row, credits)
-
-
-def receipt_of(row: asyncpg.Record, credits: int) -> Receipt:
-    """Reads what `wallet_spend` returned."""
-    if row["outcome"] == "too_few":
-        raise TooFewCredits(row["new_balance"], credits)
-    if row["outcome"] == "key_reused":
-        raise KeyReused
-    if row["outcome"] == "reversed":
-        raise SpendReversed
-    return Receipt(row["new_balance"], row["entry_id"])
-
-
-def balance_sql(now: str) -> str:
-    """The balance of the row `wallets`, without credits whose expiry is due but not yet posted."""
-    return f"""coalesce(wallets.balance, 0) - CASE WHEN wallets.next_expiry_at <= {now} THEN (
-        SELECT coalesce(sum(remaining), 0)::bigint FROM lots
-        WHERE lots.user_id = wallets.user_id AND has_credits AND expires_at <= {now}) ELSE 0 END"""
-
-
-def next_expiry_sql(now: str) -> str:
-    """A subquery for the row `wallets`: when some of its balance next expires, and how much."""
-    return f"""SELECT expires_at, sum(remaining)::bigint AS credits FROM lots
-        WHERE wallets.next_expiry_at IS NOT NULL AND lots.user_id = wallets.user_id AND has_credits
-          AND expires_at > {now}
-        GROUP BY expires_at ORDER BY expires_at LIMIT 1"""
-
-
-def spent_since_sql(since: str) -> str:
-    """The net spend of the row `wallets` since a time: one index look-up, however long the ledger."""
-    return f"""greatest(0, coalesce(wallets.spent, 0) - coalesce((
-        SELECT spent_after FROM ledger_entries AS entry
-        WHERE entry.user_id = wallets.user_id AND entry.created_at < {since}
-        ORDER BY entry.created_at DESC, entry.id DESC LIMIT 1), 0))"""
-
-
-async def balance(sql: Sql, user_id: str, now: datetime) -> int:
-    return (
-        await sql.fetchval(f"SELECT {balance_sql('$2')} FROM wallets WHERE user_id = $1", user_id, now) or 0
-    )
-
-
-class Spend(NamedTuple):
-    user_id: str
-    credits: int
-    key: str
-    description: str
-    allow_debt: bool
+    return _receipt_of(row, credits)
 
 
 class GroupedSpends:
+    """Spends that arrive together share one statement. Each is answered after the commit."""
+
     def __init__(self, database: Database, clock: Clock) -> None:
         self._database = database
         self._clock = clock
@@ -142,7 +98,7 @@ class GroupedSpends:
     async def spend(self, wanted: Spend) -> Receipt:
         user_id, credits, key, description, allow_debt = wanted
         try:
-            # What a shared batch leaves gets a batch of its wallet's own, which may wait.
+            # A spend that the shared batch skips goes in a batch for its wallet, which may wait.
             row = await self._free_wallets.submit(wanted) or await self._one_wallet.submit(wanted, user_id)
         except asyncpg.PostgresError:
             # The whole batch was rolled back, perhaps for another spend's fault.
@@ -150,12 +106,50 @@ class GroupedSpends:
                 self._database, user_id, credits, key, description, self._clock.now(), allow_debt=allow_debt
             )
         assert row is not None
-        return receipt_of(row, credits)
+        return _receipt_of(row, credits)
 
     async def _run(self, statement: str, batch: list[Spend]) -> list[asyncpg.Record | None]:
         rows = await self._database.fetch(statement, *zip(*batch, strict=True), self._clock.now())
         by_place = {row["place"]: row for row in rows if row["outcome"] != "too_large"}
         return [by_place.get(place) for place in range(1, len(batch) + 1)]
+
+
+def _receipt_of(row: asyncpg.Record, credits: int) -> Receipt:
+    if row["outcome"] == "too_few":
+        raise TooFewCredits(row["new_balance"], credits)
+    if row["outcome"] == "key_reused":
+        raise KeyReused
+    if row["outcome"] == "reversed":
+        raise SpendReversed
+    return Receipt(row["new_balance"], row["entry_id"])
+
+
+async def balance(sql: Sql, user_id: str, now: datetime) -> int:
+    query = f"SELECT {balance_sql('$2')} FROM wallets WHERE user_id = $1"
+    return await sql.fetchval(query, user_id, now) or 0
+
+
+def balance_sql(now: str) -> str:
+    """SQL for the balance of the row `wallets`, less expiries that are due but not posted."""
+    return f"""coalesce(wallets.balance, 0) - CASE WHEN wallets.next_expiry_at <= {now} THEN (
+        SELECT coalesce(sum(remaining), 0)::bigint FROM lots
+        WHERE lots.user_id = wallets.user_id AND has_credits AND expires_at <= {now}) ELSE 0 END"""
+
+
+def next_expiry_sql(now: str) -> str:
+    """SQL for when some credits of the row `wallets` next expire, and how many."""
+    return f"""SELECT expires_at, sum(remaining)::bigint AS credits FROM lots
+        WHERE wallets.next_expiry_at IS NOT NULL AND lots.user_id = wallets.user_id AND has_credits
+          AND expires_at > {now}
+        GROUP BY expires_at ORDER BY expires_at LIMIT 1"""
+
+
+def spent_since_sql(since: str) -> str:
+    """SQL for the net spend of the row `wallets` since a time. It is one index look-up."""
+    return f"""greatest(0, coalesce(wallets.spent, 0) - coalesce((
+        SELECT spent_after FROM ledger_entries AS entry
+        WHERE entry.user_id = wallets.user_id AND entry.created_at < {since}
+        ORDER BY entry.created_at DESC, entry.id DESC LIMIT 1), 0))"""
 
 
 async def grant(
@@ -207,10 +201,21 @@ async def grant(
         return receipt
 
 
+@handles(EXPIRE_CREDITS)
+async def expire_credits(ctx: Context) -> None:
+    """Post due expiries to the ledger. Reads and spends ignore expired credits even if this is late."""
+    database, now = ctx.database, ctx.clock.now()
+    while due := await database.fetch(
+        "SELECT user_id FROM wallets WHERE next_expiry_at <= $1 LIMIT 500", now
+    ):
+        for row in due:
+            await repository.post_expiries(database, row["user_id"], now)
+
+
 async def reverse_spend(
     database: Database, user_id: str, entry_id: int | None, key: str | None, reason: str, now: datetime
 ) -> Receipt:
-    """The spend is named by its entry, its key, or both. It can be of a wallet that moved into this one.
+    """Reverse a spend, named by entry, key or both. It may be from a wallet merged into this one.
 
     The credits go to the wallet that now holds the spend's lots. The receipt has `user_id`'s balance.
     """
@@ -238,7 +243,7 @@ async def reverse_spend(
 
 
 async def _find_spend(sql: Sql, user_id: str, entry_id: int | None, key: str | None) -> asyncpg.Record:
-    """A key names the user's own spend before one of a former wallet's."""
+    """Find a spend, preferring the user's own wallet to a former one."""
     former = [transfer.from_user_id for transfer in await transfers.inward(sql, user_id)]
     column = "id" if key is None else "idempotency_key"
     spend = await sql.fetchrow(
@@ -279,13 +284,3 @@ async def _post_reversal(
     )
     await transaction.execute("DELETE FROM lots WHERE id = $1 AND NOT has_credits", spare_id)
     return receipt.entry_id
-
-
-@handles(EXPIRE_CREDITS)
-async def expire_credits(ctx: Context) -> None:
-    database, now = ctx.database, ctx.clock.now()
-    while due := await database.fetch(
-        "SELECT user_id FROM wallets WHERE next_expiry_at <= $1 LIMIT 500", now
-    ):
-        for row in due:
-            await repository.post_expiries(database, row["user_id"], now)

@@ -24,10 +24,6 @@ class Transfer:
     created_at: datetime
 
 
-def _transfer_of(row: asyncpg.Record) -> Transfer:
-    return msgspec.convert(dict(row), Transfer)
-
-
 async def transfer(
     transaction: Sql,
     from_user_id: str,
@@ -37,7 +33,7 @@ async def transfer(
     but_lot_ids: Collection[int] = (),
     prefix: str = "",
 ) -> Transfer:
-    """The caller holds both locks. The lots themselves move, so a clawback or reversal still finds them."""
+    """Move the lots themselves, so that clawbacks and reversals find them. The caller holds both locks."""
     balance = await repository.post_expiries(transaction, from_user_id, now)
     rows = await transaction.fetch(
         "SELECT id, remaining FROM lots WHERE user_id = $1 AND (has_credits OR id <> ALL($2))",
@@ -76,7 +72,7 @@ async def transfer(
 
 
 async def onward(sql: Sql, user_id: str, after: int) -> list[Transfer]:
-    """The transfers, in order, that carried on what the wallet held at the position `after`."""
+    """Return the chain of transfers that moved what the wallet held at position `after`."""
     path: list[Transfer] = []
     while row := await sql.fetchrow(
         "SELECT * FROM wallet_transfers WHERE from_user_id = $1 AND position > $2 ORDER BY position LIMIT 1",
@@ -89,7 +85,7 @@ async def onward(sql: Sql, user_id: str, after: int) -> list[Transfer]:
 
 
 async def inward(sql: Sql, user_id: str) -> list[Transfer]:
-    """The transfers into the wallet, and earlier ones into those wallets. The latest comes first."""
+    """Return the transfers into the wallet, directly or not, latest first."""
     rows = await sql.fetch(
         """WITH RECURSIVE found AS (
                SELECT position, from_user_id FROM wallet_transfers WHERE to_user_id = $1
@@ -104,7 +100,7 @@ async def inward(sql: Sql, user_id: str) -> list[Transfer]:
 
 
 async def latest(sql: Sql, user_id: str) -> Transfer | None:
-    """The last transfer into the wallet or out of it."""
+    """Return the last transfer in or out."""
     row = await sql.fetchrow(
         """SELECT * FROM wallet_transfers WHERE from_user_id = $1 OR to_user_id = $1
            ORDER BY position DESC LIMIT 1""",
@@ -114,7 +110,7 @@ async def latest(sql: Sql, user_id: str) -> Transfer | None:
 
 
 async def last_emptied(sql: Sql, user_ids: Collection[str]) -> dict[str, datetime]:
-    """When each of these wallets last moved to another, for those that ever did."""
+    """Return when each of these wallets last moved to another, if it ever did."""
     if not user_ids:
         return {}
     rows = await sql.fetch(
@@ -122,3 +118,7 @@ async def last_emptied(sql: Sql, user_ids: Collection[str]) -> dict[str, datetim
         list(user_ids),
     )
     return {row[0]: row[1] for row in rows}
+
+
+def _transfer_of(row: asyncpg.Record) -> Transfer:
+    return msgspec.convert(dict(row), Transfer)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from paidup.cli.files.csv_export import unmarked
 from paidup.infra.errors import PaidupError, printable
 from paidup.infra.limits import id_problem
@@ -29,6 +31,7 @@ _NO_ID = re.compile(
 _ID_WITH_DECIMALS = re.compile(r"\d+[.,]0+")
 # The rules and the row count that psql, mysql and Markdown put around a table.
 _FRAME = re.compile(r"[-+=:|\s]*--[-+=:|\s]*|\(\d+ \w+\)|\d+ rows? in set.*")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _ZIP = b"PK\x03\x04"
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an xls workbook, or has a password",
@@ -140,8 +143,6 @@ def _read_bytes(path: str, name: str) -> bytes:
 
 def read_source(path: str, sheet: str | None = None) -> Source:
     """`-` is standard input."""
-    from bs4.dammit import UnicodeDammit  # Here, so that no other command waits for the import.
-
     name = "standard input" if path == "-" else printable(path)
     data = _read_bytes(path, name)
     if not data:
@@ -150,15 +151,17 @@ def read_source(path: str, sheet: str | None = None) -> Source:
         from paidup.cli.files.xlsx import sheet_as_csv
 
         data = sheet_as_csv(data, name, sheet).encode() or b" "
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    text = decoded.unicode_markup or ""
-    if "\0" in text:
+    # No sample is scored, so the first encoding that fits every byte wins. Scoring misreads short files.
+    decoded = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
         raise PaidupError(f"{name} is not text; save it as CSV in UTF-8")
     if not text.strip():
         raise PaidupError(f"{name} is empty")
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise PaidupError(f"{name} has more than {MAX_LINES:,} lines; split it")
-    return Source(name, text, (decoded.original_encoding or "").startswith("utf"))
+    return Source(name, text, decoded.encoding.startswith("utf"))
 
 
 def find_table(source: Source, is_header: Callable[[list[str]], bool]) -> Table | None:

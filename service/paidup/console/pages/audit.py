@@ -1,16 +1,18 @@
+"""The audit log."""
+
 from aiohttp import web
 
 from paidup.console.request import PAGE_SIZE, ConsoleRequest
 from paidup.infra import audit
 
 
-async def show(visit: ConsoleRequest) -> web.Response:
+async def show(request: ConsoleRequest) -> web.Response:
     found = await audit.latest(
-        visit.database,
+        request.database,
         PAGE_SIZE + 1,
-        user_id=visit.id("user"),
-        subject=visit.id("subject"),
-        before=visit.number("before"),
+        user_id=request.id("user"),
+        subject=request.id("subject"),
+        before=request.number("before"),
     )
-    shown, older = visit.first_page(found, PAGE_SIZE)
-    return visit.page("audit", entries=shown, older=older)
+    shown, older = request.first_page(found, PAGE_SIZE)
+    return request.page("audit", entries=shown, older=older)

@@ -1,7 +1,9 @@
+"""Search, wallets, payments and repairs."""
+
 from aiohttp import web
 
-from paidup.console.request import PAGE_SIZE, ConsoleRequest, needed
-from paidup.explain import service as explain_service
+from paidup.console.request import PAGE_SIZE, ConsoleRequest, required
+from paidup.explain.service import explain
 from paidup.findings import repository as findings
 from paidup.findings.repository import Filter, FindingState
 from paidup.payments.model import State
@@ -14,44 +16,44 @@ from paidup.reports.usage import read_entries, read_usage
 LATEST_CHECKOUTS = 10
 
 
-async def search(visit: ConsoleRequest) -> web.Response:
-    any_id = visit.id("id")
-    return visit.page("search", answer=await explain_service.explain(visit.ctx, any_id) if any_id else None)
+async def search(request: ConsoleRequest) -> web.Response:
+    any_id = request.id("id")
+    return request.page("search", answer=await explain(request.ctx, any_id) if any_id else None)
 
 
-async def wallet(visit: ConsoleRequest) -> web.Response:
-    database, user_id = visit.database, needed(visit.id("user"), "a user's id")
-    entries, has_more = await read_entries(database, user_id, PAGE_SIZE, visit.number("before"))
-    return visit.page(
+async def wallet(request: ConsoleRequest) -> web.Response:
+    database, user_id = request.database, required(request.id("user"), "a user's id")
+    entries, has_more = await read_entries(database, user_id, PAGE_SIZE, request.number("before"))
+    return request.page(
         "wallet",
         user_id=user_id,
-        usage=await read_usage(database, user_id, visit.now),
-        lots=await customer_reports.spendable_lots(database, user_id, visit.now),
+        usage=await read_usage(database, user_id, request.now),
+        lots=await customer_reports.spendable_lots(database, user_id, request.now),
         findings=await findings.page(database, Filter(None, user_id, FindingState.OPEN), PAGE_SIZE),
-        unpaid=await renewal_reports.unpaid(visit.ctx, Wanted(PAGE_SIZE, user_id)),
-        checkouts=await customer_reports.checkouts_of(database, user_id, visit.now, LATEST_CHECKOUTS),
+        unpaid=await renewal_reports.unpaid(request.ctx, Wanted(PAGE_SIZE, user_id)),
+        checkouts=await customer_reports.checkouts_of(database, user_id, request.now, LATEST_CHECKOUTS),
         entries=entries,
-        older=visit.older(has_more and entries[-1].id),
+        older=request.next_url(has_more and entries[-1].id),
     )
 
 
-async def payments(visit: ConsoleRequest) -> web.Response:
+async def payments(request: ConsoleRequest) -> web.Response:
     found = await customer_reports.payments(
-        visit.database,
+        request.database,
         PAGE_SIZE + 1,
-        state=visit.choice("state", State),
-        user_id=visit.id("user"),
-        before=visit.id("before"),
+        state=request.choice("state", State),
+        user_id=request.id("user"),
+        before=request.id("before"),
     )
-    shown, older = visit.first_page(found, PAGE_SIZE)
-    return visit.page("payments", payments=shown, states=list(State), older=older)
+    shown, older = request.first_page(found, PAGE_SIZE)
+    return request.page("payments", payments=shown, states=list(State), older=older)
 
 
-async def repair(visit: ConsoleRequest) -> web.Response:
-    any_id, apply = needed(visit.id("id"), "an id"), visit.applies()
-    by = visit.repairer()
-    if visit.text("kind") == "user":
-        reports = [await repairs.repair_user(visit.ctx, any_id, apply=apply, by=by)]
+async def repair(request: ConsoleRequest) -> web.Response:
+    any_id, apply = required(request.id("id"), "an id"), request.should_apply()
+    by = request.repair_by()
+    if request.text("kind") == "user":
+        reports = [await repairs.repair_user(request.ctx, any_id, apply=apply, by=by)]
     else:
-        reports = await repairs.replay(visit.ctx, any_id, apply=apply, by=by)
-    return visit.page("repair", action="repair", reports=reports, applied=apply, intro=None, warnings=[])
+        reports = await repairs.replay(request.ctx, any_id, apply=apply, by=by)
+    return request.page("repair", action="repair", reports=reports, applied=apply, intro=None, warnings=[])

@@ -1,3 +1,5 @@
+"""The home page: health, backlog and recent activity."""
+
 from collections import Counter
 from dataclasses import dataclass
 
@@ -7,7 +9,7 @@ from paidup.console.request import ConsoleRequest
 from paidup.monitoring import heartbeat
 
 STEPS, MINUTES_EACH = 36, 10
-# A chart's title, the counts that are good news, the name of the bad news, and its counts.
+# Each chart's title, its success counters, its label for failures, and its failure counters.
 _CHARTS = (
     ("Payments credited", ("credited",), "", ()),
     (
@@ -30,13 +32,13 @@ _CHARTS = (
 class Chart:
     title: str
     bad_means: str
-    # The good and the bad count of each step, oldest first.
+    # Each step's successes and failures, oldest first.
     bars: list[tuple[int, int]]
 
 
-async def show(visit: ConsoleRequest) -> web.Response:
-    overview = await visit.console.monitor.overview()
-    history = await heartbeat.activity_over_time(visit.database, STEPS, MINUTES_EACH)
+async def show(request: ConsoleRequest) -> web.Response:
+    overview = await request.monitor.overview()
+    history = await heartbeat.activity_over_time(request.database, STEPS, MINUTES_EACH)
     charts = [
         Chart(
             title,
@@ -50,4 +52,4 @@ async def show(visit: ConsoleRequest) -> web.Response:
         if group.currency:
             money[group.currency] += group.amount
     hours = STEPS * MINUTES_EACH // 60
-    return visit.page("overview", overview=overview, charts=charts, hours=hours, money=dict(money))
+    return request.page("overview", overview=overview, charts=charts, hours=hours, money=dict(money))

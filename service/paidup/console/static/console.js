@@ -30,7 +30,7 @@ async function refresh(part) {
   fresh.querySelectorAll(".scroll").forEach((table, at) => (table.scrollLeft = scrolled[at] ?? 0));
 }
 
-// Old good news must not pass for current.
+// A stale page must not look healthy.
 function markStale(part, error) {
   const note = part.querySelector(".stale") ?? document.createElement("p");
   note.className = "note bad stale";
@@ -43,7 +43,7 @@ async function keepFresh() {
   for (let part, isSpared = false; (part = document.querySelector("[data-refresh]")); ) {
     await new Promise((resolve) => setTimeout(resolve, 1000 * part.dataset.refresh));
     if (document.hidden || document.getElementById("refreshing")?.checked === false) continue;
-    // One turn's grace, so that an id can be copied. A selection that is forgotten must not freeze the page.
+    // Skip one refresh so that an id can be copied, but only one: a forgotten selection would freeze the page.
     if ((isSpared = !isSpared && isBeingCopied(part))) continue;
     await refresh(part).catch((error) => markStale(part, error));
   }

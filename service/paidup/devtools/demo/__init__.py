@@ -1,1 +1,1 @@
-"""`paidup demo`: a real service and the sandbox, telling a short story."""
+"""`paidup demo`: a scripted run of a real service against the sandbox."""

@@ -31,7 +31,7 @@ def environment_for(sandbox: Sandbox, database_url: str, redis_url: str, token: 
 
 
 def only(variables: Mapping[str, str]) -> dict[str, str]:
-    """This process's environment with none of its own paidup settings, which may be for real accounts."""
+    """Return the environment with `variables` in place of its paidup settings, which may be live ones."""
     inherited = {name: value for name, value in os.environ.items() if not is_setting(name)}
     return {**inherited, **variables}
 

@@ -22,7 +22,7 @@ from paidup.devtools.servers.processes import stop
 from paidup.v1.billing_pb2_grpc import BillingServiceStub
 
 # Quicker than the defaults, so that nobody waits a minute for the sweep.
-_PACE = {
+_FAST_SETTINGS = {
     "PAIDUP_POLL_INTERVAL_SECONDS": "1",
     "PAIDUP_SWEEP_INTERVAL_SECONDS": "2",
     "PAIDUP_CHARGEBEE_REQUESTS_PER_MINUTE": "1000",
@@ -30,7 +30,7 @@ _PACE = {
 
 
 async def run_demo(servers: LocalServers, *, once: bool) -> bool:
-    """Whether every balance was right. Unless `once`, and if they were, it stays up until cancelled."""
+    """Return whether every balance was right. Without `once`, a good run stays up until cancelled."""
     console = Console(markup=False, highlight=False, soft_wrap=True)
     token = secrets.token_hex(12)
     async with AsyncExitStack() as stack:
@@ -38,7 +38,7 @@ async def run_demo(servers: LocalServers, *, once: bool) -> bool:
         console.print("Starting the sandbox (a local Chargebee and Primer) and paidup...")
         sandbox = await stack.enter_async_context(Sandbox())
         control = await stack.enter_async_context(SandboxControl(sandbox.url))
-        variables = environment_for(sandbox, servers.database_url, servers.redis_url, token) | _PACE
+        variables = environment_for(sandbox, servers.database_url, servers.redis_url, token) | _FAST_SETTINGS
         variables["PAIDUP_RENEWALS"] = "true"
         password = secrets.token_hex(8)
         variables["PAIDUP_CONSOLE_ACCOUNTS"] = f"on-call:operator:{password},support:viewer:{password}"

@@ -1,4 +1,4 @@
-"""What the demo shows. Every balance is read over gRPC, as a frontend would read it."""
+"""The demo's scenes. Every balance is read over gRPC, as a frontend would read it."""
 
 import asyncio
 import time
@@ -31,17 +31,17 @@ class Story:
         await self._control.create_price("pro-USD", price=2500, credits=300)
         await self._control.create_price("topup-USD", price=1000, credits=100, item_type="charge")
         payment_id = await self._a_purchase()
-        await self._a_duplicate_webhook(payment_id)
-        top_up_id = await self._a_lost_webhook()
-        await self._a_stuck_subscription()
-        await self._a_spend()
-        await self._a_refund(top_up_id)
-        await self._a_dispute_that_is_won(payment_id)
-        await self._a_declined_renewal()
-        await self._the_ledger()
-        await self._a_declined_upgrade()
-        await self._a_merge()
-        await self._a_reconciliation(top_up_id)
+        await self._duplicate_webhook(payment_id)
+        top_up_id = await self._lost_webhook()
+        await self._stuck_subscription()
+        await self._repeated_spend()
+        await self._refund(top_up_id)
+        await self._won_dispute(payment_id)
+        await self._declined_renewal()
+        await self._ledger()
+        await self._declined_upgrade()
+        await self._merge()
+        await self._reconciliation(top_up_id)
 
     async def _a_purchase(self) -> str:
         self._scene("1. A purchase")
@@ -56,7 +56,7 @@ class Story:
         await self._expect("user-1", 300, "active")
         return str(payment["id"])
 
-    async def _a_duplicate_webhook(self, payment_id: str) -> None:
+    async def _duplicate_webhook(self, payment_id: str) -> None:
         self._scene("2. A duplicate webhook")
         for _ in range(3):
             await self._control.send_webhook(payment_id)
@@ -70,9 +70,9 @@ class Story:
         self._say(f"paidup answers {status}, already_processed={answer.already_processed}.")
         await self._expect("user-1", 300, "active")
         listed = await self._control.chargebee("GET", "/transactions", {"reference_number[is]": payment_id})
-        self._verdict(f"transactions for it in Chargebee: {len(listed['list'])}", len(listed["list"]) == 1)
+        self._check(f"transactions for it in Chargebee: {len(listed['list'])}", len(listed["list"]) == 1)
 
-    async def _a_lost_webhook(self) -> str:
+    async def _lost_webhook(self) -> str:
         self._scene("3. A lost webhook")
         checkout = await self._checkout("order-2", item_price_id="topup-USD")
         payment = await self._control.pay_client_session(checkout.client_token, webhook=False)
@@ -80,7 +80,7 @@ class Story:
         await self._expect("user-1", 400, "active")
         return str(payment["id"])
 
-    async def _a_stuck_subscription(self) -> None:
+    async def _stuck_subscription(self) -> None:
         self._scene("4. A stuck subscription")
         invoice = (await self._control.create_subscription("user-2", "pro-USD", parked=True))["invoice"]
         self._say("user-2's subscription is parked a year ahead, waiting for its payment.")
@@ -90,14 +90,14 @@ class Story:
         self._say("Staff record a bank transfer, and forget to start it. The poller and the watchdog notice.")
         await self._expect("user-2", 300, "active")
 
-    async def _a_spend(self) -> None:
+    async def _repeated_spend(self) -> None:
         self._scene("5. A spend, sent twice")
         for _ in range(2):
             await self._spend("user-1", 30)
         self._say("user-1 spends 30, and the call is repeated with the same key.")
         await self._expect("user-1", 370, "active")
 
-    async def _a_refund(self, payment_id: str) -> None:
+    async def _refund(self, payment_id: str) -> None:
         self._scene("6. A refund")
         await self._control.refund_payment(payment_id, 400)
         self._say(
@@ -109,9 +109,9 @@ class Story:
             lambda page: page["list"],
         )
         amounts = [row["transaction"]["amount"] for row in listed["list"]]
-        self._verdict(f"refunds recorded in Chargebee, in cents: {amounts}", amounts == [400])
+        self._check(f"refunds recorded in Chargebee, in cents: {amounts}", amounts == [400])
 
-    async def _a_dispute_that_is_won(self, payment_id: str) -> None:
+    async def _won_dispute(self, payment_id: str) -> None:
         self._scene("7. A dispute that is won")
         await self._control.send_dispute(payment_id, status="OPEN")
         self._say("user-1's bank disputes the plan's payment. Its 300 credits are withheld.")
@@ -122,7 +122,7 @@ class Story:
         self._say("The dispute is won. A delayed copy of its first event arrives afterwards.")
         await self._expect("user-1", 330, "active")
 
-    async def _a_declined_renewal(self) -> None:
+    async def _declined_renewal(self) -> None:
         self._scene("8. A declined renewal")
         await self._control.plan_charges("user-1", [{"decline": "INSUFFICIENT_FUNDS"}])
         renewal = await self._control.renew_now((await self._usage("user-1")).subscription.id)
@@ -130,26 +130,26 @@ class Story:
         self._say(f"A month on, Chargebee raises invoice {invoice_id}. paidup charges the saved card.")
         usage = await _read_until(lambda: self._usage("user-1"), _is_declined)
         if not _is_declined(usage):
-            return self._verdict("GetCurrentUsage shows no declined renewal", False)
+            return self._check("GetCurrentUsage shows no declined renewal", False)
         overdue = usage.overdue[0]
         days = (overdue.next_attempt_at.seconds - overdue.due_at.seconds) / 86_400
         seen = f"{_money(overdue)} overdue, {overdue.decline_reason}, next try in {days:.0f} days"
-        self._verdict(f"GetCurrentUsage: {seen}", (overdue.invoice_id, usage.balance) == (invoice_id, 330))
+        self._check(f"GetCurrentUsage: {seen}", (overdue.invoice_id, usage.balance) == (invoice_id, 330))
         checkout = await self._checkout("order-3", invoice_id=overdue.invoice_id)
         await self._control.pay_client_session(checkout.client_token, network="MASTERCARD")
         self._say("The frontend asks for another card, and user-1 pays that invoice through CreateCheckout.")
         await self._expect("user-1", 630, "active")
         statuses = [payment["status"] for payment in await self._control.payments(customer_id="user-1")][2:]
-        self._verdict(f"payments for the renewal: {', '.join(statuses)}", statuses == ["DECLINED", "SETTLED"])
+        self._check(f"payments for the renewal: {', '.join(statuses)}", statuses == ["DECLINED", "SETTLED"])
 
-    async def _the_ledger(self) -> None:
+    async def _ledger(self) -> None:
         request = api.ListLedgerEntriesRequest(user_id="user-1")
         page = await self._stub.ListLedgerEntries(request, metadata=self._metadata, timeout=PATIENCE_SECONDS)
         self._scene("The ledger of user-1")
         for entry in reversed(page.entries):
             self._say(f"{entry.credits:+5} = {entry.balance_after:4}  {entry.reason}")
 
-    async def _a_declined_upgrade(self) -> None:
+    async def _declined_upgrade(self) -> None:
         self._scene("9. A declined upgrade")
         checkout = await self._checkout("order-4", item_price_id="starter-USD", user_id="user-6")
         await self._control.pay_client_session(checkout.client_token)
@@ -162,16 +162,16 @@ class Story:
         self._say("Staff upgrade it to 300. Chargebee credits the old plan back, and the card is declined.")
         usage = await _read_until(lambda: self._usage("user-6"), _is_declined)
         if not _is_declined(usage):
-            return self._verdict("GetCurrentUsage shows no declined upgrade", False)
+            return self._check("GetCurrentUsage shows no declined upgrade", False)
         overdue = usage.overdue[0]
         seen = f"user-6: {usage.balance} credits, {_money(overdue)} overdue, {overdue.decline_reason}"
-        self._verdict(seen, usage.balance == 40)
+        self._check(seen, usage.balance == 40)
         checkout = await self._checkout("order-5", invoice_id=overdue.invoice_id, user_id="user-6")
         await self._control.pay_client_session(checkout.client_token, network="MASTERCARD")
         self._say("user-6 pays with another card. Only now do the 300 take the place of the 100.")
         await self._expect("user-6", 240, "active")
 
-    async def _a_merge(self) -> None:
+    async def _merge(self) -> None:
         self._scene("10. A merge")
         checkout = await self._checkout("order-6", item_price_id="topup-USD", user_id="user-7")
         payment = await self._control.pay_client_session(checkout.client_token)
@@ -187,7 +187,7 @@ class Story:
         self._say("Half of user-7's payment is refunded at Primer. Its 50 credits come from user-6.")
         await self._expect("user-6", 290, "active")
 
-    async def _a_reconciliation(self, payment_id: str) -> None:
+    async def _reconciliation(self, payment_id: str) -> None:
         self._scene("11. A reconciliation")
         await self._control.refund_payment(payment_id, 600, webhook=False)
         self._say("The rest of user-1's top-up is refunded, and this time the webhook is lost.")
@@ -196,7 +196,7 @@ class Story:
         self._say(f"$ paidup {' '.join(arguments)}\n")
         status, output = await self._command(*arguments)
         self._console.print(output)
-        self._verdict(f"exit status {status}", status == 0 and "return_not_applied" in output)
+        self._check(f"exit status {status}", status == 0 and "return_not_applied" in output)
         await self._expect("user-1", 570, "active")
 
     async def leave_some_work(self) -> None:
@@ -240,7 +240,7 @@ class Story:
         if subscription is not None:
             seen += f", subscription {usage.subscription.status or 'none'}"
         seen += f" (after {time.monotonic() - began:.1f} s)"
-        self._verdict(seen if is_right(usage) else f"{seen}; expected {balance}", is_right(usage))
+        self._check(seen if is_right(usage) else f"{seen}; expected {balance}", is_right(usage))
 
     def _scene(self, title: str) -> None:
         self._console.print(f"\n{title}", style="bold")
@@ -248,7 +248,7 @@ class Story:
     def _say(self, text: str) -> None:
         self._console.print(f"   {text}")
 
-    def _verdict(self, text: str, is_right: bool) -> None:
+    def _check(self, text: str, is_right: bool) -> None:
         self.all_right &= is_right
         self._console.print(
             f"   {'ok   ' if is_right else 'WRONG'} {text}", style="green" if is_right else "red"

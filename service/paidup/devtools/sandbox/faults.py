@@ -1,4 +1,4 @@
-"""Faults waiting for a request to strike, and the requests that they hold up."""
+"""Injected faults that wait for a matching request, and the requests that they hold up."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     retry_after: Annotated[float, Meta(ge=0)] | Annotated[str, Meta(pattern=r"\A[ -~]*\Z")] | None = None
     body: str | None = None
 
-    def strikes(self, provider: str, method: str, path: str) -> bool:
+    def matches(self, provider: str, method: str, path: str) -> bool:
         return self.provider == provider and self.method in (None, method) and (self.path or "") in path
 
 
@@ -37,9 +37,9 @@ class Faults:
         self._closed = asyncio.Event()
 
     def take(self, provider: str, method: str, path: str) -> Fault | None:
-        """Uses one turn of the oldest fault that matches."""
+        """Returns the oldest matching fault, and counts one use of it."""
         for index, fault in enumerate(self.waiting):
-            if fault.strikes(provider, method, path):
+            if fault.matches(provider, method, path):
                 if fault.times == 1:
                     del self.waiting[index]
                 elif fault.times is not None:

@@ -19,7 +19,7 @@ PROXY_STATUSES = (502, 504)
 
 logger = logging.getLogger(__name__)
 
-# Awaited just before the work is done. It may take a while, and may supply a reply in the work's place.
+# Awaited just before a request is executed. It may wait, and may return a reply to send instead.
 Interruption = Callable[[], Awaitable[Reply | None]]
 
 

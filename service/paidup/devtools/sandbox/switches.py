@@ -1,4 +1,4 @@
-"""Settings, and provider behaviour that public documents leave open. docs/sandbox.md explains each."""
+"""Settings, and provider behaviour that public documents leave open."""
 
 from typing import Annotated, Literal
 

@@ -13,7 +13,7 @@ from paidup.devtools.sandbox.wire import Json
 
 Position = tuple[int, int, str]  # The sort value, a tie-breaker and the row's id.
 
-# Up to this many matches are sorted for each page; more are dense enough to find by walking in time.
+# Up to this many matches are sorted for each page. With more, scanning in time order finds them fast.
 MAX_SORTED_MATCHES = 1000
 END_OF_TIME = 2**63
 

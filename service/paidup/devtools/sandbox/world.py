@@ -1,4 +1,4 @@
-"""Everything that one sandbox knows, wired together."""
+"""All of one sandbox's state, wired together."""
 
 from paidup.devtools.sandbox.chargebee.api import ChargebeeApi
 from paidup.devtools.sandbox.chargebee.site import Site

@@ -27,7 +27,7 @@ _FETCH_SECONDS = 600
 
 
 def find_postgres(major: int | None = None) -> Path:
-    """The folder with `initdb` and `postgres`, of exactly this major version if one is given."""
+    """Return the folder with `initdb` and `postgres`, of exactly version `major` if given."""
     installed = dict(_installed_postgres())
     wanted = major or max(
         (found for found in installed if found >= OLDEST_POSTGRES), default=FETCHED_POSTGRES
@@ -36,7 +36,6 @@ def find_postgres(major: int | None = None) -> Path:
 
 
 def find_redis() -> Path:
-    """`valkey-server` or `redis-server`."""
     installed = shutil.which("valkey-server") or shutil.which("redis-server")
     return Path(installed) if installed else _fetch("Valkey", "valkey-server") / "valkey-server"
 
@@ -47,7 +46,7 @@ def _installed_postgres() -> Iterator[tuple[int, Path]]:
         folders.append(Path(on_path).resolve().parent)
     for folder in folders:
         try:
-            # Asked as the account that will run it, which rules out a copy inside root's home.
+            # Run as the server's account, which rules out a copy inside root's home.
             answer = subprocess.check_output(
                 [folder / "postgres", "--version"], stderr=subprocess.DEVNULL, **as_server_account()
             )
@@ -58,7 +57,7 @@ def _installed_postgres() -> Iterator[tuple[int, Path]]:
 
 
 def _fetch(name: str, spec: str) -> Path:
-    """The `bin` folder of a cached conda-forge package."""
+    """Return the `bin` folder of a conda-forge package, which is installed on first use."""
     cache = own_folder(cache_dir())
     prefix = cache / name.lower().replace(" ", "-")
     # Packages embed their own path and cannot be renamed into place, so a marker says that one is whole.

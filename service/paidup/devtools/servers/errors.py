@@ -1,4 +1,4 @@
-"""The one error of the local servers."""
+"""The local servers' error."""
 
 
 class ServerError(Exception):

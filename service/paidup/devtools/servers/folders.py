@@ -48,7 +48,6 @@ def default_data_dir() -> Path:
 
 
 def cache_dir() -> Path:
-    """Where fetched binaries go."""
     return Path("/var/cache/paidup") if is_root() else _user_folder("XDG_CACHE_HOME", ".cache")
 
 
@@ -97,7 +96,6 @@ def locked(path: Path, *, wait_seconds: float, busy: str) -> Iterator[int]:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Write a file that only its owner can read."""
     path.unlink(missing_ok=True)
     path.touch(mode=0o600, exist_ok=False)
     path.write_text(text)

@@ -99,7 +99,7 @@ class Postgres:
             raise ServerError("PostgreSQL is not running, so it cannot be frozen.")
         if self._frozen:
             return
-        # The server first, and for certain, so that it forks no backend behind our back.
+        # Stop the server first, and wait for that, so that it cannot fork another backend.
         self._process.send_signal(signal.SIGSTOP)
         os.waitpid(self._process.pid, os.WUNTRACED)
         backends = children_of(self._process.pid)
@@ -154,7 +154,7 @@ class Postgres:
         folders.hand_over(password_file)
         options = [f"--username={self.user}", f"--pwfile={password_file}", "--auth=scram-sha-256"]
         if self._data_dir is None:
-            options.append("--no-sync")  # Of initdb's own files only: commits stay durable.
+            options.append("--no-sync")  # Only for initdb's own files: commits stay durable.
         initdb = self._run("initdb", "-D", draft, "--encoding=UTF8", "--locale=C", *options)
         try:
             if initdb.wait() != os.EX_OK:

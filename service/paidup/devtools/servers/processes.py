@@ -1,10 +1,8 @@
-"""Child processes that do not outlive this one, even when it is killed.
+"""Starts child processes that do not outlive this one, even when it is killed, and waits for them.
 
 Each child has a guard: a small shell that blocks on a pipe which only this process holds, and acts when
 the pipe closes. Linux's parent-death signal would not do. It fires when the spawning *thread* ends, and
 setting it means running Python between fork and exec, which gRPC's threads make unsafe.
-
-Bringing a server up: a port for it, waiting for it, and saying why it failed.
 """
 
 import contextlib
@@ -17,22 +15,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from paidup.devtools.servers.errors import ServerError
 
 _AWAIT_CLOSE = "trap '' HUP INT QUIT TERM; read -r note; read -r _; "
-# The guard leads the child's process group, so "kill 0" can never reach a stranger with a reused id.
-# The note is the child's id: it has three seconds to act on the first signal.
+# The guard leads the child's process group, so "kill 0" never reaches a process that has reused an id.
+# $note is the child's id. The child has three seconds to act on the first signal.
 _END_GROUP = """
 kill -s "$1" 0; kill -s CONT 0; tries=30
 while [ $((tries -= 1)) -gt 0 ] && kill -s 0 "$note"; do sleep 0.1; done
 kill -s KILL 0
 """
 HOST = "127.0.0.1"
-# Below those that the kernel gives to outgoing connections, one of which could take ours before we listen.
+# Below the ephemeral range, or an outgoing connection could take the port before the server listens.
 _PORTS = range(12_000, 32_000)
 _START_SECONDS = 60
 # A caller may ask for several ports before it listens on any.
@@ -131,7 +128,6 @@ def stop(
 
 
 def children_of(pid: int) -> list[int]:
-    """The ids of a process's direct children."""
     if not Path("/proc/self/stat").exists():
         listed = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, check=False)
         return [int(child) for child in listed.stdout.split()]
@@ -147,11 +143,10 @@ def children_of(pid: int) -> list[int]:
 
 
 def free_port() -> int:
-    """A loopback TCP port that nothing uses right now."""
     for port in random.SystemRandom().sample(_PORTS, 100):
         if port in _recent_ports:
             continue
-        with socket.socket() as probe, suppress(OSError):
+        with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))
             _recent_ports.append(port)
             return port
@@ -174,6 +169,6 @@ def await_ready(name: str, process: subprocess.Popen[bytes], is_ready: Callable[
 
 
 def failure(summary: str, log: Path) -> ServerError:
-    """An error that quotes the log, as a temporary folder is gone by the time anyone reads it."""
+    """Return an error that quotes the log, as a temporary folder is gone by the time anyone reads it."""
     last_lines = log.read_text(errors="replace").splitlines()[-12:]
     return ServerError("\n  ".join([f"{summary}:", *last_lines]))

@@ -1,1 +1,1 @@
-"""Tries, on test accounts, what the providers' documents leave open."""
+"""Experiments on test accounts, for behaviour that the providers do not document."""

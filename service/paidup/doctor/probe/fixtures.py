@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from paidup.doctor.results import Result, Verdict, trouble
+from paidup.doctor.results import NOTE, OK, Result, error_text
 from paidup.infra.clock import to_unix
 from paidup.infra.errors import PaidupError
 from paidup.providers.chargebee import forms
@@ -30,13 +30,13 @@ class _Row(msgspec.Struct):
     item_price: _Price
 
 
-class Fixtures:
+class ProbeSite:
     def __init__(self, chargebee: Chargebee) -> None:
         self.name = f"{PREFIX}-{secrets.token_hex(4)}"
         self._transport = chargebee.transport
         self._currency: dict[str, str] = {}
-        # Collection and id. Noted before each is made, as a lost reply may hide that it was.
-        self._made: list[tuple[str, str]] = []
+        # Collection and id. Noted before each request, because its reply may be lost.
+        self._created: list[tuple[str, str]] = []
 
     @property
     def now(self) -> datetime:
@@ -45,7 +45,7 @@ class Fixtures:
     async def send(self, path: str, form: Parameters, key: str | None = None) -> Reply:
         headers = {
             "chargebee-idempotency-key": key or f"{PREFIX}-{uuid.uuid4()}",
-            # The site's e-mails and webhooks are not for these.
+            # Do not trigger the site's e-mails and webhooks.
             "chargebee-event-actions": "all-disabled",
         }
         return await self._transport.send("POST", path, form, headers)
@@ -73,50 +73,50 @@ class Fixtures:
         reply = await self._transport.send("GET", f"/{collection}?{urlencode(query)}")
         return decode(self.body_of(reply), Listing, f"Chargebee's list of {collection}").list
 
-    async def stock(self) -> None:
-        # A site with several currencies must be told one that it has.
+    async def create_plan(self) -> None:
+        # A site with several currencies needs one to be named, so use an existing price's.
         for row in await self.rows("item_prices", {"limit": 1}):
             self._currency = {
                 "currency_code": decode(row, _Row, "Chargebee's price").item_price.currency_code
             }
-        name, nothing = self.name, {"name": self.name, "metadata": '{"credits":0}'}
-        await self._make("item_families", name, {"name": name})
+        name, no_credits = self.name, {"name": self.name, "metadata": '{"credits":0}'}
+        await self._create("item_families", name, {"name": name})
         item = {"type": "plan", "item_family_id": name, "enabled_for_checkout": "false"}
-        await self._make("items", name, {**nothing, **item, "enabled_in_portal": "false"})
+        await self._create("items", name, {**no_credits, **item, "enabled_in_portal": "false"})
         monthly: Parameters = {
             "pricing_model": "flat_fee",
             "price": PRICE,
             "period": 1,
             "period_unit": "month",
         }
-        await self._make(
-            "item_prices", self.price_id, {**nothing, **monthly, **self._currency, "item_id": name}
+        await self._create(
+            "item_prices", self.price_id, {**no_credits, **monthly, **self._currency, "item_id": name}
         )
 
     async def top_up_price(self) -> str:
         name = f"{self.name}-top-up"
-        nothing = {"name": name, "metadata": '{"credits":0}'}
-        await self._make("items", name, {**nothing, "type": "charge", "item_family_id": self.name})
+        no_credits = {"name": name, "metadata": '{"credits":0}'}
+        await self._create("items", name, {**no_credits, "type": "charge", "item_family_id": self.name})
         once: Parameters = {"pricing_model": "flat_fee", "price": PRICE, "item_id": name}
-        await self._make("item_prices", f"{name}-once", {**nothing, **once, **self._currency})
+        await self._create("item_prices", f"{name}-once", {**no_credits, **once, **self._currency})
         return f"{name}-once"
 
     @property
     def price_id(self) -> str:
         return f"{self.name}-monthly"
 
-    async def _make(self, collection: str, resource_id: str, form: Parameters) -> None:
-        self._made.append((collection, resource_id))
+    async def _create(self, collection: str, resource_id: str, form: Parameters) -> None:
+        self._created.append((collection, resource_id))
         try:
             await self.post(path_of(collection), {"id": resource_id, **form})
         except Rejected:
-            self._made.pop()
+            self._created.pop()
             raise
 
     async def customer(self, label: str) -> str:
-        """One for each experiment: credit that one leaves would pay the next one's invoice."""
+        """Each experiment needs its own customer, or leftover credit would pay the next one's invoice."""
         form = {"first_name": "paidup probe", "last_name": "(safe to delete)", "auto_collection": "off"}
-        await self._make("customers", f"{self.name}-{label}", form)
+        await self._create("customers", f"{self.name}-{label}", form)
         return f"{self.name}-{label}"
 
     async def parked_subscription(self, customer_id: str) -> Subscription:
@@ -142,7 +142,7 @@ class Fixtures:
     def payment(
         self, invoice: Invoice, reference: str = "a", *, in_part: bool = False, date: datetime | None = None
     ) -> tuple[str, Parameters]:
-        """The request that the saga would send. A part leaves room for a duplicate to show."""
+        """Return the request that the saga would send. `in_part` leaves room for a duplicate to show."""
         amount = (invoice.amount_due or 0) // (10 if in_part else 1)
         form = forms.payment(f"{invoice.customer_id}-{reference}", amount, invoice.currency_code, date)
         return path_of("invoices", invoice.id, "record_payment"), {
@@ -152,19 +152,19 @@ class Fixtures:
 
     async def clear(self) -> Result:
         left, is_answering = [], True
-        for collection, resource_id in reversed(self._made):
+        for collection, resource_id in reversed(self._created):
             why: str | None = "not tried"
             try:
                 why = await self._delete(collection, resource_id) if is_answering else why
             except PaidupError as error:
-                why, is_answering = trouble(error), False
+                why, is_answering = error_text(error), False
             if why:
                 left.append(f"{collection}/{resource_id}: {why}")
-        self._made.clear()
+        self._created.clear()
         if left:
             advice = "None of it gives credits. Delete it in Chargebee, in this order."
-            return Result("clean-up", Verdict.NOTE, "Left behind", advice, tuple(left))
-        return Result("clean-up", Verdict.OK, f"Deleted all that it made ({self.name}); its events remain")
+            return Result("clean-up", NOTE, "Left behind", advice, tuple(left))
+        return Result("clean-up", OK, f"Deleted all that it made ({self.name}); its events remain")
 
     async def _delete(self, collection: str, resource_id: str) -> str | None:
         reply = await self.send(path_of(collection, resource_id, "delete"), {})

@@ -1,4 +1,4 @@
-"""What can be learnt at Primer without a card. Only reads."""
+"""Experiments at Primer. They only read, and need no card."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from paidup.doctor.results import Result, Verdict
+from paidup.doctor.results import FAULT, NOTE, OK, Result
 from paidup.infra.clock import as_utc
 from paidup.providers.errors import Rejected, Unreadable
 from paidup.providers.primer.client import Primer
@@ -15,7 +15,7 @@ from paidup.providers.primer.records import PaymentSummary, read_error, read_pay
 from paidup.providers.transport import path_of
 from paidup.providers.wire import decode
 
-NOBODY = "paidup-probe-nothing"
+_UNKNOWN_ID = "paidup-probe-nothing"
 _MARGIN = timedelta(seconds=2)
 _UNSAFE = "The sweep and reconciliation could miss payments. Do not go live with this account."
 
@@ -31,44 +31,25 @@ class _Page(msgspec.Struct, rename="camel"):
     next_cursor: str | msgspec.UnsetType | None = msgspec.UNSET
 
 
-async def _read(primer: Primer, target: str) -> bytes:
-    reply = await primer.transport.send("GET", target)
-    if failure := primer.transport.failure_of(reply):
-        raise failure
-    return reply.body
-
-
-async def _search(primer: Primer, **query: str | int | datetime) -> _Page:
-    spelt = {
-        name: f"{as_utc(value):%Y-%m-%dT%H:%M:%SZ}" if isinstance(value, datetime) else value
-        for name, value in query.items()
-    }
-    return decode(await _read(primer, f"/payments?{urlencode(spelt)}"), _Page, "Primer's payment list")
-
-
-def _needs_payments(name: str, what: str) -> Result:
-    return Result(name, Verdict.NOTE, "Not tried", f"Make {what} in Primer's sandbox, and probe again.")
-
-
 async def unknown_payment(primer: Primer) -> AsyncIterator[Result]:
-    name, reply = "unknown payment", await primer.transport.send("GET", path_of("payments", NOBODY))
+    name, reply = "unknown payment", await primer.transport.send("GET", path_of("payments", _UNKNOWN_ID))
     saw = f"Primer answered {reply.status} {read_error(reply.body)[0]}".strip()
     try:
         async with asyncio.timeout(primer.transport.timeout_seconds):
-            is_understood = await primer.payment(NOBODY) is None
+            is_understood = await primer.payment(_UNKNOWN_ID) is None
     except (Rejected, Unreadable):
         is_understood = False
     if is_understood:
-        yield Result(name, Verdict.OK, saw, "paidup reads that as no such payment.")
+        yield Result(name, OK, saw, "paidup reads that as no such payment.")
     else:
-        yield Result(name, Verdict.FAULT, saw, "paidup would take a mistyped payment id for a failure.")
+        yield Result(name, FAULT, saw, "paidup would take a mistyped payment id for a failure.")
 
 
 async def filters(primer: Primer) -> AsyncIterator[Result]:
     name, now = "payment filters", primer.transport.last_answered_at
     matching_nothing: dict[str, str | datetime] = {
-        "order_id": NOBODY,
-        "customer_id": NOBODY,
+        "order_id": _UNKNOWN_ID,
+        "customer_id": _UNKNOWN_ID,
         "from_date": now + timedelta(days=2),
         "to_date": now.replace(year=2010, day=1),
     }
@@ -80,11 +61,11 @@ async def filters(primer: Primer) -> AsyncIterator[Result]:
         except Rejected as refusal:
             problems.append(f"{field}: {refusal}")
     if problems:
-        yield Result(name, Verdict.FAULT, "Not all are followed", _UNSAFE, tuple(problems))
+        yield Result(name, FAULT, "Not all are followed", _UNSAFE, tuple(problems))
     elif not (await _search(primer, limit=1)).data:
         yield _needs_payments(name, "a payment")
     else:
-        yield Result(name, Verdict.OK, "Order, customer and both dates are followed", "paidup uses all four.")
+        yield Result(name, OK, "Order, customer and both dates are followed", "paidup uses all four.")
 
 
 async def dates(primer: Primer) -> AsyncIterator[Result]:
@@ -107,17 +88,17 @@ async def dates(primer: Primer) -> AsyncIterator[Result]:
                 "The sweep still finds every payment. A reconciliation of a past window lists those that "
                 "last changed in it, so let its window run up to now."
             )
-            yield Result(name, Verdict.NOTE, "It filters on the last change, in UTC", advice)
+            yield Result(name, NOTE, "It filters on the last change, in UTC", advice)
         else:
-            yield Result(name, Verdict.FAULT, "A payment is not listed at its own time in UTC", _UNSAFE)
+            yield Result(name, FAULT, "A payment is not listed at its own time in UTC", _UNSAFE)
     elif changed_after(row) > _MARGIN:
-        yield Result(name, Verdict.OK, "It filters on creation, in UTC", "paidup assumes so.")
+        yield Result(name, OK, "It filters on creation, in UTC", "paidup assumes so.")
     else:
         advice = "To tell which, capture or refund a payment in Primer's sandbox, and probe again."
-        yield Result(name, Verdict.NOTE, "It filters on creation or the last change, in UTC", advice)
+        yield Result(name, NOTE, "It filters on creation or the last change, in UTC", advice)
 
 
-async def paging(primer: Primer) -> AsyncIterator[Result]:
+async def pagination(primer: Primer) -> AsyncIterator[Result]:
     name, both = "payment paging", (await _search(primer, limit=2)).data
     if len(both) < 2:
         yield _needs_payments(name, "two payments")
@@ -125,16 +106,16 @@ async def paging(primer: Primer) -> AsyncIterator[Result]:
     first = await _search(primer, limit=1)
     second = await _search(primer, limit=1, cursor=first.next_cursor) if first.next_cursor else None
     if second is None or not second.data or second.data[0].id in [row.id for row in first.data]:
-        yield Result(name, Verdict.FAULT, "The cursor does not lead to the next page", _UNSAFE)
+        yield Result(name, FAULT, "The cursor does not lead to the next page", _UNSAFE)
         return
     order = "newest" if as_utc(both[0].date) >= as_utc(both[1].date) else "oldest"
-    last = (await _search(primer, order_id=NOBODY)).next_cursor
+    last = (await _search(primer, order_id=_UNKNOWN_ID)).next_cursor
     ending = "absent" if last is msgspec.UNSET else "null" if last is None else "present"
     saw = f"The cursor works, {order} first; on the last page it is {ending}"
-    yield Result(name, Verdict.OK, saw, "paidup takes any order, and stops at an empty page or cursor.")
+    yield Result(name, OK, saw, "paidup takes any order, and stops at an empty page or cursor.")
 
 
-async def reading(primer: Primer) -> AsyncIterator[Result]:
+async def payment_fields(primer: Primer) -> AsyncIterator[Result]:
     name, rows = "reading a payment", (await _search(primer, limit=1)).data
     if not rows:
         yield _needs_payments(name, "a payment")
@@ -143,10 +124,29 @@ async def reading(primer: Primer) -> AsyncIterator[Result]:
         payment = read_payment(await _read(primer, path_of("payments", rows[0].id)))
         payment.settled_refunds()
     except Unreadable as error:
-        yield Result(name, Verdict.FAULT, str(error), "Such a payment would become a dead letter.")
+        yield Result(name, FAULT, str(error), "Such a payment would become a dead letter.")
         return
     if payment.customer_id and payment.order_id:
-        yield Result(name, Verdict.OK, f"{payment.id} has every field that paidup needs")
+        yield Result(name, OK, f"{payment.id} has every field that paidup needs")
     else:
         advice = "paidup needs an invoice's or a checkout's id as orderId, and the user id as customerId."
-        yield Result(name, Verdict.NOTE, f"{payment.id} has no orderId or no customerId", advice)
+        yield Result(name, NOTE, f"{payment.id} has no orderId or no customerId", advice)
+
+
+async def _read(primer: Primer, target: str) -> bytes:
+    reply = await primer.transport.send("GET", target)
+    if failure := primer.transport.failure_of(reply):
+        raise failure
+    return reply.body
+
+
+async def _search(primer: Primer, **query: str | int | datetime) -> _Page:
+    formatted = {
+        name: f"{as_utc(value):%Y-%m-%dT%H:%M:%SZ}" if isinstance(value, datetime) else value
+        for name, value in query.items()
+    }
+    return decode(await _read(primer, f"/payments?{urlencode(formatted)}"), _Page, "Primer's payment list")
+
+
+def _needs_payments(name: str, what: str) -> Result:
+    return Result(name, NOTE, "Not tried", f"Make {what} in Primer's sandbox, and probe again.")

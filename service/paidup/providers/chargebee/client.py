@@ -17,15 +17,7 @@ from paidup.infra.telemetry import Telemetry
 from paidup.providers.budget import Gate, Priority, spending
 from paidup.providers.chargebee import forms, responses
 from paidup.providers.chargebee.forms import fits_a_path, path_of
-from paidup.providers.chargebee.records import (
-    CatalogEntry,
-    CreditNote,
-    Document,
-    Estimate,
-    Event,
-    Invoice,
-    R,
-)
+from paidup.providers.chargebee.records import CatalogEntry, CreditNote, Document, Estimate, Event, Invoice, R
 from paidup.providers.errors import NotSent, ProviderError, Rejected, Unreadable
 from paidup.providers.transport import Parameters, Transport
 from paidup.providers.wire import Page, decode
@@ -59,7 +51,7 @@ class WriteResult:
     body: bytes = b""
     error: Exception | None = None
     replayed: bool = False
-    # Chargebee itself turned it away unread: a wrong key, too many requests, or maintenance.
+    # Chargebee refused it without processing it: a wrong key, too many requests, or maintenance.
     turned_away: bool = False
 
 
@@ -81,11 +73,11 @@ class Chargebee:
         )
 
     async def retrieve(self, kind: type[R], resource_id: str) -> R | None:
-        """The resource as it is now, with all its lines. Unlike a list, this never lags."""
+        """Return the resource as it is now, with all its lines. Unlike a list, this never lags."""
         path = path_of(kind.COLLECTION, resource_id)
         resource = await self._first_page_of(kind, resource_id)
         if resource is None:
-            # No path may lead to it, and one that is not found is taken for deleted.
+            # An odd id may have no path, so try the list too: callers take None to mean deleted.
             listed = [] if fits_a_path(resource_id) else await self.every(kind, {"id": [resource_id]})
             return listed[0] if listed else None
         for _ in range(MAX_LINE_PAGES):
@@ -119,7 +111,7 @@ class Chargebee:
         return responses.read_event(await self._get(path_of("events", event_id)))
 
     def events(self, after: int, before: int | None) -> AsyncIterator[Page[Raw]]:
-        """Oldest first. The rows are left unread, so that a bad one spoils no other."""
+        """Return pages of events, oldest first. Rows are left undecoded, so a bad one spoils no other."""
         after = max(after, _START_OF_TIME)
         window: dict[str, str | int] = (
             {"occurred_at[after]": after}
@@ -129,8 +121,8 @@ class Chargebee:
         return self._pages("events", {**window, "sort_by[asc]": "occurred_at"})
 
     def events_of_type(self, event_type: str, first: int, last: int) -> AsyncIterator[Page[Raw]]:
-        """Newest first, with both times included."""
-        window = to_json((max(first, 10**9), last))  # A time must have ten digits.
+        """Return pages of events, newest first, with both times included."""
+        window = to_json((max(first, _START_OF_TIME), last))
         query = {"event_type[is]": event_type, "occurred_at[between]": window, "sort_by[desc]": "occurred_at"}
         return self._pages("events", query)
 
@@ -179,7 +171,7 @@ class Chargebee:
         between: Mapping[str, tuple[int, int]] | None = None,
         include_deleted: bool = False,
     ) -> list[R]:
-        """A short list, whole, for a caller who concludes something from what is not in it."""
+        """Return a whole short list. An unreadable row raises, so a caller can rely on what is absent."""
         rows = []
         async for page in self.listed(kind, where, between=between, include_deleted=include_deleted):
             for row in page:
@@ -211,7 +203,7 @@ class Chargebee:
         )
 
     async def create_customer_if_absent(self, user_id: str) -> bool:
-        """True if it was absent."""
+        """Return whether the customer was created."""
         try:
             await self.transport.post("/customers", {"id": user_id, "auto_collection": "off"})
         except Rejected as rejection:
@@ -268,7 +260,7 @@ class Chargebee:
             position = {"offset": listing.next_offset}
 
     async def _write(self, path: str, parameters: Parameters, key: str) -> WriteResult:
-        """Send once. Whoever wants to send again must read first."""
+        """Send once, and classify the outcome. A caller must read before sending again."""
         try:
             with spending(Priority.WRITE):
                 reply = await self.transport.send(

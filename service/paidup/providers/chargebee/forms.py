@@ -1,7 +1,4 @@
-"""What paidup's requests to Chargebee say.
-
-Puts ids into Chargebee's paths. It finds an id with a slash only if that slash is left unescaped.
-"""
+"""The parameters and paths of paidup's requests to Chargebee."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -63,12 +60,6 @@ def charge_estimate(user_id: str, price_id: str, quantity: int, currency: str) -
     }
 
 
-def _item(field: str, price_id: str, quantity: int) -> Parameters:
-    # A flat fee takes no quantity.
-    more = {f"{field}[quantity][0]": quantity} if quantity > 1 else {}
-    return {f"{field}[item_price_id][0]": price_id, **more}
-
-
 def payment(payment_id: str, amount: int, currency: str, date: datetime | None) -> Parameters:
     return {
         "transaction[payment_method]": "other",  # Chargebee does not offer "card" here.
@@ -102,17 +93,11 @@ def refund(
     return parameters
 
 
-def fits_a_path(resource_id: str) -> bool:
-    """False if a server could tidy it into another id, as `a/../b` and `b/` both become `b`."""
-    return not {"", ".", ".."}.intersection(resource_id.split("/"))
-
-
-def path_of(*segments: str) -> str:
-    return "".join(f"/{quote(segment, safe='/' if fits_a_path(segment) else '')}" for segment in segments)
-
-
 def cancellation(*, at_once: bool, reason: str | None, demanded: Collection[str]) -> Parameters:
-    """`demanded` are parameters that Chargebee has refused: only that shows a required reason, or a contract."""
+    """`demanded` are the parameters that Chargebee's refusals named.
+
+    Only a refusal shows that the site requires a reason, or that the subscription has a contract.
+    """
     form = dict(CANCEL_AT_ONCE if at_once else CANCEL_WITH_THE_TERM)
     if reason or "cancel_reason_code" in demanded:
         form["cancel_reason_code"] = reason or FALLBACK_REASON
@@ -121,3 +106,19 @@ def cancellation(*, at_once: bool, reason: str | None, demanded: Collection[str]
         del form["cancel_option"]
         form["contract_term_cancel_option"] = "end_of_contract_term"
     return form
+
+
+def _item(field: str, price_id: str, quantity: int) -> Parameters:
+    # A flat fee takes no quantity.
+    more = {f"{field}[quantity][0]": quantity} if quantity > 1 else {}
+    return {f"{field}[item_price_id][0]": price_id, **more}
+
+
+def fits_a_path(resource_id: str) -> bool:
+    """False if a server could normalise the id into another, as `a/../b` and `b/` both become `b`."""
+    return not {"", ".", ".."}.intersection(resource_id.split("/"))
+
+
+def path_of(*segments: str) -> str:
+    """Join a path. Chargebee finds an id with a slash only if that slash is left unescaped."""
+    return "".join(f"/{quote(segment, safe='/' if fits_a_path(segment) else '')}" for segment in segments)

@@ -1,6 +1,6 @@
 """The fields that we use of Chargebee's resources, under Chargebee's names. The mirror stores these.
 
-Unknown fields and values pass. Once a record has left `reading.py`, its money is in minor units.
+Unknown fields and values pass. Once a record has left `responses.py`, its money is in minor units.
 """
 
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -159,12 +159,12 @@ class Invoice(Document, frozen=True, kw_only=True):
 
     @property
     def is_being_collected(self) -> bool:
-        """By Chargebee itself, as with a direct debit."""
+        """Whether Chargebee itself is collecting it, as by direct debit."""
         return any(link.txn_status == "in_progress" for link in self.linked_payments)
 
     @property
     def recurring_subscription_ids(self) -> list[str]:
-        """Also those of which it bills only an addon."""
+        """The subscriptions whose plan or addons it bills."""
         lines = (line for line in self.line_items if line.is_recurring)
         return sorted({found for line in lines if (found := self.subscription_of(line))})
 
@@ -196,7 +196,7 @@ class CreditNote(Document, frozen=True, kw_only=True):
 
     @property
     def entered_at(self) -> int:
-        """An adjustment is allocated as it is made. Of other notes, nothing shows a backdating."""
+        """When it was really made. Only an adjustment shows backdating, as it is allocated at once."""
         allocations = self.allocations if self.type == "adjustment" else ()
         return max(self.raised_at, min((spent.allocated_at for spent in allocations), default=0))
 
@@ -211,7 +211,7 @@ class CreditNote(Document, frozen=True, kw_only=True):
         return [link for link in self.linked_refunds if link.txn_status == "success"]
 
     def spent_outside(self, invoice_id: str) -> list[Allocation]:
-        """An adjustment, such as a write-off, is allocated to the very invoice that it is for."""
+        """Its allocations to other invoices. An adjustment is allocated to the invoice that it is for."""
         return [spent for spent in self.allocations if spent.invoice_id != invoice_id]
 
 
@@ -306,7 +306,7 @@ class Transaction(Resource, frozen=True, kw_only=True):
     amount_unused: Amount = 0
     reference_number: str | None = None
     id_at_gateway: str | None = None
-    # On a refund: the payment that it returns.
+    # On a refund: the payment that it refunds.
     refunded_txn_id: Id | None = None
     linked_invoices: tuple[LinkedInvoice, ...] = ()
 
@@ -316,12 +316,12 @@ class Transaction(Resource, frozen=True, kw_only=True):
 
     @property
     def names_primer(self) -> bool:
-        """It is spelt as paidup spells a Primer payment. A bank transfer has a reference too."""
+        """Whether it looks like paidup's record of a Primer payment. A bank transfer has a reference too."""
         return self.payment_method == "other" and bool(self.references)
 
     @property
     def references(self) -> list[str]:
-        """Where a Primer payment's id may stand."""
+        """The fields that may hold a Primer payment's id."""
         return [text.strip() for text in (self.reference_number, self.id_at_gateway) if text and text.strip()]
 
 
@@ -337,7 +337,7 @@ class EstimateLine(Record, frozen=True, kw_only=True):
 
 
 class Estimate(Record, frozen=True, kw_only=True):
-    """Of an invoice that has not been raised."""
+    """An invoice that has not been raised."""
 
     MONEY = ("amount_due",)
 
@@ -347,7 +347,7 @@ class Estimate(Record, frozen=True, kw_only=True):
 
     @property
     def may_lack_tax(self) -> bool:
-        """The site taxes, and a line is untaxed for a reason that a missing address could be behind."""
+        """Whether a line is untaxed for a reason that a missing address could cause."""
         return any(not it.is_taxed and it.tax_exempt_reason not in _NO_TAX_DUE for it in self.line_items)
 
 

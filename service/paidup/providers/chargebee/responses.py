@@ -83,7 +83,7 @@ def read_event(payload: bytes | Raw) -> Event:
 
 
 def read_estimate(payload: bytes) -> Estimate | None:
-    """None if no invoice would be raised at once."""
+    """Return None if no invoice would be raised at once."""
     content = decode(_unwrap(payload, "estimate"), _Parts, "Chargebee's estimate")
     if "invoice_estimate" not in content:
         return None
@@ -128,7 +128,7 @@ def _unwrap(payload: bytes | Raw, name: str) -> Raw:
 
 
 def key_meant_by(key: str) -> str | None:
-    """The metadata key of ours that this one is, or nearly is."""
+    """Return the metadata key of ours that this one is, or nearly is."""
     return next(iter(get_close_matches(key.strip().lower()[:64], METADATA_KEYS, n=1, cutoff=0.8)), None)
 
 

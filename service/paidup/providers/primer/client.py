@@ -27,7 +27,7 @@ PAGE_SIZE = 100
 _DATE_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 # Primer gives up on a processor after 90 s.
 CHARGE_TIMEOUT_SECONDS = 100
-# The key of a charge's metadata that holds its idempotency key, by which a search can know it.
+# The key of a charge's metadata that holds its idempotency key, by which we find its payment.
 CHARGE_MARK = "paidup_charge"
 _KEY_IS_KNOWN = ("IdempotencyKeyAlreadyExists", "TransactionRequestIdempotencyKeyAlreadyExists")
 # Not PaymentError: "creation failed" does not say how far it got.
@@ -54,7 +54,7 @@ class NotCreated:
 
 @dataclass(frozen=True)
 class TurnedAway:
-    """Primer did not look at this request."""
+    """Primer did not process this request."""
 
     error: Exception
 
@@ -102,7 +102,7 @@ class Primer:
         from_date: datetime | None = None,
         to_date: datetime | None = None,
     ) -> AsyncIterator[Page[Raw]]:
-        """Pages in no stated order, up to a minute behind. Rows are left unread, as one may be bad."""
+        """Yield pages in no stated order, up to a minute behind. Rows stay undecoded, as one may be bad."""
         # Whole seconds are sent, and a payment's time is finer, so the end rounds up.
         to_date = to_date and to_date + timedelta(microseconds=999_999)
         filters = {
@@ -153,7 +153,7 @@ class Primer:
         return records.read_client_session(await self.transport.post("/client-session", json=body))
 
     async def close_client_session(self, client_token: str) -> bool:
-        """Clears its amount, without which it cannot be paid. False unless Primer shows that it has."""
+        """Clear the session's amount, so that it cannot be paid. Returns whether Primer confirmed that."""
         body = {"clientToken": client_token, "amount": None}
         reply = await self.transport.send("PATCH", "/client-session", json=body)
         failure = self.transport.failure_of(reply)
@@ -166,7 +166,7 @@ class Primer:
     async def charge(
         self, order_id: str, customer_id: str, amount: int, currency: str, token: str, key: str
     ) -> ChargeAnswer:
-        """Sends once. If it raises, money may have moved."""
+        """Charge a saved method, sending once. If this raises, money may have moved."""
         body = _order(order_id, customer_id, amount, currency) | {
             "paymentMethodToken": token,
             "paymentMethod": {"paymentType": "SUBSCRIPTION"},
@@ -199,7 +199,7 @@ class Primer:
         raise failure
 
     async def cancel(self, payment_id: str, reason: str, key: str) -> None:
-        """Sends once. Only reading the payment tells whether it is cancelled."""
+        """Ask once. Only reading the payment tells whether it is cancelled."""
         reply = await self.transport.send(
             "POST",
             path_of("payments", payment_id, "cancel"),

@@ -73,7 +73,7 @@ class PrimerPayment(ListedPayment, frozen=True, kw_only=True):
     transactions: tuple[_Transaction, ...] | None = None
 
     def settled_refunds(self) -> tuple[Refund, ...]:
-        """The running total can include refunds that failed, so it only fills in a missing amount."""
+        """The settled refunds. The processor's total can include failed ones, so it only fills a gap."""
         refunds = self._refunds()
         settled = [refund for refund in refunds if refund.processor_status == SETTLED]
         if all(refund.amount is not None for refund in settled):
@@ -86,7 +86,7 @@ class PrimerPayment(ListedPayment, frozen=True, kw_only=True):
         return (Refund(total, None),)
 
     def refunding(self) -> int:
-        """What the refunds that have neither settled nor failed come to."""
+        """The sum of the refunds that have neither settled nor failed."""
         ended = (SETTLED, *WITHOUT_MONEY)
         return sum(refund.amount or 0 for refund in self._refunds() if refund.processor_status not in ended)
 
@@ -124,7 +124,7 @@ class _Sale(Record, frozen=True):
 
 
 class PaymentDetails(ListedPayment, frozen=True, kw_only=True):
-    """How it was paid, and why not. Read apart, so that nothing odd in these can hold up credits."""
+    """A payment's method and decline reasons. Read separately, so that an odd one delays no credits."""
 
     metadata: dict[str, Any] | None = None
     payment_method: PaymentMethod | None = None

@@ -67,7 +67,7 @@ class WebhookEvent(msgspec.Struct, frozen=True):
 def read(
     body: bytes, signatures: Sequence[str], secrets: Iterable[bytes], now: datetime
 ) -> WebhookEvent | None:
-    """The event, or None for the dashboard's test ping."""
+    """Return the verified event, or None for the dashboard's test ping."""
     if not signatures:
         if _is_unsigned_ping(body):
             return None

@@ -1,4 +1,4 @@
-"""What a request passes on its way to the site: authentication, the rate limit and idempotency."""
+"""Chargebee's request pipeline: authentication, the rate limit and idempotency."""
 
 import base64
 from dataclasses import replace

@@ -90,7 +90,7 @@ def update_item_price(site: Site, params: Params, price_id: str) -> Json:
 
 def delete_item_family(site: Site, params: Params, family_id: str) -> Json:
     site.get("item_family", family_id)
-    items = _standing(site, "item")
+    items = _undeleted(site, "item")
     if any(item.get("item_family_id") == family_id and item.get("status") == "active" for item in items):
         raise invalid_state("The item family has active items.")
     return _delete(site, "item_family", family_id)
@@ -98,21 +98,21 @@ def delete_item_family(site: Site, params: Params, family_id: str) -> Json:
 
 def delete_item(site: Site, params: Params, item_id: str) -> Json:
     site.get("item", item_id)
-    if any(price.get("item_id") == item_id for price in _standing(site, "item_price")):
+    if any(price.get("item_id") == item_id for price in _undeleted(site, "item_price")):
         raise invalid_state("The item has active or archived item prices.")
     return _delete(site, "item", item_id)
 
 
 def delete_item_price(site: Site, params: Params, price_id: str) -> Json:
-    """One that is part of a subscription or an invoice is archived instead."""
+    """A price that a subscription or an invoice uses is archived instead."""
     uses = (("subscription", "subscription_items", "item_price_id"), ("invoice", "line_items", "entity_id"))
     for kind, parts, field in uses:
-        if any(part.get(field) == price_id for row in _standing(site, kind) for part in row.get(parts, ())):
+        if any(part.get(field) == price_id for row in _undeleted(site, kind) for part in row.get(parts, ())):
             return update_item_price(site, Params.of({"status": "archived"}), price_id)
     return _delete(site, "item_price", price_id)
 
 
-def _standing(site: Site, kind: str) -> Iterator[Json]:
+def _undeleted(site: Site, kind: str) -> Iterator[Json]:
     rows = site.tables[kind].walk(Walk("updated_at", descending=True, ignore_lag=True))
     return (row for _, row in rows if not row.get("deleted"))
 

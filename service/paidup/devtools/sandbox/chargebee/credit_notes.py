@@ -3,7 +3,7 @@
 from paidup.devtools.sandbox.chargebee import backdating, taxes
 from paidup.devtools.sandbox.chargebee.customers import refresh_balances
 from paidup.devtools.sandbox.chargebee.errors import ChargebeeError, invalid_state, wrong_value
-from paidup.devtools.sandbox.chargebee.lines import new_line, share_out
+from paidup.devtools.sandbox.chargebee.lines import apportion, new_line
 from paidup.devtools.sandbox.chargebee.params import MAX_QUANTITY, Params
 from paidup.devtools.sandbox.chargebee.settlement import UNPAID, allocation, note_summary, save_note, settle
 from paidup.devtools.sandbox.chargebee.site import Site
@@ -47,7 +47,7 @@ def credited_line(site: Site, line: Json, total: int, **changes: object) -> Json
 
 def pro_rata_lines(site: Site, invoice: Json, total: int) -> list[Json]:
     lines = invoice.get("line_items") or [new_line(site, None, 1, total, site.now, site.now)]
-    amounts = share_out(total, [taxes.gross(line) for line in lines])
+    amounts = apportion(total, [taxes.gross(line) for line in lines])
     return [credited_line(site, line, amount) for line, amount in zip(lines, amounts, strict=True) if amount]
 
 
@@ -105,7 +105,7 @@ def credit_back(site: Site, invoice_id: str, lines: list[Json], reason_code: str
     note_ids = []
     for note_type, total in (("adjustment", adjusted), ("refundable", refundable)):
         if total > 0:
-            shares = zip(lines, share_out(total, weights), strict=True)
+            shares = zip(lines, apportion(total, weights), strict=True)
             credited = [credited_line(site, line, amount) for line, amount in shares if amount]
             note = issue_note(
                 site, site.get("invoice", invoice_id), note_type, credited, reason_code=reason_code
@@ -153,7 +153,7 @@ def void_credit_note(site: Site, params: Params, note_id: str) -> Json:
 
 
 def delete_credit_note(site: Site, params: Params, note_id: str) -> Json:
-    """Only a note that is voided, or could be."""
+    """Deletes a note, but only one that is voided or could be."""
     note = site.get("credit_note", note_id)
     if note["status"] == "adjusted":
         _undo_adjustment(site, note)

@@ -36,7 +36,7 @@ def update_customer(site: Site, params: Params, customer_id: str) -> Json:
 
 
 def update_billing_info(site: Site, params: Params, customer_id: str) -> Json:
-    """What is left out is erased."""
+    """Fields that the request leaves out are erased."""
     customer = site.update("customer", customer_id, billing_address=_address(params))
     site.announce("customer_changed", customer=customer_id)
     return {"customer": customer}

@@ -53,8 +53,8 @@ def _invoice_estimate(
     credit = paid = 0
     if site.switches.estimates_apply_credits:
         account = site.accounts.get(customer_id or "") or Account()
-        notes = _held(site, "credit_note", account.open_note_ids, "amount_available", currency)
-        payments = _held(site, "transaction", account.excess_payment_ids, "amount_unused", currency)
+        notes = _available(site, "credit_note", account.open_note_ids, "amount_available", currency)
+        payments = _available(site, "transaction", account.excess_payment_ids, "amount_unused", currency)
         credit = min(totals["total"], notes)
         paid = min(totals["total"] - credit, payments)
     fields = {
@@ -71,6 +71,6 @@ def _invoice_estimate(
     return without_none(fields) | totals
 
 
-def _held(site: Site, kind: str, ids: list[str], field: str, currency: str) -> int:
+def _available(site: Site, kind: str, ids: list[str], field: str, currency: str) -> int:
     rows = (site.get(kind, each) for each in ids)
     return sum(row.get(field, 0) for row in rows if row["currency_code"] == currency)

@@ -166,7 +166,7 @@ def write_off(site: Site, params: Params, invoice_id: str) -> Json:
 
 
 def delete_invoice(site: Site, params: Params, invoice_id: str) -> Json:
-    """What had settled the invoice goes back to the customer."""
+    """The payments and credit that settled the invoice go back to the customer."""
     invoice = site.get("invoice", invoice_id)
     if live_note_ids(invoice, "issued_credit_notes"):
         raise invalid_state("An invoice with refundable credit notes cannot be deleted.")

@@ -1,4 +1,4 @@
-"""How a subscription starts, renews and ends, whether asked to or because its time has come."""
+"""How a subscription starts, renews and ends, on request or on schedule."""
 
 import heapq
 import logging
@@ -31,7 +31,7 @@ def _run_due(site: Site, kind: str, resource_id: str, due_at: int) -> None:
     elif kind == "invoice":
         invoices.end_payment_term(site, resource)
     elif next_due_at(resource) == due_at:
-        _come_due(site, resource, due_at)
+        _apply_due_change(site, resource, due_at)
 
 
 def announce(site: Site, event_type: str, subscription_id: str, subjects: Subjects) -> Json:
@@ -158,7 +158,7 @@ def schedule_cancellation(site: Site, subscription_id: str, cancel_at: int) -> N
         stop_renewing(site, subscription_id, cancel_at)
     elif subscription["status"] != "active":
         site.update("subscription", subscription_id, remaining_billing_cycles=None)
-        carry_on(site, subscription_id)
+        continue_term(site, subscription_id)
 
 
 def start(site: Site, subscription_id: str, at: int) -> Subjects:
@@ -167,7 +167,7 @@ def start(site: Site, subscription_id: str, at: int) -> Subjects:
     if trial_end := site.get("subscription", subscription_id).get("trial_end"):
         _start_trial(site, subscription_id, at, trial_end)
         return {}
-    advance = terms.standing_invoice(site, schedule.advance_invoice_id)
+    advance = terms.live_invoice(site, schedule.advance_invoice_id)
     fate = "keep" if at == schedule.anchor else site.switches.early_start
     old_boundaries = _advance_boundaries(site, subscription_id)
     open_first_term(site, subscription_id, at)
@@ -213,7 +213,7 @@ def resume(site: Site, subscription_id: str, at: int) -> Json:
     paused = site.update("subscription", subscription_id, pause_date=None, resume_date=None)
     in_term = at < paused["current_term_end"]
     if in_term:
-        carry_on(site, subscription_id)
+        continue_term(site, subscription_id)
     else:
         open_first_term(site, subscription_id, at)
     kept: Json = {
@@ -226,11 +226,11 @@ def resume(site: Site, subscription_id: str, at: int) -> Json:
     return announce(site, "subscription_resumed", subscription_id, {"invoice": invoice_id})
 
 
-def carry_on(site: Site, subscription_id: str) -> None:
+def continue_term(site: Site, subscription_id: str) -> None:
     """Makes the subscription active again in its current term, to be billed where its invoices end."""
     term_end = site.get("subscription", subscription_id)["current_term_end"]
     billed = site.schedules[subscription_id].billed
-    ends = [line.date_to for line in billed if terms.standing_invoice(site, line.invoice_id)]
+    ends = [line.date_to for line in billed if terms.live_invoice(site, line.invoice_id)]
     site.update("subscription", subscription_id, status="active", next_billing_at=max([term_end, *ends]))
 
 
@@ -301,7 +301,7 @@ def _advance_boundaries(site: Site, subscription_id: str) -> list[int]:
     return terms.term_boundaries(site, subscription, schedule.anchor, schedule.advance_terms)
 
 
-def _come_due(site: Site, subscription: Json, at: int) -> None:
+def _apply_due_change(site: Site, subscription: Json, at: int) -> None:
     subscription_id = subscription["id"]
     last_term_is_over = subscription["status"] == "non_renewing" and subscription["current_term_end"] == at
     if subscription.get("cancelled_at") == at or last_term_is_over:
@@ -346,7 +346,7 @@ def _renew(site: Site, subscription: Json, at: int) -> str | None:
     use_cycle(site, subscription_id)
     _stop_in_last_term(site, site.get("subscription", subscription_id))
     if any(
-        line.date_to >= term_end and terms.standing_invoice(site, line.invoice_id) for line in schedule.billed
+        line.date_to >= term_end and terms.live_invoice(site, line.invoice_id) for line in schedule.billed
     ):
         return None
     return terms.bill_terms(site, subscription_id, at)

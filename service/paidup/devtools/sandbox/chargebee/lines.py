@@ -35,7 +35,7 @@ def prorate(amount: int, part: int, whole: int) -> int:
     return (2 * amount * part + whole) // (2 * whole) if whole else amount
 
 
-def share_out(total: int, weights: list[int]) -> list[int]:
+def apportion(total: int, weights: list[int]) -> list[int]:
     """Splits `total` in proportion, so that the shares add up to it exactly."""
     shares = []
     remaining_weight = sum(weights)

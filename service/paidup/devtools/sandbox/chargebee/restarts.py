@@ -49,7 +49,7 @@ def regenerate_invoice(site: Site, params: Params, subscription_id: str) -> Json
     if not start <= date_from < date_to <= end:
         raise wrong_value("date_from", "must be before date_to, and both within the current term")
     billed = site.schedules[subscription_id].billed
-    if any(line.date_to > start and terms.standing_invoice(site, line.invoice_id) for line in billed):
+    if any(line.date_to > start and terms.live_invoice(site, line.invoice_id) for line in billed):
         raise invalid_state("The current term, or a later one, has an invoice that is not voided.")
     prorated, items = params.flag("prorate"), subscription["subscription_items"]
     invoices.refuse_automatic_collection(site, params, subscription["customer_id"], subscription_id)

@@ -118,7 +118,7 @@ def _requested_trial_end(
         raise invalid_state(f"A subscription that is {subscription['status']} has no trial to change.")
     if trial_end and trial_end <= max(site.now, start_date or subscription.get("start_date", 0)):
         raise wrong_value("trial_end", "must be 0, or in the future and after the subscription's start")
-    if trial_end and terms.standing_invoice(site, site.schedules[subscription["id"]].advance_invoice_id):
+    if trial_end and terms.live_invoice(site, site.schedules[subscription["id"]].advance_invoice_id):
         raise invalid_state("A subscription with an advance invoice cannot be given a trial.")
     return trial_end
 
@@ -164,7 +164,7 @@ def _recount_cycles(site: Site, before: Json, items: list[Json], cycles: int | N
         cancelled_at=None,
         cancel_schedule_created_at=None,
     )
-    lifecycle.carry_on(site, before["id"])
+    lifecycle.continue_term(site, before["id"])
     lifecycle.use_cycle(site, before["id"])
 
 

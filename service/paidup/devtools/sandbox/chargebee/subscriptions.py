@@ -1,4 +1,4 @@
-"""Creating subscriptions, invoicing them in advance, cancelling them, and keeping them after all."""
+"""Creating subscriptions, invoicing them in advance, cancelling them, and undoing a cancellation."""
 
 from paidup.devtools.sandbox.chargebee import backdating, durations, invoices, lifecycle, terms
 from paidup.devtools.sandbox.chargebee.credit_notes import adjust_what_is_due
@@ -69,7 +69,7 @@ def charge_future_renewals(site: Site, params: Params, subscription_id: str) -> 
         raise invalid_state("A subscription that starts with a trial cannot be invoiced in advance.")
     renews_at = subscription.get("current_term_end", 0)
     billed = site.schedules[subscription_id].billed
-    if any(line.date_to > renews_at and terms.standing_invoice(site, line.invoice_id) for line in billed):
+    if any(line.date_to > renews_at and terms.live_invoice(site, line.invoice_id) for line in billed):
         raise invalid_state("The subscription already has an advance invoice.")
     invoice_id = bill_in_advance(site, subscription_id, terms_to_charge)
     return lifecycle.announce(site, "subscription_changed", subscription_id, {"invoice": invoice_id})
@@ -127,7 +127,7 @@ def remove_scheduled_cancellation(site: Site, params: Params, subscription_id: s
     if status == "in_trial":
         site.update("subscription", subscription_id, next_billing_at=subscription["trial_end"])
     else:
-        lifecycle.carry_on(site, subscription_id)
+        lifecycle.continue_term(site, subscription_id)
     return lifecycle.announce(site, "subscription_scheduled_cancellation_removed", subscription_id, {})
 
 
@@ -157,7 +157,7 @@ def _credit_on_cancellation(site: Site, subscription_id: str, credit: str, at: i
     if credit != "none":
         schedule.billed = [line for line in schedule.billed if line.date_to > at]
         return terms.credit_everything(site, subscription_id, reason, at if credit == "prorate" else 0)
-    advance = terms.standing_invoice(site, schedule.advance_invoice_id)
+    advance = terms.live_invoice(site, schedule.advance_invoice_id)
     schedule.billed, schedule.advance_invoice_id = [], None
     if advance and advance["status"] in UNPAID and site.switches.cancel_unpaid_advance_invoice == "adjusted":
         return [adjust_what_is_due(site, advance, reason)["id"]]

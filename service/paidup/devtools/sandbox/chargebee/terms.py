@@ -114,7 +114,7 @@ def credit_unused(site: Site, billed: Iterable[BilledLine], reason_code: str, si
     """Credits back the part of each line that lies after `since`. Returns the notes' ids."""
     lines_by_invoice: defaultdict[str, list[Json]] = defaultdict(list)
     for each in billed:
-        invoice = standing_invoice(site, each.invoice_id)
+        invoice = live_invoice(site, each.invoice_id)
         lines = invoice.get("line_items", ()) if invoice else ()
         line = next((line for line in lines if line.get("id") == each.line_id), None)
         if line is None or each.date_to <= since:
@@ -148,7 +148,7 @@ def credit_everything(site: Site, subscription_id: str, reason_code: str, since:
     return credit_unused(site, billed, reason_code, since)
 
 
-def standing_invoice(site: Site, invoice_id: str | None) -> Json | None:
+def live_invoice(site: Site, invoice_id: str | None) -> Json | None:
     """The invoice, unless it has been voided or deleted."""
     invoice = site.find("invoice", invoice_id)
     return invoice if invoice and invoice.get("status") != "voided" else None

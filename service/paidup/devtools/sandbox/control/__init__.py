@@ -1,1 +1,1 @@
-"""The control API, which plays customers, staff and bad luck, and its client."""
+"""The control API, which simulates customers, staff and faults, and its client."""

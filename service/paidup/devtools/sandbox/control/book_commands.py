@@ -1,4 +1,4 @@
-"""Reading the providers' books whole, as an auditor would."""
+"""Commands that dump the providers' stored resources, for auditing."""
 
 from typing import Annotated, Literal
 

@@ -169,7 +169,7 @@ class CreateSubscription(Command):
 
 
 class RenewNow(Command):
-    """For a paidup that runs on real time, to which a renewal on a moved clock is not due yet."""
+    """Renews without moving the clock, as paidup runs on real time and would not see the renewal as due."""
 
     subscription_id: Id
 

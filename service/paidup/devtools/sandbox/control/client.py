@@ -1,4 +1,4 @@
-"""A thin client of the control API. docs/sandbox.md describes each command."""
+"""A thin client of the control API."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast

@@ -74,8 +74,8 @@ class Vault:
         return instrument
 
     def save(self, customer_id: str, card: Json) -> Json:
-        standing = [each for each in self.instruments(customer_id) if not each["deleted"]]
-        same = [each for each in standing if each["analyticsId"] == card["analyticsId"]]
+        saved = [each for each in self.instruments(customer_id) if not each["deleted"]]
+        same = [each for each in saved if each["analyticsId"] == card["analyticsId"]]
         if same and self._switches.card_saved_again == "same_token":
             return same[0]
         token = uuid.uuid4().hex
@@ -84,7 +84,7 @@ class Vault:
             "token": token,
             "tokenType": "MULTI_USE",
             "customerId": customer_id,
-            "default": not any(each["default"] for each in standing),
+            "default": not any(each["default"] for each in saved),
             "deleted": False,
             "createdAt": timestamp(self._clock.microseconds()),
         }
