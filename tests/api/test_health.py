@@ -129,7 +129,7 @@ async def test_workers_are_judged_by_their_heartbeats(world, make_world):
     await other.app.heartbeat.sign_off()
     assert await ailing(world) == {}
 
-    world.app.workers._looked_at[Queue.PAYMENTS] -= 60
+    world.app.workers.polled_at[Queue.PAYMENTS] -= 60
     await world.app.heartbeat.beat()
     assert await ailing(world) == {"workers": "unhealthy"}
 

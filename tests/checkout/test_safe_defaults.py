@@ -136,17 +136,22 @@ async def test_a_subscription_under_contract_ends_with_its_contract(world, contr
     assert answer.usage.subscription.status == "non_renewing"
 
 
-@pytest.mark.parametrize("buyers", ["new", "signed up", "returning"])
+@pytest.mark.parametrize("buyers", ["new", "signed up", "taxed", "returning"])
 async def test_forty_buyers_in_a_minute_all_get_their_checkout(make_world, control, buyers):
     """On the default budget, at three requests a sale, with the poller's share spent as well."""
     users = [f"user-{number}" for number in range(40)]
-    for user_id in users if buyers != "new" else ():
-        await (
-            control.create_customer(user_id)
-            if buyers == "signed up"
-            else control.create_invoice(user_id, "topup-USD")
-        )
-    await backfill.run((await make_world()).app)
+    before = await make_world()
+    for user_id in users:
+        if buyers == "returning":
+            await control.create_invoice(user_id, "topup-USD")
+        elif buyers != "new":
+            await control.create_customer(user_id)
+        if buyers == "taxed":
+            await control.configure(tax_percent=20)
+            await before.staff(
+                f"/customers/{user_id}/update_billing_info", {"billing_address[country]": "FR"}
+            )
+    await backfill.run(before.app)
     world = await make_world(chargebee_requests_per_minute=120)
     assert await backfill.is_mirror_whole(world.database)
     await world.app.redis.flushall()

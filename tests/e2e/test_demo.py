@@ -60,6 +60,6 @@ async def test_the_demo_notices_a_wrong_balance(sandbox, make_world, monkeypatch
     monkeypatch.setattr(story, "PATIENCE_SECONDS", 0.2)
     world, output = await make_world(), io.StringIO()
     told = story.Story(world.control, world.stub, TOKEN, None, Console(file=output))
-    await told._a_purchase()
+    await told.a_purchase()
     assert not told.all_right
     assert "WRONG" in output.getvalue()

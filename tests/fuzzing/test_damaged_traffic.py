@@ -59,14 +59,14 @@ def rewritten(node, changes):
 
 @contextmanager
 def answers_with(changes):
-    exchange = Transport._exchange
+    exchange = Transport.exchange
 
     async def exchange_and_damage(*arguments):
         reply = await exchange(*arguments)
         return replace(reply, body=json.dumps(rewritten(json.loads(reply.body), changes)).encode())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Transport, "_exchange", exchange_and_damage)
+        patch.setattr(Transport, "exchange", exchange_and_damage)
         yield
 
 

@@ -43,7 +43,7 @@ async def test_items_that_arrive_during_a_batch_form_the_next_and_each_gets_its_
     assert [answer.done() for answer in first + second] == [True] * 2 + [False] * 3
     held.end(1)
     assert await asyncio.gather(*first, *second) == [-1, -2, -2, -3, -4]
-    await eventually(lambda: not held.batcher._lanes)
+    await eventually(lambda: not held.batcher.lanes)
 
 
 async def test_a_batch_that_hangs_is_overtaken():
@@ -72,7 +72,7 @@ async def test_a_full_batch_does_not_wait_and_lanes_do_not_wait_for_each_other()
     ids=["until they stop", "until there are enough", "not for long", "not after a lone caller"],
 )
 async def test_items_that_trickle_in_after_a_batch_are_gathered(monkeypatch, first, seconds, arrivals, size):
-    monkeypatch.setattr(batcher, "_GATHER_SECONDS", seconds)
+    monkeypatch.setattr(batcher, "GATHER_SECONDS", seconds)
     held = Held()
     answers = held.submit(*first)
     await held.has_sent(first)
@@ -100,7 +100,7 @@ async def test_a_cancelled_caller_withdraws_an_unsent_item_and_disturbs_no_other
     assert (await stays, await later) == (-2, -4)
 
     held.submit(5)[0].cancel()
-    await eventually(lambda: not held.batcher._lanes)
+    await eventually(lambda: not held.batcher.lanes)
     assert len(held.batches) == 2
 
 

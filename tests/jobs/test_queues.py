@@ -29,7 +29,7 @@ async def test_a_paused_queue_starts_nothing_and_holds_up_no_other(bench):
 
 
 async def test_a_flood_of_wakeups_does_not_keep_asking_a_paused_queue(bench, monkeypatch):
-    monkeypatch.setattr(workers, "_REST_SECONDS", 3600)
+    monkeypatch.setattr(workers, "REST_SECONDS", 3600)
     asked, start_due = [], bench.workers.start_due
 
     async def asked_while_more_arrives(queue):

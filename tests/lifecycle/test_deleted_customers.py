@@ -199,7 +199,7 @@ async def test_the_upgrade_carries_out_merges_that_were_ignored(
         return ownership.OwnerCheck(user_id, None, is_deleted=is_deleted)
 
     with monkeypatch.context() as schema_5:
-        schema_5.setattr(ownership, "survey", see_nothing)
+        schema_5.setattr(ownership, "check_owner", see_nothing)
         await merge(world, events=events)
         await (collect(world, NEW) if events == "none" and not is_closed else world.settle())
         if is_closed:

@@ -241,6 +241,17 @@ async def test_replicas_share_one_budget_and_urgent_work_has_a_reserve(connect, 
     assert await sent(control) == 20
 
 
+async def test_reads_leave_room_for_their_writes_while_checkouts_are_busy(redis):
+    budget = SharedBudget(redis, 120)
+
+    async def turns(priority, tries):
+        return [await budget.try_enter(priority) for _ in range(tries)].count(0)
+
+    assert await turns(Priority.CHECKOUT, 30) == 30
+    assert (await turns(Priority.PAYMENT, 120), await turns(Priority.WRITE, 120)) == (63, 3)
+    assert await turns(Priority.CHECKOUT, 120) == 22
+
+
 async def test_patient_callers_get_turns_as_the_window_moves(redis):
     budget = SharedBudget(redis, 2, window_seconds=0.1)
 

@@ -12,7 +12,8 @@ from paidup.orders import repository as orders
 from paidup.providers.chargebee.records import Buyer, Estimate
 from paidup.providers.errors import Rejected
 
-# Every customer with no address and no balance pays the same, so they share an estimate for this long.
+# A customer who has just been created has no address or balance. All of them pay the same,
+# so they share an estimate for this long.
 SHARED_FOR = timedelta(minutes=1)
 
 
@@ -33,31 +34,23 @@ class Estimates:
 
     async def price(self, user_id: str, product: Product, quantity: int) -> Price:
         """Return the user's price, creating their customer in Chargebee if there is none."""
-        buyer, database = None, self._ctx.database
-        if await mirror.knows_user(database, user_id) or await orders.has_any(database, user_id):
-            price = await self._ask_or_create(user_id, product, quantity)
-        elif (buyer := await self._first_time_buyer(user_id)) and buyer.is_like_new:
-            price = await self._shared_price(user_id, product, quantity)
+        database, chargebee = self._ctx.database, self._ctx.chargebee
+        is_known = await mirror.knows_user(database, user_id) or await orders.has_any(database, user_id)
+        if is_known or self._customers_are_made_earlier:
+            price, is_new = await self._ask_or_create(user_id, product, quantity)
         else:
-            price = await self._ask(user_id, product, quantity)
+            is_new = await chargebee.create_customer_if_absent(user_id)
+            price = await (self._shared_price if is_new else self._ask)(user_id, product, quantity)
+        if not is_known:
+            self._customers_are_made_earlier = not is_new
         if price.estimate and price.estimate.may_lack_tax:
-            buyer = buyer or await self._ctx.chargebee.retrieve(Buyer, user_id)
+            buyer = None if is_new else await chargebee.retrieve(Buyer, user_id)
             if buyer is None or not buyer.has_country:
                 raise NotPossible(
                     RefusalReason.BILLING_COUNTRY_NEEDED,
                     "tax cannot be worked out: this customer needs a billing country in Chargebee",
                 )
         return price
-
-    async def _first_time_buyer(self, user_id: str) -> Buyer | None:
-        buyer = (
-            await self._ctx.chargebee.retrieve(Buyer, user_id) if self._customers_are_made_earlier else None
-        )
-        if buyer and not buyer.deleted:
-            return buyer
-        is_new = await self._ctx.chargebee.create_customer_if_absent(user_id)
-        self._customers_are_made_earlier = not is_new
-        return Buyer(id=user_id) if is_new else None
 
     async def _shared_price(self, user_id: str, product: Product, quantity: int) -> Price:
         now = self._ctx.clock.now()
@@ -69,19 +62,19 @@ class Estimates:
             self._shared[product, quantity] = (now + SHARED_FOR, price)
         return price
 
-    async def _ask_or_create(self, user_id: str, product: Product, quantity: int) -> Price:
-        """Ask, and on a refusal create the customer, who may have been deleted, and ask again.
+    async def _ask_or_create(self, user_id: str, product: Product, quantity: int) -> tuple[Price, bool]:
+        """Return the price, and whether the customer had to be created for it.
 
-        How a top-up's estimate reports a missing customer is not documented.
+        Any refusal may mean a missing customer: how a top-up's estimate reports one is not documented.
         """
         try:
-            return await self._ask(user_id, product, quantity)
+            return await self._ask(user_id, product, quantity), False
         except Rejected as rejection:
             if "item_price_id" in rejection.parameter:
                 raise
             if not await self._ctx.chargebee.create_customer_if_absent(user_id):
                 raise
-        return await self._ask(user_id, product, quantity)
+        return await self._shared_price(user_id, product, quantity), True
 
     async def _ask(self, user_id: str, product: Product, quantity: int) -> Price:
         chargebee, price_id = self._ctx.chargebee, product.item_price_id

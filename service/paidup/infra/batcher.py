@@ -16,7 +16,7 @@ MAX_BATCH = 128
 MAX_WAIT_SECONDS = 0.05
 # At this size a statement's overhead is small, so waiting for more items would only leave Postgres idle.
 ENOUGH = 32
-_GATHER_SECONDS = 0.01
+GATHER_SECONDS = 0.01
 _GATHER_IDLE_TURNS = 8
 
 
@@ -42,12 +42,12 @@ class Batcher(Generic[Item, Result]):
     ) -> None:
         self._run = run
         self._max_wait_seconds = max_wait_seconds
-        self._lanes: dict[str, _Lane[Item, Result]] = {}
+        self.lanes: dict[str, _Lane[Item, Result]] = {}
 
     def submit(self, item: Item, lane_name: str = "") -> Awaitable[Result]:
         """Queue an item. Lanes neither mix nor wait for each other. Cancelling withdraws an unsent item."""
         loop = asyncio.get_running_loop()
-        lane = self._lanes.get(lane_name) or self._lanes.setdefault(lane_name, _Lane())
+        lane = self.lanes.get(lane_name) or self.lanes.setdefault(lane_name, _Lane())
         future: asyncio.Future[Result] = loop.create_future()
         lane.waiting.append((item, future))
         if len(lane.waiting) >= (MAX_BATCH if lane.running else ENOUGH):
@@ -59,7 +59,7 @@ class Batcher(Generic[Item, Result]):
         return future
 
     def _send(self, lane_name: str) -> None:
-        lane = self._lanes[lane_name]
+        lane = self.lanes[lane_name]
         if lane.timer:
             lane.timer.cancel()
         batch = [(item, future) for item, future in lane.waiting if not future.cancelled()]
@@ -70,7 +70,7 @@ class Batcher(Generic[Item, Result]):
             lane.running.add(task)
             task.add_done_callback(partial(self._on_batch_done, lane_name, batch))
         elif not lane.running:
-            del self._lanes[lane_name]
+            del self.lanes[lane_name]
 
     async def _run_batch(self, batch: _Batch[Item, Result]) -> None:
         results = await self._run([item for item, _ in batch])
@@ -83,12 +83,12 @@ class Batcher(Generic[Item, Result]):
             for _, future in batch:
                 if not future.done():
                     future.set_exception(error)
-        lane = self._lanes[lane_name]
+        lane = self.lanes[lane_name]
         lane.running.remove(task)
         if len(batch) == 1 and not lane.waiting:
             self._send(lane_name)  # So that a lone caller never waits.
         else:
-            self._gather(lane_name, task.get_loop().time() + _GATHER_SECONDS)
+            self._gather(lane_name, task.get_loop().time() + GATHER_SECONDS)
 
     def _gather(self, lane_name: str, until: float, seen: int = 0, idle_turns: int = 0) -> None:
         """Hold the next batch while items keep coming.
@@ -96,7 +96,7 @@ class Batcher(Generic[Item, Result]):
         gRPC hands over one call in every few turns of the event loop, so even a saturated replica would
         otherwise send batches of three. Counting turns costs an idle loop microseconds, unlike a timer.
         """
-        loop, lane = asyncio.get_running_loop(), self._lanes[lane_name]
+        loop, lane = asyncio.get_running_loop(), self.lanes[lane_name]
         count = len(lane.waiting)
         idle_turns = idle_turns + 1 if count == seen else 0
         if count >= ENOUGH or idle_turns >= _GATHER_IDLE_TURNS or loop.time() >= until:

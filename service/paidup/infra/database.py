@@ -144,10 +144,10 @@ class Database:
                 taken_at = time.monotonic()
                 try:
                     deadline.reschedule((deadline.when() or 0) + seconds - self._timeout)
-                    yield _Connection(pooled)
+                    yield Connection(pooled)
                 except asyncio.CancelledError:
                     # Waiting for a hung server to confirm a cancellation would hang too.
-                    _drop(pooled)
+                    drop(pooled)
                     self._note_if_hung(taken_at)
                     raise
                 except DatabaseUnavailable:
@@ -166,7 +166,7 @@ class Database:
             pooled: Any = await self._pool.acquire()
             if pooled.opened_at >= self._last_hang_at:
                 return pooled
-            _drop(pooled)
+            drop(pooled)
 
     def _note_if_hung(self, taken_at: float) -> None:
         """Time spent waiting for the pool does not count, or overload would cause endless reconnects."""
@@ -258,36 +258,37 @@ class _DatedConnection(asyncpg.Connection):
         self.opened_at = time.monotonic()
 
 
-class _Connection:
+class Connection:
     """Translates errors for each statement, so that a caller's own error is not taken for an outage."""
 
     def __init__(self, pooled: Any) -> None:
-        self._pooled = pooled
+        self.pooled = pooled
 
     async def fetch(self, query: str, /, *args: Any) -> list[asyncpg.Record]:
-        rows: list[asyncpg.Record] = await self._run("fetch", query, args)
+        rows: list[asyncpg.Record] = await self.run("fetch", query, args)
         return rows
 
     async def fetchrow(self, query: str, /, *args: Any) -> asyncpg.Record | None:
-        row: asyncpg.Record | None = await self._run("fetchrow", query, args)
+        row: asyncpg.Record | None = await self.run("fetchrow", query, args)
         return row
 
     async def fetchval(self, query: str, /, *args: Any) -> Any:
-        return await self._run("fetchval", query, args)
+        return await self.run("fetchval", query, args)
 
     async def execute(self, query: str, /, *args: Any) -> str:
-        outcome: str = await self._run("execute", query, args)
+        outcome: str = await self.run("execute", query, args)
         return outcome
 
-    async def _run(self, method: str, query: str, args: tuple[Any, ...]) -> Any:
+    async def run(self, method: str, query: str, args: tuple[Any, ...]) -> Any:
+        """Run one statement. All of the pool's pass through here."""
         try:
-            return await getattr(self._pooled, method)(query, *args)
+            return await getattr(self.pooled, method)(query, *args)
         except asyncpg.InvalidCachedStatementError as error:  # Outside a transaction, asyncpg retries.
             raise SchemaChanged from error
         except OUTAGES as error:
-            if isinstance(error, asyncpg.InterfaceError) and _is_open(self._pooled):
+            if isinstance(error, asyncpg.InterfaceError) and _is_open(self.pooled):
                 raise  # Misuse, such as a missing argument, is a bug that retrying cannot cure.
-            _drop(self._pooled)
+            drop(self.pooled)
             raise DatabaseUnavailable(error) from error
 
 
@@ -302,7 +303,7 @@ def _is_open(connection: Any) -> bool:
         return False
 
 
-def _drop(connection: Any) -> None:
+def drop(connection: Any) -> None:
     try:
         connection.terminate()
     except asyncpg.InterfaceError:

@@ -32,7 +32,7 @@ RESCUES_PER_PERIODIC_CHECK = 30
 _CLAIM_SECONDS = 2
 # Rest after this many, or a flood of webhooks would keep polling a full or paused queue.
 _MAX_EMPTY_WAKEUPS = 8
-_REST_SECONDS = 0.05
+REST_SECONDS = 0.05
 
 
 class UnknownKind(Fatal):
@@ -56,11 +56,11 @@ class Workers:
         self._lease_seconds = lease_seconds
         self._telemetry = telemetry
         self.handlers: dict[str, Handler] = {}
-        self._periodic: dict[JobKind, tuple[float, float]] = {}
+        self.periodic: dict[JobKind, tuple[float, float]] = {}
         self._running: dict[Queue, set[asyncio.Task[None]]] = {queue: set() for queue in Queue}
         self._claiming: dict[Queue, asyncio.Task[list[asyncio.Task[None]]]] = {}
         self._wakeups = {queue: asyncio.Event() for queue in Queue}
-        self._looked_at = dict.fromkeys(Queue, time.monotonic())
+        self.polled_at = dict.fromkeys(Queue, time.monotonic())
 
     def register(self, kind: JobKind, run: Callable[[str], Awaitable[object]]) -> None:
         self.handlers[kind.name] = Handler(run)
@@ -73,7 +73,7 @@ class Workers:
         first_in_seconds: float = 0,
     ) -> None:
         self.handlers[kind.name] = Handler(lambda _: run(), every_seconds)
-        self._periodic[kind] = (first_in_seconds, every_seconds)
+        self.periodic[kind] = (first_in_seconds, every_seconds)
 
     def wake(self, queue: Queue) -> None:
         """Look for work now. This only shortens a wait."""
@@ -82,7 +82,7 @@ class Workers:
     def stalled(self) -> list[Queue]:
         """Return the queues that this replica has not managed to poll lately."""
         long_ago = time.monotonic() - max(10, self._lease_seconds)
-        return [queue for queue, looked_at in self._looked_at.items() if looked_at < long_ago]
+        return [queue for queue, polled_at in self.polled_at.items() if polled_at < long_ago]
 
     async def work(self, queue: Queue) -> None:
         empty_wakeups = 0
@@ -95,7 +95,7 @@ class Workers:
                 await wait_for_event(self._wakeups[queue], IDLE_SECONDS)
             empty_wakeups = empty_wakeups + 1 if not started and self._wakeups[queue].is_set() else 0
             if empty_wakeups > _MAX_EMPTY_WAKEUPS:
-                await asyncio.sleep(_REST_SECONDS)
+                await asyncio.sleep(REST_SECONDS)
 
     async def start_due(self, queue: Queue) -> list[asyncio.Task[None]]:
         jobs = await claims.claim(
@@ -103,7 +103,7 @@ class Workers:
         )
         if jobs:
             jobs = await claims.start_those_claimed(self._database, jobs, self._clock.now())
-        self._looked_at[queue] = time.monotonic()
+        self.polled_at[queue] = time.monotonic()
         tasks = [asyncio.create_task(self._run(job)) for job in jobs]
         for task in tasks:
             self._running[queue].add(task)
@@ -114,7 +114,7 @@ class Workers:
     async def maintain(self) -> None:
         while True:
             # Repeated, as during a deploy the old release dead-letters the kinds that it does not know.
-            for kind, (first_in, every) in self._periodic.items():
+            for kind, (first_in, every) in self.periodic.items():
                 await repository.ensure_periodic(
                     self._database, kind, self._after(first_in), self._after(every)
                 )

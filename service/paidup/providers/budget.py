@@ -33,6 +33,8 @@ class Priority(Enum):
 CHECKOUTS_AT_MOST = 0.5
 # Other work leaves checkouts as many requests as they have made in the last minute, up to this share.
 KEPT_FOR_CHECKOUTS = 0.2
+# Of what remains then, reads leave this share of the budget to writes.
+KEPT_FOR_WRITES = 0.03
 
 
 _spending: ContextVar[tuple[Priority, float]] = ContextVar("spending", default=(Priority.BACKGROUND, 0))
@@ -145,7 +147,7 @@ class SharedBudget:
             int(budget * priority.value),
             self._window_ms,
             uuid.uuid4().hex,
-            budget,
+            budget if priority is Priority.WRITE else budget - int(budget * KEPT_FOR_WRITES),
             int(priority is Priority.CHECKOUT),
             int(budget * CHECKOUTS_AT_MOST),
             int(budget * KEPT_FOR_CHECKOUTS),

@@ -84,7 +84,7 @@ class Transport:
         self.last_answered_at = clock.now()
         self._base_url = base_url
         self._read_error = read_error
-        self._gate = gate
+        self.gate = gate
         self._clock = clock
         self._session = aiohttp.ClientSession(
             headers={"Accept": "application/json", "User-Agent": "paidup", **headers},
@@ -171,11 +171,11 @@ class Transport:
         timeout_seconds: float,
     ) -> Reply:
         with self.circuit.admit() as report:
-            await wait_for_turn(self._gate, self.provider)
+            await wait_for_turn(self.gate, self.provider)
             try:
                 with self.watch.call(method, target) as call:
                     async with asyncio.timeout(timeout_seconds or self.timeout_seconds):
-                        reply = await self._exchange(method, target, form, json, headers)
+                        reply = await self.exchange(method, target, form, json, headers)
                     call.status, call.is_key_refused = reply.status, self._is_key_refused(reply)
             except aiohttp.ClientConnectorError as error:
                 report(False)
@@ -187,10 +187,10 @@ class Transport:
             report(reply.status < 500)
         if reply.status == 429 and not self._is_contention(reply):
             log.warning("provider_throttled", provider=self.provider, seconds=self._pause_of(reply))
-            await self._gate.pause(self._pause_of(reply))
+            await self.gate.pause(self._pause_of(reply))
         return reply
 
-    async def _exchange(
+    async def exchange(
         self,
         method: str,
         target: str,

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from paidup.infra.database import DatabaseUnavailable, _Connection, _drop
+from paidup.infra.database import Connection, DatabaseUnavailable, drop
 from paidup.providers.transport import Transport
 
 BEFORE, AFTER = "before", "after"
@@ -52,24 +52,24 @@ class Tripwire:
 
     @contextmanager
     def laid(self):
-        run, exchange = _Connection._run, Transport._exchange
+        run, exchange = Connection.run, Transport.exchange
 
         async def run_statement(connection, method, query, arguments):
             try:
                 return await self._run(
-                    connection._pooled, query, lambda: run(connection, method, query, arguments)
+                    connection.pooled, query, lambda: run(connection, method, query, arguments)
                 )
             finally:
                 if self.has_tripped:
-                    _drop(connection._pooled)
+                    drop(connection.pooled)
 
         async def call_provider(transport, method, *request):
             kind = READ if method == "GET" else WRITE
             return await self._pass(kind, lambda: exchange(transport, method, *request))
 
         with (
-            patch.object(_Connection, "_run", run_statement),
-            patch.object(Transport, "_exchange", call_provider),
+            patch.object(Connection, "run", run_statement),
+            patch.object(Transport, "exchange", call_provider),
         ):
             yield self
 

@@ -81,7 +81,7 @@ class Replica:
         self.term = None
         self._transports = (self.app.chargebee.transport, self.app.primer.transport)
         for transport in self._transports:
-            transport._gate = VirtualGate(world.clock)
+            transport.gate = VirtualGate(world.clock)
 
     def move_clock(self, seconds):
         self.world.clock.offset += timedelta(seconds=seconds)
@@ -91,7 +91,7 @@ class Replica:
 
     async def schedule_periodic_jobs(self):
         now = self.app.clock.now()
-        for kind, waits in self.app.workers._periodic.items():
+        for kind, waits in self.app.workers.periodic.items():
             await jobs.ensure_periodic(self.app.database, kind, *(now + timedelta(seconds=s) for s in waits))
 
     async def lead(self):

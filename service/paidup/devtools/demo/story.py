@@ -30,7 +30,7 @@ class Story:
         await self._control.create_price("starter-USD", price=1000, credits=100)
         await self._control.create_price("pro-USD", price=2500, credits=300)
         await self._control.create_price("topup-USD", price=1000, credits=100, item_type="charge")
-        payment_id = await self._a_purchase()
+        payment_id = await self.a_purchase()
         await self._duplicate_webhook(payment_id)
         top_up_id = await self._lost_webhook()
         await self._stuck_subscription()
@@ -43,7 +43,7 @@ class Story:
         await self._merge()
         await self._reconciliation(top_up_id)
 
-    async def _a_purchase(self) -> str:
+    async def a_purchase(self) -> str:
         self._scene("1. A purchase")
         checkout = await self._checkout("order-1", item_price_id="pro-USD")
         self._say(

@@ -364,28 +364,13 @@ class Customer(Resource, frozen=True, kw_only=True):
 
 
 class Buyer(Customer, frozen=True, kw_only=True):
-    """A customer, with what bears on a price. Never stored."""
+    """A customer with their billing country. Never stored."""
 
     billing_address: Address | None = None
-    taxability: Word = "taxable"
-    promotional_credits: int = 0
-    refundable_credits: int = 0
-    excess_payments: int = 0
-    unbilled_charges: int = 0
 
     @property
     def has_country(self) -> bool:
         return bool(self.billing_address and self.billing_address.country)
-
-    @property
-    def is_like_new(self) -> bool:
-        balances = (
-            self.promotional_credits,
-            self.refundable_credits,
-            self.excess_payments,
-            self.unbilled_charges,
-        )
-        return not (any(balances) or self.has_country) and self.taxability == "taxable"
 
 
 R = TypeVar("R", bound=Resource)
