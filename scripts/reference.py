@@ -1,15 +1,19 @@
 """Builds the reference pages in docs/ from the code. Run it with scripts/generate-docs."""
 
 import inspect
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import typer
 from pydantic.fields import FieldInfo
 
 from paidup.cli.main import commands
+from paidup.devtools.sandbox.control.api import COMMANDS as SANDBOX_COMMANDS
+from paidup.devtools.sandbox.switches import Switches
 from paidup.findings.kinds import FindingKind
 from paidup.infra.settings import PREFIX, DatabaseSettings, ServeSettings, Settings
 from paidup.jobs.kinds import KINDS
@@ -27,6 +31,9 @@ def pages() -> dict[str, str]:
         "commands.md": _page("Commands", "service/paidup/cli/main.py", _commands()),
         "finding-kinds.md": _page("Finding kinds", "service/paidup/findings/kinds.py", _finding_kinds()),
         "job-kinds.md": _page("Job kinds", "service/paidup/jobs/kinds.py", _job_kinds()),
+        "sandbox-controls.md": _page(
+            "Sandbox controls", "service/paidup/devtools/sandbox/control/api.py", _sandbox()
+        ),
     }
 
 
@@ -54,17 +61,23 @@ def _settings() -> Iterator[str]:
         rows = [_setting(name, field) for name, field in model.model_fields.items() if name not in listed]
         listed.update(model.model_fields)
         yield f"## {title}"
-        yield _table(("Variable", "Default", "Meaning"), rows)
+        yield _table(("Variable", "Default", "Range", "Meaning"), rows)
 
 
-def _setting(name: str, field: FieldInfo) -> tuple[str, str, str]:
+def _setting(name: str, field: FieldInfo) -> tuple[str, str, str, str]:
     aliases = getattr(field.validation_alias, "choices", [])[1:]
     meaning = ". ".join([field.description or "", *(f"Also read as `{alias}`" for alias in aliases)])
     values = field.default if isinstance(field.default, tuple) else [field.default]
     default = ",".join(
         str(it).lower() if isinstance(it, bool) else str(it) for it in values if it is not None
     )
-    return f"`{name.upper()}`", "**required**" if field.is_required() else default, meaning
+    bounds = ", ".join(
+        f"{sign} {getattr(limit, bound):,}"
+        for bound, sign in (("gt", ">"), ("ge", "≥"), ("le", "≤"))
+        for limit in field.metadata
+        if hasattr(limit, bound)
+    )
+    return f"`{name.upper()}`", "**required**" if field.is_required() else default, bounds, meaning
 
 
 def _rpcs() -> Iterator[str]:
@@ -103,7 +116,7 @@ def _command_rows(command: Any, path: list[str]) -> Iterator[tuple[str, str]]:
     # A group's `list` is what the group does by itself, so only one of the two gets a row.
     if not names or (command.invoke_without_command and "list" not in names):
         usage = ["[list]" if word == "list" else word for word in path]
-        usage += [_usage(it) for it in command.params if it.opts[0] not in COMMON_OPTIONS]
+        usage += [_usage(it) for it in command.params if not (it.opts[0] in COMMON_OPTIONS or it.hidden)]
         yield f"`{' '.join(usage)}`", " ".join(command.help.split("\n\n")[0].split())
     for name in names:
         yield from _command_rows(command.get_command(context, name), [*path, name])
@@ -111,13 +124,14 @@ def _command_rows(command: Any, path: list[str]) -> Iterator[tuple[str, str]]:
 
 def _usage(parameter: Any) -> str:
     if parameter.param_type_name == "argument":
-        return parameter.metavar or parameter.name.upper()
-    names = "/".join([*parameter.opts, *parameter.secondary_opts])
-    return names if parameter.required else f"[{names}]"
+        name = parameter.metavar or parameter.name.upper()
+    else:
+        name = "/".join([*parameter.opts, *parameter.secondary_opts])
+    return name if parameter.required or name.startswith("[") else f"[{name}]"
 
 
 def _finding_kinds() -> Iterator[str]:
-    yield "They are grouped by their subject. [Recovery](recovery.md#findings) says how to close one."
+    yield "They are grouped by their subject. [Support and repair](recovery.md#findings) says how to close one."
     for subject in dict.fromkeys(kind.subject for kind in FindingKind):
         yield f"## {subject.replace('_', ' ').capitalize()}"
         rows = [(f"`{it}`", it.meaning, it.repair) for it in FindingKind if it.subject == subject]
@@ -139,6 +153,26 @@ def _job_kinds() -> Iterator[str]:
             if it.every_seconds
         ],
     )
+
+
+def _sandbox() -> Iterator[str]:
+    yield "[The sandbox](sandbox.md) says how to use these."
+    yield "## Commands"
+    rows = []
+    for name, command in SANDBOX_COMMANDS.items():
+        fields = msgspec.structs.fields(command)
+        required = ", ".join(it.name for it in fields if it.required)
+        optional = ", ".join(it.name for it in fields if not it.required)
+        rows.append((f"`{name}`", required, optional, command.__doc__ or ""))
+    yield _table(("Command", "Required", "Optional", "Note"), rows)
+    yield "## Switches"
+    yield _table(("Switch", "Default", "Choices"), map(_switch, msgspec.structs.fields(Switches)))
+
+
+def _switch(field: msgspec.structs.FieldInfo) -> tuple[str, str, str]:
+    kind = msgspec.inspect.type_info(field.type)
+    choices = [value for it in getattr(kind, "types", [kind]) for value in getattr(it, "values", ())]
+    return f"`{field.name}`", f"`{json.dumps(field.default)}`", ", ".join(map(str, choices))
 
 
 if __name__ == "__main__":

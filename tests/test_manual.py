@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,22 @@ from paidup.infra.settings import ServeSettings
 from tests.support.client import TOKEN
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [path for pattern in ("*.md", "examples/*.md", "docs/*.md") for path in sorted(ROOT.glob(pattern))]
 
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
+
+
+def test_the_generated_pages_are_current():
+    generated = runpy.run_path(str(ROOT / "scripts" / "reference.py"))["pages"]()
+    stale = [name for name, text in generated.items() if page(name) != text]
+    assert stale == [], "run scripts/generate-docs"
+
+
+def test_the_index_lists_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)\)", page("README.md")))
+    assert linked | {"README.md"} == {path.name for path in (ROOT / "docs").glob("*.md")}
 
 
 def test_the_settings_page_lists_exactly_the_settings():
@@ -25,12 +37,12 @@ def test_the_settings_page_lists_exactly_the_settings():
 
 @pytest.mark.parametrize("kind", list(FindingKind))
 def test_every_finding_is_explained_and_has_a_repair(kind):
-    assert f"`{kind}`" in page("findings.md")
+    assert f"`{kind}`" in page("finding-kinds.md")
     assert REPAIRS[kind]
     assert SUBJECTS[kind]
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
         text = (path.parent / target if target else path).read_text(errors="replace")

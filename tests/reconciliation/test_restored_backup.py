@@ -1,4 +1,4 @@
-"""Rehearses "Restoring a backup" in docs/procedures.md."""
+"""Rehearses "Restoring a backup" in docs/deploying.md."""
 
 from contextlib import asynccontextmanager
 from datetime import timedelta

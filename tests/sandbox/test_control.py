@@ -8,7 +8,7 @@ from paidup.devtools.sandbox import SandboxControl, SandboxError
 from paidup.devtools.sandbox.control.api import COMMANDS
 from tests.sandbox.support import PAYMENT, Http, read, read_all
 
-MANUAL = Path(__file__).parents[2] / "docs" / "sandbox.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "sandbox-controls.md"
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class FindingKind(StrEnum):
         "Less was paid than was due. It is recorded.",
         "Collect the rest of the invoice. The credits follow once it is paid.")
     OVERPAYMENT = ("overpayment", "payment",
-        "More was paid than was due.",
+        "More was paid than was due. Chargebee would spend a surplus on later invoices.",
         "Refund the surplus at Primer. It was not recorded in Chargebee.")
     DUPLICATE_PAYMENT = ("duplicate_payment", "payment",
         "The invoice was already paid. Not recorded.",
@@ -35,7 +35,7 @@ class FindingKind(StrEnum):
         "The invoice is voided or deleted. Not recorded.",
         "Refund the payment at Primer, or attach it to a new invoice.")
     PAYMENT_ON_PENDING_INVOICE = ("payment_on_pending_invoice", "payment",
-        "The invoice is still open for usage.",
+        "The invoice is still open for usage. Not recorded yet.",
         "Close the invoice in Chargebee. The payment is then recorded.")
     CURRENCY_MISMATCH = ("currency_mismatch", "payment",
         "The invoice has another currency. Not recorded.",
@@ -59,7 +59,7 @@ class FindingKind(StrEnum):
         "Chargebee has the payment on another invoice, or as excess.",
         "Attach it to the invoice it is on, or delete that record and replay it.")
     INVOICE_REOPENED = ("invoice_reopened", "payment",
-        "The payment was removed, or its invoice voided or deleted.",
+        "The payment was removed, or its invoice voided or deleted. Re-enter it with its id as reference.",
         "Restore the payment on its invoice, or refund it at Primer.")
     ACTIVATION_REFUSED = ("activation_refused", "subscription",
         "Chargebee refused the start twice. Retried hourly.",
@@ -74,7 +74,7 @@ class FindingKind(StrEnum):
         "More was reversed than the invoice kept.",
         "Collect again for the invoices that this one's credit paid.")
     AMBIGUOUS_REFUND = ("ambiguous_refund", "invoice",
-        "A refund in Chargebee may be one that Primer shows.",
+        "A refund in Chargebee may be one that Primer shows. No more of that payment is recorded.",
         "If it is Primer's refund, dismiss this. If not, see docs/credits.md.")
     SUBSCRIPTION_DELETED = ("subscription_deleted", "subscription",
         "It was deleted with its paid invoices.",
@@ -143,7 +143,7 @@ class FindingKind(StrEnum):
         "A pending payment blocks a renewal, and Primer will not cancel it.",
         "Cancel it in Primer's dashboard, or use `paidup renewals release`.")
     STUCK_COLLECTION = ("stuck_collection", "invoice",
-        "Unpaid 14 days after it fell due.",
+        "Chargebee is still collecting it, 14 days after it fell due.",
         "Chargebee's own payment is still in progress. Ask its gateway to end it.")
     CHECKOUT_NOT_CLOSED = ("checkout_not_closed", "invoice",
         "A checkout still blocks a charge after 45 minutes.",

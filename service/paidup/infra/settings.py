@@ -56,7 +56,9 @@ class DatabaseSettings(BaseSettings):
     )
 
     database_url: Annotated[str, url("postgresql", "postgres", needs_host=False)] = Field(
-        validation_alias=_either_name("DATABASE_URL"), repr=False, description="PostgreSQL 15 or later"
+        validation_alias=_either_name("DATABASE_URL"),
+        repr=False,
+        description="PostgreSQL 15 or later. Other clients' options, such as `connect_timeout`, are ignored",
     )
     database_pool_size: int = Field(10, ge=2, le=500, description="Connections for each replica")
     database_pooler: bool | None = Field(None, description="Whether PgBouncer is in front. Detected if unset")
@@ -94,13 +96,13 @@ class Settings(DatabaseSettings):
         "settled", description="`settling` grants credits before settlement"
     )
     chargebee_refund_reason: str | None = Field(
-        None, max_length=100, description="Reason code for a refund's credit note"
+        None, max_length=100, description="Reason code for a refund. `Other` if the site needs one"
     )
     chargebee_payout_reason: str | None = Field(
-        None, max_length=100, description="Reason code for paying out a note"
+        None, max_length=100, description="The same, for paying out a credit note"
     )
     chargebee_cancel_reason: str | None = Field(
-        None, max_length=100, description="Reason code for a cancellation"
+        None, max_length=100, description="The same, for a cancellation"
     )
     rechecks_per_second: float = Field(
         2,
@@ -109,7 +111,7 @@ class Settings(DatabaseSettings):
         description="Pace of the daily refund check. 2 covers about 85,000 payments in 30 days",
     )
     retention_days: int = Field(30, ge=1, le=36_500, description="How long finished work is kept")
-    reconcile_days: int = Field(7, ge=0, le=366, description="The daily run's window; 0 turns it off")
+    reconcile_days: int = Field(7, ge=0, le=366, description="Days reconciled daily; 0 turns that off")
     parked_after_days: int = Field(300, ge=1, le=36_500, description="How far ahead a parked start lies")
     poll_interval_seconds: Seconds = Field(5, description="Each poll is one Chargebee request")
     poll_settle_seconds: Seconds = Field(300, description="How late an event may appear")
@@ -149,7 +151,9 @@ class ServeSettings(Settings):
         description="For webhooks, JSON calls, health and the console",
     )
     grpc_tls_cert_file: CertificateFile | None = Field(None, description="A PEM chain, to serve TLS")
-    grpc_tls_key_file: ReadableFile | None = Field(None, description="Its unencrypted key")
+    grpc_tls_key_file: ReadableFile | None = Field(
+        None, description="Its unencrypted RSA, P-256 or P-384 key"
+    )
     cors_origins: Several[Origin] = Field((), description="Origins that browsers may call from. No wildcards")
     jwt_issuer: str | None = Field(None, min_length=1, description="The exact `iss` of end users' tokens")
     jwt_jwks_url: Annotated[str, url("https", "http", is_base=False)] | None = Field(
@@ -161,7 +165,9 @@ class ServeSettings(Settings):
     jwt_audience: Several[str] = Field(
         (), description="Accepted `aud` values. An issuer needs these or `azp`"
     )
-    jwt_user_claim: str = Field("sub", min_length=1, description="The claim with the Chargebee customer id")
+    jwt_user_claim: str = Field(
+        "sub", min_length=1, description="The customer id's claim. Users must not edit it"
+    )
     jwt_algorithms: Several[Algorithm] = Field(
         ("RS256", "ES256"), description="Any of RS, PS or ES with 256, 384 or 512, and EdDSA"
     )

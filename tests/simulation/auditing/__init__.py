@@ -1,4 +1,4 @@
-"""An auditor that shares no money code with the service. docs/simulation.md lists its checks."""
+"""An auditor that shares no money code with the service. docs/guarantees.md describes it."""
 
 from tests.simulation.auditing.auditor import audit
 from tests.simulation.auditing.journal import Journal

@@ -1,1 +1,1 @@
-"""A seeded simulation of a whole site. docs/simulation.md describes it."""
+"""A seeded simulation of a whole site. docs/guarantees.md describes it."""
