@@ -131,7 +131,7 @@ def _usage(parameter: Any) -> str:
 
 
 def _finding_kinds() -> Iterator[str]:
-    yield "They are grouped by their subject. [Support and repair](recovery.md#findings) says how to close one."
+    yield "They are grouped by subject. [Support and repair](recovery.md#findings) says how to close one."
     for subject in dict.fromkeys(kind.subject for kind in FindingKind):
         yield f"## {subject.replace('_', ' ').capitalize()}"
         rows = [(f"`{it}`", it.meaning, it.repair) for it in FindingKind if it.subject == subject]
