@@ -166,6 +166,7 @@ def _sandbox() -> Iterator[str]:
         rows.append((f"`{name}`", required, optional, command.__doc__ or ""))
     yield _table(("Command", "Required", "Optional", "Note"), rows)
     yield "## Switches"
+    yield "A comment in [switches.py](../service/paidup/devtools/sandbox/switches.py) says what each decides."
     yield _table(("Switch", "Default", "Choices"), map(_switch, msgspec.structs.fields(Switches)))
 
 
