@@ -42,6 +42,8 @@ def as_staff(world: World) -> Iterator[Site]:
 
 
 class CreatePrice(Command):
+    """Its item is `pro` for `pro-USD`, and otherwise `<price_id>-item`."""
+
     price_id: Id
     price: Amount = 1000
     credits: Any = 100  # Anything, so that a test can write a malformed catalog.
@@ -112,6 +114,8 @@ class UpdatePrice(Command):
 
 
 class SetCustomerTax(Command):
+    """Null returns to `tax_percent`. Creates the customer if needed."""
+
     customer_id: Id
     percent: Percent | None
 
@@ -131,6 +135,8 @@ class CreateCustomer(Command):
 
 
 class CreateSubscription(Command):
+    """With `parked` (365 days) or `start_in_days`, a `future` one and an advance invoice."""
+
     customer_id: Id
     price_id: Id
     quantity: Quantity = 1
@@ -220,6 +226,8 @@ class CreatePurchases(Command):
 
 
 class CallChargebee(Command):
+    """Any Chargebee call, as staff: no faults, rate limit, lag or log entry."""
+
     method: Literal["GET", "POST"]
     path: str
     params: Json | None = None
@@ -243,6 +251,8 @@ class AddEvent(Command):
 
 
 class Patch(Command):
+    """Overwrites fields of a record. Null removes one."""
+
     kind: Literal["invoice", "subscription", "item_price", "item", "credit_note"]
     id: Id
     fields: Json

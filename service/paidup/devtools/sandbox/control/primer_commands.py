@@ -62,6 +62,8 @@ class StartsPayment(ChangesStatus, kw_only=True):
 
 
 class CreatePayment(StartsPayment):
+    """`PARTIALLY_SETTLED` captures half by default. `vault` saves a new card on success."""
+
     order_id: Id
     customer_id: Id | None
     amount: Amount
@@ -100,6 +102,8 @@ class SetPaymentStatus(ChangesStatus, kw_only=True):
 
 
 class PayClientSession(StartsPayment):
+    """Makes a new payment each time, until the token expires after 24 hours."""
+
     client_token: str
     network: Id = "VISA"
     card: Id | None = None
@@ -129,6 +133,8 @@ class SaveMethod(Command):
 
 
 class ReplaceMethod(Command):
+    """Saves a new card and deletes the old, or keeps the token, as an account updater does."""
+
     token: Id
     keep_token: bool = False
 
@@ -137,6 +143,8 @@ class ReplaceMethod(Command):
 
 
 class DeleteMethod(Command):
+    """It stays listed, with `deleted` true."""
+
     token: Id
 
     async def run(self, world: World) -> Json:
@@ -156,6 +164,8 @@ class PlanCharges(Command):
 
 
 class ListPayments(Command):
+    """In full, oldest first, without the search's lag."""
+
     order_id: Id | None = None
     customer_id: Id | None = None
 
@@ -167,6 +177,8 @@ class ListPayments(Command):
 
 
 class RefundPayment(Command):
+    """A `PENDING` refund sends no webhook."""
+
     payment_id: Id
     amount: PositiveAmount | None = None
     status: RefundStatus = "SETTLED"
@@ -180,6 +192,8 @@ class RefundPayment(Command):
 
 
 class FinishRefund(Command):
+    """Settles or fails the oldest pending refund."""
+
     payment_id: Id
     status: Literal["SETTLED", "FAILED"] = "SETTLED"
     webhook: bool = True
@@ -192,6 +206,8 @@ class FinishRefund(Command):
 
 
 class SendDispute(Command):
+    """The event has no amount unless one is given."""
+
     payment_id: Id
     dispute_id: Id = "d1"
     type: DisputeType = "DISPUTE"
@@ -224,6 +240,8 @@ class FlushWebhooks(Command):
 
 
 class WebhookDeliveries(Command):
+    """Finished attempts. `status` is null where nothing answered."""
+
     async def run(self, world: World) -> list[Json]:
         return list(world.webhooks.deliveries)
 

@@ -17,6 +17,8 @@ class Now(Command):
 
 
 class AdvanceClock(Command):
+    """By up to ten years a step. Webhooks are still signed with the real time."""
+
     seconds: Seconds
 
     async def run(self, world: World) -> Json:
