@@ -23,7 +23,7 @@ from paidup.jobs.kinds import (
 )
 from paidup.payments import sweep
 from paidup.reports import jobs as job_reports
-from paidup.reports.jobs import Filter, Stakes, Write
+from paidup.reports.jobs import Filter, Impact, Write
 from tests.support.databases import count_blocked
 from tests.support.dead_letters import bury, dead_payment
 from tests.support.waiting import eventually
@@ -92,7 +92,7 @@ async def test_a_preview_values_the_jobs_and_says_what_may_have_reached_chargebe
     await world.control.clear_requests()
 
     shown = await preview(world)
-    assert shown.stakes == Stakes({"USD": 5000}, 500, 400, 1, [Write("record_payment", 1, 1)])
+    assert shown.stakes == Impact({"USD": 5000}, 500, 400, 1, [Write("record_payment", 1, 1)])
     assert await world.control.requests() == []
     assert len(await world.dead_letters()) == shown.matching == 4
 
@@ -105,7 +105,7 @@ async def test_an_invoice_behind_several_jobs_counts_once(world):
     await world.read_events()
     jobs = await job_reports.oldest(world.database, Filter(user_id="user-1"), 100)
     assert len(jobs) > 2
-    at_stake = await job_reports.stakes_of(world.database, jobs)
+    at_stake = await job_reports.impact_of(world.database, jobs)
     assert (at_stake.money, at_stake.credits, at_stake.credits_not_granted) == ({"USD": 1000}, 100, 0)
 
 

@@ -7,12 +7,12 @@ from paidup.dunning.policy import Status
 from paidup.infra.errors import PaidupError
 from paidup.reconciliation import repair
 from paidup.reports import renewals as renewal_reports
-from paidup.reports.renewals import Wanted
+from paidup.reports.renewals import RenewalFilter
 from tests.support.reconciling import ON_CALL
 from tests.support.renewing import CHARGE, Subscriber, stuck_charge
 from tests.support.world import DAY
 
-ALL = Wanted(50)
+ALL = RenewalFilter(50)
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def test_the_survey_follows_a_decline_and_an_approval_starts_the_retries_a
         await renewal_admin.approve(world.app, [subscriber.invoice_id], ON_CALL, apply=True)
 
     await world.collect(after=2 * DAY + 60)
-    assert await standings(world, Wanted(50, statuses=[Status.SCHEDULED])) == []
+    assert await standings(world, RenewalFilter(50, statuses=[Status.SCHEDULED])) == []
     assert (await standings(world), await world.findings()) == (["exhausted"], ["dunning_exhausted"])
     await world.advance(5)
     assert (await renewal_admin.approve(world.app, ALL, ON_CALL, apply=True)).to_charge == {"USD": 1000}
@@ -51,8 +51,8 @@ async def test_the_limit_bounds_the_requests_and_not_the_totals(world):
     await world.raise_renewal(subscription_id)
     for status in ("unseen", "off"):
         await world.control.clear_requests()
-        unpaid = await renewal_reports.unpaid(world.app, Wanted(2))
-        coming = await renewal_reports.coming(world.app, Wanted(2), 40)
+        unpaid = await renewal_reports.unpaid(world.app, RenewalFilter(2))
+        coming = await renewal_reports.upcoming(world.app, RenewalFilter(2), 40)
         assert (len(unpaid.prospects), unpaid.not_listed, len(coming.renewals)) == (2, 4, 2)
         assert (sum(it.amount for it in unpaid.totals), unpaid.totals[-1].status) == (6000, status)
         assert [(it.count, it.amount) for it in coming.estimated_totals] == [(6, 6000)]
@@ -69,12 +69,12 @@ async def test_an_estimate_has_the_tax_and_never_takes_part_of_a_term_for_the_wh
     await world.call("CancelSubscription", user_id="leaving", subscription_id=ids[2])
     await catalog.copy_catalog(world.app)
     await world.poll()
-    coming = await renewal_reports.coming(world.app, ALL, 31)
+    coming = await renewal_reports.upcoming(world.app, ALL, 31)
     assert sorted((it.user_id, it.estimated_amount, it.estimated_from) for it in coming.renewals) == [
         ("taxed", 1200, "this_term"),
         ("upgraded", 6000, "list_price"),
     ]
-    assert (await renewal_reports.coming(world.app, ALL, 5)).count == 0
+    assert (await renewal_reports.upcoming(world.app, ALL, 5)).count == 0
 
 
 async def test_a_charge_that_may_still_be_sent_is_not_released(subscriber):

@@ -13,7 +13,7 @@ from paidup.invoices import mirror
 from paidup.payments import repository as payments
 from paidup.providers.chargebee.records import CreditNote, Invoice, ItemPrice, Subscription
 from paidup.reports import renewals as renewal_reports
-from paidup.reports.renewals import Wanted
+from paidup.reports.renewals import RenewalFilter
 from tests.support.books import assert_wallets_add_up
 from tests.support.reconciling import ON_CALL, gaps, reconcile
 from tests.support.renewing import Subscriber
@@ -75,7 +75,7 @@ async def test_the_service_starts_on_it_and_reads_all_of_it(old, empty_database_
     assert (await mirror.get(database, ItemPrice, "pro-USD")).price is None
     assert [it.amount_due for it in await mirror.of_user(database, Invoice, "subscriber")] == [0, 1000]
 
-    [renewal] = (await renewal_reports.unpaid(world.app, Wanted(9))).prospects
+    [renewal] = (await renewal_reports.unpaid(world.app, RenewalFilter(9))).prospects
     assert (renewal.invoice_id, renewal.standing.status) == ("4", "off")
     assert renewal.due_at == datetime(2027, 1, 26, 7, 40, 47, tzinfo=UTC)
     for key, balance in (("first", 30), ("second", 10)):

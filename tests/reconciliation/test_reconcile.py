@@ -1,5 +1,8 @@
+from unittest.mock import AsyncMock
+
 import pytest
 
+from paidup.invoices import unpriced
 from paidup.reconciliation import service as reconciliation
 from tests.support.reconciling import gaps, provider_writes, reconcile
 from tests.support.world import DAY
@@ -224,3 +227,15 @@ async def test_a_customer_s_unknown_order_is_not_taken_for_another_business_s(co
     await control.advance_clock(3600)
     world = await make_world()
     assert gaps(await reconcile(world), "kind", "user_id") == [("unknown_order", "user-1")]
+
+
+async def test_an_unpriced_item_is_summed_once_however_many_paid_for_it(world, monkeypatch):
+    await world.control.create_price("pack", item_type="charge", credits=None)
+    for user_id in ("ann", "bob", "cy"):
+        await world.pay(await world.invoice(user_id, "pack"), user_id=user_id)
+    await world.settle()
+    update_findings = AsyncMock(wraps=unpriced.update_findings)
+    monkeypatch.setattr(unpriced, "update_findings", update_findings)
+
+    assert gaps(await reconcile(world), "kind", "amount") == [("unpriced_item", 3000)]
+    assert update_findings.await_count == 1

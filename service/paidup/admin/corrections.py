@@ -1,7 +1,4 @@
-"""Reads the evidence that schema 0005 did not keep, and works users out again with it.
-
-Corrects the wallets that schema 0005's rules left wrong. A preview is the same work, undone.
-"""
+"""Corrects the wallets that the rules of schema 0005 left wrong. A preview does the same, rolled back."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -38,79 +35,12 @@ from paidup.wallet import repository as wallets
 
 log = structlog.get_logger()
 
+ACTION = "correct_wallet"
+UPGRADE = Operator("paidup", "The upgrade from schema 0005")
+_INVOICES_AT_ONCE = 1000
+_BUDGET_WAIT_SECONDS = 900
 # When each note was really entered, by its invoice and its id.
 Backdatings = dict[str, dict[str, datetime]]
-ACTION = "correct_wallet"
-BY_ITSELF = Operator("paidup", "The upgrade from schema 0005")
-_INVOICES_AT_ONCE = 1000
-_BUDGET_PATIENCE_SECONDS = 900
-
-
-@dataclass(frozen=True)
-class Evidence:
-    # The user, and any customer that it turns out to have been merged into.
-    user_ids: list[str]
-    batch: SnapshotBatch
-    # Those of them whose wallets the old release closed, with no finding.
-    closed_ids: list[str]
-
-
-async def read_backdatings(sql: Sql, chargebee: Chargebee, now: datetime) -> Backdatings:
-    """Only a note's first event shows that it was backdated, and events are kept for 90 days."""
-    cut_over = await cutover.start_from(sql)
-    changed_at = await corrections.notes_dated_before(sql, cut_over) if cut_over else {}
-    if not (cut_over and changed_at):
-        return {}
-    first, last = to_unix(max(cut_over, now - cursor.EVENTS_KEPT_FOR)), max(changed_at.values()) + 60
-    found: Backdatings = defaultdict(dict)
-    for event_type in ("credit_note_created", "credit_note_created_with_backdating") if first <= last else ():
-        async for page in chargebee.events_of_type(event_type, first, last):
-            for row in page.rows:
-                try:
-                    event = responses.read_event(row)
-                    snapshots = responses.read_snapshots(event.content, event.event_type)
-                except Unreadable:
-                    continue  # The poller has made a dead letter of it.
-                occurred_at = from_unix(event.occurred_at)
-                for note in backdated_notes(event.event_type, snapshots, occurred_at):
-                    if note.id in changed_at:
-                        found[note.reference_invoice_id or ""][note.id] = occurred_at
-    return dict(found)
-
-
-async def gather(sql: Sql, chargebee: Chargebee, user_id: str) -> Evidence:
-    batch = SnapshotBatch(sql, chargebee)
-    closed_ids = await customer_repository.closed_unreported(sql, user_id)
-    if closed_ids or await mirror.has_invoices_elsewhere(sql, user_id):
-        await batch.add_customer(user_id)
-    user_ids = {user_id}
-    for found in batch.surveys.values():
-        user_ids |= {found.user_id, found.into or found.user_id}
-    marked = await corrections.marked_ids(sql, user_ids)
-    for invoice in await mirror.get_each(sql, Invoice, marked):
-        if invoice.subscription_id and not await customers.went_with_its_customer(sql, invoice):
-            known = await batch.best(Subscription, invoice.subscription_id)
-            # One of the two may have gone with the other, with no event.
-            if invoice.deleted != (known is not None and known.deleted):
-                await batch.add_anew(known if invoice.deleted and known else invoice)
-    await batch.add_old_evidence(marked)
-    return Evidence(sorted(user_ids), batch, closed_ids)
-
-
-async def correct(transaction: Sql, evidence: Evidence, backdatings: Backdatings, now: datetime) -> list[str]:
-    """The caller holds the wallets' locks. Returns the invoices that were marked."""
-    user_ids = evidence.user_ids
-    marked = await corrections.marked_ids(transaction, user_ids)
-    await corrections.repair_late_writes(transaction, user_ids)
-    for invoice_id in marked:
-        for note_id, entered_at in backdatings.get(invoice_id, {}).items():
-            await invoice_repository.note_backdating(transaction, note_id, entered_at)
-    await sync.post_at(transaction, evidence.batch, now, also=marked, is_correction=True)
-    for user_id in evidence.closed_ids:
-        await customers.report_forfeit(transaction, user_id, now)
-        await customer_repository.mark_checked(transaction, user_id)
-    await corrections.unmark(transaction, user_ids)
-    return marked
 
 
 @dataclass(frozen=True)
@@ -153,13 +83,13 @@ class NamedFinding:
 @dataclass
 class Report:
     applied: bool
-    # Only those that get an entry.
+    # Only the wallets that get a ledger entry.
     wallets: list[CorrectedWallet] = field(default_factory=list)
     merges: list[Merge] = field(default_factory=list)
     expiries: list[MovedExpiry] = field(default_factory=list)
     findings_raised: list[NamedFinding] = field(default_factory=list)
     findings_closed: list[NamedFinding] = field(default_factory=list)
-    # Why each of these users could not be worked out.
+    # By user: why the wallet could not be corrected.
     errors: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -167,8 +97,27 @@ class Report:
         return any((self.wallets, self.merges, self.expiries, self.findings_raised, self.findings_closed))
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """What schema 0005 did not store, read again from Chargebee."""
+
+    # The user, and any customer that it turns out to have been merged into.
+    user_ids: list[str]
+    batch: SnapshotBatch
+    # Those whose wallets the old release closed without a finding.
+    closed_ids: list[str]
+
+
+@dataclass(frozen=True)
+class _Before:
+    position: int
+    balances: dict[str, int]
+    expiries: dict[tuple[str, str, str], datetime]
+    findings: set[NamedFinding]
+
+
 async def schedule(ctx: Context) -> None:
-    """At each start that may write. It finds nothing to do on a fresh install, or once all is done."""
+    """Queue the correction if any wallet needs it. Every start that may write calls this."""
     database, now = ctx.database, ctx.clock.now()
     if await corrections.are_pending(database) or await customer_repository.closed_unreported(database):
         await corrections.begin(database, now)
@@ -176,13 +125,13 @@ async def schedule(ctx: Context) -> None:
 
 
 async def run(ctx: Context, by: Operator | None = None) -> Report:
-    """Previews, unless `by` is given. One transaction for each user, so it can stop at any point."""
+    """Correct the wallets, or preview that if `by` is None. Each user is one transaction."""
     if by and ctx.settings.read_only:
         raise ReadOnly
     parts, errors = [], {}
-    with spending(Priority.BACKGROUND, _BUDGET_PATIENCE_SECONDS):
+    with spending(Priority.BACKGROUND, _BUDGET_WAIT_SECONDS):
         backdatings = await with_retries(partial(_read_backdatings, ctx))
-        async for user_id in _users(ctx, unmark_the_rest=by is not None):
+        async for user_id in _users_to_correct(ctx, unmark_the_rest=by is not None):
             try:
                 part = await with_retries(partial(_correct, ctx, user_id, backdatings, by))
             except PaidupError as error:
@@ -191,12 +140,12 @@ async def run(ctx: Context, by: Operator | None = None) -> Report:
                 parts += [part] if part.has_changes else []
     if by and parts:
         await unpriced.update_findings(ctx.database, ctx.clock.now())
-    return _joined(parts, Report(by is not None, errors=errors))
+    return _merge_reports(parts, Report(by is not None, errors=errors))
 
 
 @handles(CORRECT_WALLETS)
 async def correct_wallets(ctx: Context, _: str) -> None:
-    report = await run(ctx, BY_ITSELF)
+    report = await run(ctx, UPGRADE)
     await jobs.enqueue_if_absent(ctx.database, CORRECT_WALLET, report.errors, ctx.clock.now())
     log.info("wallets_corrected", wallets=len(report.wallets), put_off=len(report.errors))
 
@@ -205,16 +154,36 @@ async def correct_wallets(ctx: Context, _: str) -> None:
 async def correct_wallet(ctx: Context, user_id: str) -> None:
     if ctx.settings.read_only:
         raise ReadOnly
-    with spending(Priority.BACKGROUND, _BUDGET_PATIENCE_SECONDS):
-        await _correct(ctx, user_id, await _read_backdatings(ctx), BY_ITSELF)
+    with spending(Priority.BACKGROUND, _BUDGET_WAIT_SECONDS):
+        await _correct(ctx, user_id, await _read_backdatings(ctx), UPGRADE)
 
 
 async def _read_backdatings(ctx: Context) -> Backdatings:
-    return await read_backdatings(ctx.database, ctx.chargebee, ctx.clock.now())
+    """Find the backdated credit notes. Only their first event shows it, and that is kept for 90 days."""
+    cut_over = await cutover.start_from(ctx.database)
+    changed_at = await corrections.notes_dated_before(ctx.database, cut_over) if cut_over else {}
+    if not (cut_over and changed_at):
+        return {}
+    first = to_unix(max(cut_over, ctx.clock.now() - cursor.EVENTS_KEPT_FOR))
+    last = max(changed_at.values()) + 60
+    found: Backdatings = defaultdict(dict)
+    for event_type in ("credit_note_created", "credit_note_created_with_backdating") if first <= last else ():
+        async for page in ctx.chargebee.events_of_type(event_type, first, last):
+            for row in page.rows:
+                try:
+                    event = responses.read_event(row)
+                    snapshots = responses.read_snapshots(event.content, event.event_type)
+                except Unreadable:
+                    continue  # The poller has made a dead letter of it.
+                occurred_at = from_unix(event.occurred_at)
+                for note in backdated_notes(event.event_type, snapshots, occurred_at):
+                    if note.id in changed_at:
+                        found[note.reference_invoice_id or ""][note.id] = occurred_at
+    return dict(found)
 
 
-async def _users(ctx: Context, *, unmark_the_rest: bool) -> AsyncIterator[str]:
-    """Those whose credits may change."""
+async def _users_to_correct(ctx: Context, *, unmark_the_rest: bool) -> AsyncIterator[str]:
+    """Yield the users whose credits may change."""
     closed = await customer_repository.closed_unreported(ctx.database)
     for user_id in closed:
         yield user_id
@@ -228,7 +197,7 @@ async def _users(ctx: Context, *, unmark_the_rest: bool) -> AsyncIterator[str]:
 
 
 async def _correct(ctx: Context, user_id: str, backdatings: Backdatings, by: Operator | None) -> Report:
-    evidence = await gather(ctx.database, ctx.chargebee, user_id)
+    evidence = await _gather_evidence(ctx.database, ctx.chargebee, user_id)
     user_ids = evidence.user_ids
     async with ctx.database.transaction(commit=by is not None) as transaction:
         now, balances = ctx.clock.now(), {}
@@ -241,19 +210,53 @@ async def _correct(ctx: Context, user_id: str, backdatings: Backdatings, by: Ope
             await history.expiries(transaction, user_ids),
             await _open_findings(transaction, user_ids),
         )
-        invoice_ids = await correct(transaction, evidence, backdatings, now)
+        invoice_ids = await _post_again(transaction, evidence, backdatings, now)
         report = await _changes_since(transaction, before, now)
         if by:
             await _follow_up(transaction, report, invoice_ids, by, now)
     return report
 
 
-@dataclass(frozen=True)
-class _Before:
-    position: int
-    balances: dict[str, int]
-    expiries: dict[tuple[str, str, str], datetime]
-    findings: set[NamedFinding]
+async def _gather_evidence(sql: Sql, chargebee: Chargebee, user_id: str) -> Evidence:
+    batch = SnapshotBatch(sql, chargebee)
+    closed_ids = await customer_repository.closed_unreported(sql, user_id)
+    if closed_ids or await mirror.has_invoices_elsewhere(sql, user_id):
+        await batch.add_customer(user_id)
+    user_ids = {user_id}
+    for found in batch.surveys.values():
+        user_ids |= {found.user_id, found.into or found.user_id}
+    marked = await corrections.marked_ids(sql, user_ids)
+    for invoice in await mirror.get_each(sql, Invoice, marked):
+        if invoice.subscription_id and not await customers.went_with_its_customer(sql, invoice):
+            known = await batch.best(Subscription, invoice.subscription_id)
+            # Deleting either one can delete the other without an event.
+            if invoice.deleted != (known is not None and known.deleted):
+                await batch.add_anew(known if invoice.deleted and known else invoice)
+    await batch.add_old_evidence(marked)
+    return Evidence(sorted(user_ids), batch, closed_ids)
+
+
+async def _open_findings(sql: Sql, user_ids: list[str]) -> set[NamedFinding]:
+    found: list[Finding] = [it for user_id in user_ids for it in await findings.open_for_user(sql, user_id)]
+    return {NamedFinding(it.kind.value, it.subject) for it in found}
+
+
+async def _post_again(
+    transaction: Sql, evidence: Evidence, backdatings: Backdatings, now: datetime
+) -> list[str]:
+    """Post the marked invoices again, and return their ids. The caller holds the wallets' locks."""
+    user_ids = evidence.user_ids
+    marked = await corrections.marked_ids(transaction, user_ids)
+    await corrections.repair_late_writes(transaction, user_ids)
+    for invoice_id in marked:
+        for note_id, entered_at in backdatings.get(invoice_id, {}).items():
+            await invoice_repository.note_backdating(transaction, note_id, entered_at)
+    await sync.post_at(transaction, evidence.batch, now, also=marked, is_correction=True)
+    for user_id in evidence.closed_ids:
+        await customers.report_forfeit(transaction, user_id, now)
+        await customer_repository.mark_checked(transaction, user_id)
+    await corrections.unmark(transaction, user_ids)
+    return marked
 
 
 async def _changes_since(transaction: Sql, before: _Before, now: datetime) -> Report:
@@ -279,11 +282,6 @@ async def _changes_since(transaction: Sql, before: _Before, now: datetime) -> Re
     return report
 
 
-async def _open_findings(sql: Sql, user_ids: list[str]) -> set[NamedFinding]:
-    found: list[Finding] = [it for user_id in user_ids for it in await findings.open_for_user(sql, user_id)]
-    return {NamedFinding(it.kind.value, it.subject) for it in found}
-
-
 async def _follow_up(
     transaction: Sql, report: Report, invoice_ids: list[str], by: Operator, now: datetime
 ) -> None:
@@ -294,13 +292,13 @@ async def _follow_up(
     for moved in report.expiries:
         expiries = {"expires_at": moved.before}, {"expires_at": moved.after}
         await audit.record(transaction, by, ACTION, moved.invoice_id, moved.user_id, *expiries, now)
-    # It records the refunds that Chargebee still lacks, and closes the findings that no longer hold.
+    # This job records the refunds that Chargebee lacks, and closes the findings that no longer hold.
     tenders = await invoice_repository.tenders_of(transaction, invoice_ids)
     await jobs.enqueue(transaction, SETTLE_RETURNS, [it.invoice_id for it in tenders if it.reversals], now)
 
 
-def _joined(parts: list[Report], whole: Report) -> Report:
-    """A preview undoes each part, so it meets the survivor of a merge again as it was."""
+def _merge_reports(parts: list[Report], whole: Report) -> Report:
+    """Merge the users' reports. A preview can report a merge's survivor twice, so repeats are dropped."""
     found: dict[str, CorrectedWallet] = {}
     for wallet in (wallet for part in parts for wallet in part.wallets):
         known = found.setdefault(wallet.user_id, wallet)

@@ -1,4 +1,4 @@
-"""Lets an operator merge two wallets, or reopen a deleted customer's. A preview is the same, undone."""
+"""Lets an operator merge two wallets, or reopen a deleted customer's. A preview is rolled back."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass

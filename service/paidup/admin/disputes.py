@@ -17,7 +17,6 @@ from paidup.payments.disputes import Dispute, Outcome
 from paidup.reconciliation import repair
 from paidup.reconciliation import scope as scopes
 from paidup.reconciliation.repair import HEAD_START, Report
-from paidup.reconciliation.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -54,38 +53,22 @@ async def still_open(ctx: Context) -> list[OpenDispute]:
 
 
 async def settle(
-    ctx: Context,
-    payment_id: str,
-    dispute_id: str | None,
-    outcome: Outcome,
-    by: Operator,
-    *,
-    apply: bool,
+    ctx: Context, payment_id: str, dispute_id: str | None, outcome: Outcome, by: Operator, *, apply: bool
 ) -> Report:
-    dispute = await _the_open_one(ctx, payment_id, dispute_id)
-
-    async def as_if_settled(payment_id: str) -> Scope | None:
+    dispute = await _find_open_dispute(ctx, payment_id, dispute_id)
+    with repair.reporting("payment", payment_id) as report:
         scope = await scopes.of_payment(ctx, payment_id)
-        if scope is None or payment_id not in scope.payments:
-            return scope
-        payment, settled = scope.payments[payment_id], replace(dispute, outcome=outcome).withheld
-        disputes = tuple(settled if money.dispute_id == dispute.id else money for money in payment.disputes)
-        scope.payments[payment_id] = replace(payment, disputes=disputes)
-        if apply:
-            now = ctx.clock.now()
-            async with ctx.database.transaction() as transaction:
-                await payment_disputes.add_settlement(transaction, payment_id, dispute, outcome, now)
-                before, after = ({"dispute": dispute.id, "outcome": it} for it in (Outcome.OPEN, outcome))
-                await audit.record(
-                    transaction, by, "settle_dispute", payment_id, scope.user_id, before, after, now
-                )
-                await jobs.enqueue(transaction, ADVANCE_PAYMENT, [payment_id], now, run_at=now + HEAD_START)
-        return scope
-
-    return await repair.run(ctx, "payment", payment_id, as_if_settled, apply, by)
+        if scope and (payment := scope.payments.get(payment_id)):
+            settled = replace(dispute, outcome=outcome).withheld
+            disputes = tuple(settled if it.dispute_id == dispute.id else it for it in payment.disputes)
+            scope.payments[payment_id] = replace(payment, disputes=disputes)
+            if apply:
+                await _store_outcome(ctx, payment_id, scope.user_id, dispute, outcome, by)
+        await repair.run(ctx, scope, report, apply, by)
+    return report
 
 
-async def _the_open_one(ctx: Context, payment_id: str, dispute_id: str | None) -> Dispute:
+async def _find_open_dispute(ctx: Context, payment_id: str, dispute_id: str | None) -> Dispute:
     payment = await payments.get(ctx.database, payment_id)
     disputes = await payment_disputes.disputes_of(ctx.database, payment) if payment else []
     still_open = [d for d in disputes if d.outcome is Outcome.OPEN and dispute_id in (None, d.id)]
@@ -95,3 +78,14 @@ async def _the_open_one(ctx: Context, payment_id: str, dispute_id: str | None) -
         known = ", ".join(f"{d.id!r} is {d.outcome}" for d in disputes) or "paidup knows of none"
         raise PaidupError(f"Payment {payment_id} has no such open dispute: {known}.")
     return still_open[0]
+
+
+async def _store_outcome(
+    ctx: Context, payment_id: str, user_id: str, dispute: Dispute, outcome: Outcome, by: Operator
+) -> None:
+    now = ctx.clock.now()
+    async with ctx.database.transaction() as transaction:
+        await payment_disputes.add_settlement(transaction, payment_id, dispute, outcome, now)
+        before, after = ({"dispute": dispute.id, "outcome": it} for it in (Outcome.OPEN, outcome))
+        await audit.record(transaction, by, "settle_dispute", payment_id, user_id, before, after, now)
+        await jobs.enqueue(transaction, ADVANCE_PAYMENT, [payment_id], now, run_at=now + HEAD_START)

@@ -1,4 +1,4 @@
-"""An operator's word on findings. It moves no money and changes no balance."""
+"""Lets an operator resolve or dismiss findings. This moves no money and changes no balance."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -32,7 +32,10 @@ class Change:
 async def close(
     database: Database, numbers: Collection[int], state: Closing, by: Operator, now: datetime
 ) -> list[Change]:
-    """All or none. One that has closed itself is left so: dismissing it would hide the gap's return."""
+    """Close all the findings or none.
+
+    One that closed itself is left alone, as dismissing it would hide the problem if it came back.
+    """
     async with database.transaction() as transaction:
         found = await findings.lock(transaction, numbers)
         if missing := set(numbers) - {finding.number for finding in found}:
@@ -49,26 +52,15 @@ async def close(
                     findings.AUDIT_ACTIONS[after],
                     str(finding.number),
                     finding.user_id,
-                    _as_it_stands(finding, finding.state),
-                    _as_it_stands(finding, after),
+                    _audit_fields(finding, finding.state),
+                    _audit_fields(finding, after),
                     now,
                 )
         return changes
 
 
-def _as_it_stands(finding: StoredFinding, state: FindingState) -> dict[str, object]:
-    """With the amount, because the finding's own changes whenever the gap is seen again."""
-    return {
-        "state": state,
-        "kind": finding.kind,
-        "subject": finding.subject,
-        "amount": finding.amount,
-        "currency": finding.currency,
-    }
-
-
 async def with_history(sql: Sql, number: int) -> tuple[StoredFinding, list[AuditEntry]]:
-    """The finding, and what operators have done to it or to its payment, oldest first."""
+    """Return the finding, and what operators have done to it or to its payment, oldest first."""
     finding = await findings.get(sql, number)
     if finding is None:
         raise PaidupError(f"There is no finding {number}.")
@@ -76,3 +68,14 @@ async def with_history(sql: Sql, number: int) -> tuple[StoredFinding, list[Audit
     if finding.payment_id:
         entries += await audit.history(sql, finding.payment_id)
     return finding, sorted(entries, key=lambda entry: entry.id)
+
+
+def _audit_fields(finding: StoredFinding, state: FindingState) -> dict[str, object]:
+    """Include the amount, because the finding's own is overwritten each time it is seen again."""
+    return {
+        "state": state,
+        "kind": finding.kind,
+        "subject": finding.subject,
+        "amount": finding.amount,
+        "currency": finding.currency,
+    }

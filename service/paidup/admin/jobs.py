@@ -1,9 +1,4 @@
-"""Cancelling, requeuing and purging jobs: a preview first, then exactly the rows that it showed.
-
-Giving a dead letter the right kind or id, and requeuing it, in one step.
-
-Pausing a queue, and changing its limits. Every replica obeys from its next claim.
-"""
+"""Lets an operator cancel, requeue, purge or edit jobs, and pause or tune queues."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,13 +19,13 @@ from paidup.jobs.queues import MAX_TIMEOUT_SECONDS, MAX_WORKERS, QueueSettings
 from paidup.payments import intake
 from paidup.providers.chargebee.records import Invoice, Resource, Subscription
 from paidup.reports import jobs as job_reports
-from paidup.reports.jobs import EDITABLE, Filter, JobState, ListedJob, Requeue, Stakes
+from paidup.reports.jobs import EDITABLE, Filter, Impact, JobState, ListedJob, Requeue
 
 DEFAULT_BATCH, MAX_BATCH = 100, 1000
 DEFAULT_PER_SECOND, MAX_PER_SECOND = 2, 100
 PREVIEW_LASTS = timedelta(hours=1)
 EDIT = "edit_job"
-# A job finds out by itself that a payment or an event does not exist, and dies again. These would not.
+# An edit checks these ids in the mirror. A job for an unknown payment or event fails by itself.
 _MIRRORED: dict[str | None, type[Resource]] = {"invoice": Invoice, "subscription": Subscription}
 WHILE_PAUSED = {
     Queue.PAYMENTS: "Webhooks are stored, but earn no credits unless the frontend submits the payment.",
@@ -58,7 +53,7 @@ class Action(StrEnum):
         return {Action.CANCEL: "Cancelled", Action.REQUEUE: "Requeued", Action.PURGE: "Purged"}[self]
 
     def confirmation(self, count: int) -> str | None:
-        """What has to be typed."""
+        """Return the text that the operator has to type, if any."""
         return f"purge {count}" if self is Action.PURGE else None
 
 
@@ -68,11 +63,11 @@ class Preview:
     id: int | None
     action: Action
     matching: int
-    # The oldest of those that match, and all that applying will touch.
+    # The oldest jobs that match. Applying touches only these.
     jobs: list[ListedJob]
-    # How many jobs were passed over, by why.
+    # How many jobs were left out, by reason.
     left_out: dict[str, int]
-    stakes: Stakes
+    stakes: Impact
     # How many jobs each warning is about.
     warnings: dict[str, int]
 
@@ -87,7 +82,17 @@ class Applied:
     released_by: datetime | None = None
 
 
+@dataclass(frozen=True)
+class Edit:
+    before: ListedJob
+    kind: str
+    subject: str
+    # The impact of the job after the edit.
+    stakes: Impact
+
+
 async def preview(sql: Sql, action: Action, wanted: Filter, limit: int, now: datetime) -> Preview:
+    """List and remember the jobs that a bulk action would touch."""
     if not 1 <= limit <= MAX_BATCH:
         raise PaidupError(f"A bulk action takes 1 to {MAX_BATCH:,} jobs at a time.")
     wanted = replace(wanted, states=action.states)
@@ -101,7 +106,7 @@ async def preview(sql: Sql, action: Action, wanted: Filter, limit: int, now: dat
     while len(jobs) < limit and (found := await job_reports.oldest(sql, wanted, MAX_BATCH, after)):
         after = found[-1].id
         for job in found:
-            if why := _why_not(action, job, is_alone=len(wanted.ids) == 1):
+            if why := _reason_to_skip(action, job, is_alone=len(wanted.ids) == 1):
                 left_out[why] += 1
             elif len(jobs) < limit:
                 jobs.append(job)
@@ -118,26 +123,8 @@ async def preview(sql: Sql, action: Action, wanted: Filter, limit: int, now: dat
         )
     warnings = await _warnings_for_requeue(sql, jobs, now) if action is Action.REQUEUE else {}
     return Preview(
-        preview_id, action, matching, jobs, dict(left_out), await job_reports.stakes_of(sql, jobs), warnings
+        preview_id, action, matching, jobs, dict(left_out), await job_reports.impact_of(sql, jobs), warnings
     )
-
-
-async def _warnings_for_requeue(sql: Sql, jobs: list[ListedJob], now: datetime) -> dict[str, int]:
-    paused = {queue.name for queue in await queues.states(sql, now) if queue.paused}
-    warnings = [job.advice or "" for job in jobs if job.requeue is not Requeue.SAFE]
-    warnings += [
-        f"The {job.queue} queue is paused. Resume it first, or they will all be due at once."
-        for job in jobs
-        if job.queue in paused
-    ]
-    return dict(Counter(warnings))
-
-
-def _why_not(action: Action, job: ListedJob, *, is_alone: bool) -> str | None:
-    if action is Action.CANCEL and not job.subject and job.kind in KINDS:
-        return "It is periodic, and would come back. Pause its queue instead."
-    is_refused = job.requeue is Requeue.IMPOSSIBLE or (job.requeue is Requeue.UNSAFE and not is_alone)
-    return job.advice if action is Action.REQUEUE and is_refused else None
 
 
 async def apply(
@@ -150,10 +137,11 @@ async def apply(
     per_second: float = DEFAULT_PER_SECOND,
     confirmation: str = "",
 ) -> Applied:
+    """Apply a preview to exactly the jobs that it showed, skipping any that have changed since."""
     if not 0.01 <= per_second <= MAX_PER_SECOND:
         raise PaidupError(f"Jobs are released at 0.01 to {MAX_PER_SECOND} a second.")
     async with database.transaction() as transaction:
-        shown = await _use_up(transaction, action, preview_id, now)
+        shown = await _consume_preview(transaction, action, preview_id, now)
         needed = action.confirmation(len(shown))
         if needed and confirmation.lower().split() != needed.split():
             raise PaidupError(f'Nothing was purged. To confirm, type "{needed}".')
@@ -170,7 +158,7 @@ async def apply(
                 action.audited_as,
                 str(job.id),
                 job.user_id,
-                as_it_was(job),
+                _audit_fields(job),
                 after | {"preview": preview_id},
                 now,
             )
@@ -179,101 +167,43 @@ async def apply(
     return Applied(action, ids, sorted(shown.keys() - ids), released_by)
 
 
-async def _use_up(transaction: Sql, action: Action, preview_id: int, now: datetime) -> dict[int, int]:
-    row = await transaction.fetchrow(
-        "SELECT * FROM job_previews WHERE id = $1 AND action = $2 FOR UPDATE", preview_id, action
-    )
-    if row is None or row["created_at"] < now - PREVIEW_LASTS:
-        raise PaidupError(f"There is no {action} preview {preview_id} from the last hour. Preview it again.")
-    if row["applied_at"]:
-        raise PaidupError(f"Preview {preview_id} has been applied already.")
-    await transaction.execute("UPDATE job_previews SET applied_at = $2 WHERE id = $1", preview_id, now)
-    return dict(zip(row["job_ids"], row["revisions"], strict=True))
-
-
-async def size_of(sql: Sql, preview_id: int) -> int:
-    return int(
-        await sql.fetchval("SELECT cardinality(job_ids) FROM job_previews WHERE id = $1", preview_id) or 0
-    )
-
-
-async def _carry_out(
-    transaction: Sql, action: Action, ids: list[int], run_at: Sequence[datetime], by: Operator, now: datetime
-) -> list[dict[str, object]]:
-    """How each job stands afterwards."""
-    if action is Action.CANCEL:
-        await dead_letters.cancel(transaction, ids, f"cancelled by {by.name}", now)
-        return [{"state": JobState.DEAD, "dead_reason": "cancelled"} for _ in ids]
-    if action is Action.PURGE:
-        await dead_letters.purge(transaction, ids)
-        return [{"state": "purged"} for _ in ids]
-    waiting = await dead_letters.requeue(transaction, ids, run_at)
-    return [{"state": JobState.WAITING if job_id in waiting else "already queued"} for job_id in ids]
-
-
-def as_it_was(job: ListedJob) -> dict[str, object]:
-    kept = ("queue", "kind", "subject", "state", "attempts", "dead_reason", "error_family", "last_error")
-    return {name: getattr(job, name) for name in kept}
-
-
-async def history_of(sql: Sql, job_id: int) -> list[audit.AuditEntry]:
-    return await audit.history(sql, str(job_id), {EDIT, *(action.audited_as for action in Action)})
-
-
-@dataclass(frozen=True)
-class Edit:
-    before: ListedJob
-    kind: str
-    subject: str
-    # Of the job as it will be.
-    stakes: Stakes
-
-
 async def edit_and_requeue(
     database: Database, job_id: int, kind: str | None, subject: str, by: Operator | None, now: datetime
 ) -> Edit:
-    """Without `by` it is only rehearsed. The job and the audit log both keep what it was."""
+    """Correct a dead letter's kind or id and requeue it, or preview that if `by` is None.
+
+    The job and the audit log both keep the original values.
+    """
     async with database.transaction(commit=by is not None) as transaction:
         await dead_letters.lock(transaction, [job_id])
         job = await job_reports.get(transaction, job_id)
-        meaning = await _checked(transaction, job, kind or job.kind, subject)
+        job_kind = await _check_edit(transaction, job, kind or job.kind, subject)
         if (job.original_kind or job.kind) == READ_WEBHOOK.name:
-            if meaning != ADVANCE_PAYMENT:
+            if job_kind != ADVANCE_PAYMENT:
                 raise PaidupError(
                     f"A webhook is about a payment, so its kind must be {ADVANCE_PAYMENT.name}."
                 )
             await intake.give_payment_to_webhook(transaction, job.original_subject or job.subject, subject)
 
-        edited = replace(job, kind=meaning.name, subject=subject)
+        edited = replace(job, kind=job_kind.name, subject=subject)
         if by:
-            await dead_letters.edit(transaction, job_id, meaning, subject)
+            await dead_letters.edit(transaction, job_id, job_kind, subject)
             state = (
                 JobState.WAITING
                 if await dead_letters.requeue(transaction, [job_id], [now])
                 else "already queued"
             )
             after = {"state": state, "kind": edited.kind, "subject": subject}
-            await audit.record(transaction, by, EDIT, str(job_id), job.user_id, as_it_was(job), after, now)
-        return Edit(job, edited.kind, subject, await job_reports.stakes_of(transaction, [edited]))
-
-
-async def _checked(sql: Sql, job: ListedJob, kind: str, subject: str) -> JobKind:
-    if job.state is not JobState.DEAD:
-        raise PaidupError(f"Job {job.id} is {job.state}. Only a dead letter can be edited.")
-    if kind not in EDITABLE:
-        raise PaidupError(f"Say what kind of job it should be: {', '.join(EDITABLE)}.")
-    noun = KINDS[kind].subject_is
-    if problem := id_problem(subject):
-        raise PaidupError(f"The {noun}'s id {problem}.")
-    if noun in _MIRRORED and await mirror.get(sql, _MIRRORED[noun], subject) is None:
-        raise PaidupError(f"paidup has no {noun} {subject}. If Chargebee has, use `paidup replay`.")
-    return KINDS[kind]
+            await audit.record(
+                transaction, by, EDIT, str(job_id), job.user_id, _audit_fields(job), after, now
+            )
+        return Edit(job, edited.kind, subject, await job_reports.impact_of(transaction, [edited]))
 
 
 async def change_queue(
     database: Database, queue: Queue, by: Operator, now: datetime, **changes: Any
 ) -> QueueSettings:
-    """`changes` are fields of `QueueSettings`. None leaves one as it is."""
+    """Change fields of `QueueSettings`, ignoring None. Every replica follows from its next claim."""
     async with database.transaction() as transaction:
         before = await queues.lock(transaction, queue)
         after = replace(before, **{name: value for name, value in changes.items() if value is not None})
@@ -286,3 +216,82 @@ async def change_queue(
             verb = "set" if after.paused == before.paused else "pause" if after.paused else "resume"
             await audit.record(transaction, by, f"{verb}_queue", queue, None, before, after, now)
         return after
+
+
+async def size_of(sql: Sql, preview_id: int) -> int:
+    return int(
+        await sql.fetchval("SELECT cardinality(job_ids) FROM job_previews WHERE id = $1", preview_id) or 0
+    )
+
+
+async def history_of(sql: Sql, job_id: int) -> list[audit.AuditEntry]:
+    return await audit.history(sql, str(job_id), {EDIT, *(action.audited_as for action in Action)})
+
+
+async def delete_old_previews(sql: Sql, now: datetime) -> None:
+    await sql.execute("DELETE FROM job_previews WHERE created_at < $1", now - timedelta(days=1))
+
+
+def _reason_to_skip(action: Action, job: ListedJob, *, is_alone: bool) -> str | None:
+    if action is Action.CANCEL and not job.subject and job.kind in KINDS:
+        return "It is periodic, and would come back. Pause its queue instead."
+    is_refused = job.requeue is Requeue.IMPOSSIBLE or (job.requeue is Requeue.UNSAFE and not is_alone)
+    return job.advice if action is Action.REQUEUE and is_refused else None
+
+
+async def _warnings_for_requeue(sql: Sql, jobs: list[ListedJob], now: datetime) -> dict[str, int]:
+    paused = {queue.name for queue in await queues.states(sql, now) if queue.paused}
+    warnings = [job.advice or "" for job in jobs if job.requeue is not Requeue.SAFE]
+    warnings += [
+        f"The {job.queue} queue is paused. Resume it first, or they will all be due at once."
+        for job in jobs
+        if job.queue in paused
+    ]
+    return dict(Counter(warnings))
+
+
+async def _consume_preview(
+    transaction: Sql, action: Action, preview_id: int, now: datetime
+) -> dict[int, int]:
+    """Mark the preview as applied, and return its jobs' revisions by id."""
+    row = await transaction.fetchrow(
+        "SELECT * FROM job_previews WHERE id = $1 AND action = $2 FOR UPDATE", preview_id, action
+    )
+    if row is None or row["created_at"] < now - PREVIEW_LASTS:
+        raise PaidupError(f"There is no {action} preview {preview_id} from the last hour. Preview it again.")
+    if row["applied_at"]:
+        raise PaidupError(f"Preview {preview_id} has been applied already.")
+    await transaction.execute("UPDATE job_previews SET applied_at = $2 WHERE id = $1", preview_id, now)
+    return dict(zip(row["job_ids"], row["revisions"], strict=True))
+
+
+async def _carry_out(
+    transaction: Sql, action: Action, ids: list[int], run_at: Sequence[datetime], by: Operator, now: datetime
+) -> list[dict[str, object]]:
+    """Apply the action, and return each job's new state for the audit log."""
+    if action is Action.CANCEL:
+        await dead_letters.cancel(transaction, ids, f"cancelled by {by.name}", now)
+        return [{"state": JobState.DEAD, "dead_reason": "cancelled"} for _ in ids]
+    if action is Action.PURGE:
+        await dead_letters.purge(transaction, ids)
+        return [{"state": "purged"} for _ in ids]
+    waiting = await dead_letters.requeue(transaction, ids, run_at)
+    return [{"state": JobState.WAITING if job_id in waiting else "already queued"} for job_id in ids]
+
+
+def _audit_fields(job: ListedJob) -> dict[str, object]:
+    kept = ("queue", "kind", "subject", "state", "attempts", "dead_reason", "error_family", "last_error")
+    return {name: getattr(job, name) for name in kept}
+
+
+async def _check_edit(sql: Sql, job: ListedJob, kind: str, subject: str) -> JobKind:
+    if job.state is not JobState.DEAD:
+        raise PaidupError(f"Job {job.id} is {job.state}. Only a dead letter can be edited.")
+    if kind not in EDITABLE:
+        raise PaidupError(f"Say what kind of job it should be: {', '.join(EDITABLE)}.")
+    noun = KINDS[kind].subject_is
+    if problem := id_problem(subject):
+        raise PaidupError(f"The {noun}'s id {problem}.")
+    if noun in _MIRRORED and await mirror.get(sql, _MIRRORED[noun], subject) is None:
+        raise PaidupError(f"paidup has no {noun} {subject}. If Chargebee has, use `paidup replay`.")
+    return KINDS[kind]

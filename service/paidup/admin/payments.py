@@ -27,7 +27,7 @@ from paidup.reconciliation import scope as scopes
 from paidup.reconciliation.repair import HEAD_START, Report
 from paidup.reconciliation.scope import Scope
 
-_BUDGET_PATIENCE_SECONDS = 120
+_BUDGET_WAIT_SECONDS = 120
 
 
 class CannotAttach(PaidupError):
@@ -53,7 +53,7 @@ class Attachment:
     currency: str
     before: Placement
     after: Placement
-    # What the operator should know before saying --apply.
+    # What the operator should know before applying it.
     warnings: list[str]
     report: Report
 
@@ -62,8 +62,8 @@ async def attach(
     ctx: Context, number_or_payment: str, invoice_id: str, by: Operator, *, apply: bool
 ) -> Attachment:
     payment_id = await _payment_named_by(ctx, number_or_payment)
-    with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
-        payment = await _loose_payment(ctx, payment_id, invoice_id)
+    with spending(Priority.EVENTS, _BUDGET_WAIT_SECONDS):
+        payment = await _attachable_payment(ctx, payment_id, invoice_id)
         scope = await scopes.of_invoice(ctx, invoice_id)
         if scope is None or invoice_id not in scope.invoices:
             raise CannotAttach(payment_id, f"Chargebee has no invoice {invoice_id}")
@@ -73,21 +73,19 @@ async def attach(
         moved = _moved(payment, Placement(invoice.id, invoice.customer_id))
         is_entered = await _check_fit(ctx, moved, invoice, scope)
 
-    # Not when an earlier run got this far, and only the recording is left.
+    # An earlier run may have moved it already, and left only the recording to do.
     if apply and Placement.of(payment) != Placement.of(moved):
         await _move(ctx, payment, Placement.of(moved), by)
     scope.payments[payment_id] = moved
-
-    async def as_if_attached(_: str) -> Scope:
-        return scope
-
-    report = await repair.run(ctx, "payment", payment_id, as_if_attached, apply, by)
+    with repair.reporting("payment", payment_id) as report:
+        await repair.run(ctx, scope, report, apply, by)
     warnings = _warnings(payment, invoice, scope, is_entered=is_entered)
     before, after = Placement.of(payment), Placement.of(moved)
     return Attachment(payment_id, payment.amount, payment.currency, before, after, warnings, report)
 
 
 async def _payment_named_by(ctx: Context, text: str) -> str:
+    """Return the payment id for a finding's number, or the text itself if it is not one."""
     is_number = text.isascii() and text.isdecimal() and int(text) <= MAX_NUMBER
     finding = await findings.get(ctx.database, int(text)) if is_number else None
     if finding is None or await payments.was_announced(ctx.database, text):
@@ -97,17 +95,17 @@ async def _payment_named_by(ctx: Context, text: str) -> str:
     return finding.payment_id
 
 
-async def _loose_payment(ctx: Context, payment_id: str, invoice_id: str) -> Payment:
-    """The payment, if its money has arrived and is nowhere in Chargebee but on `invoice_id`."""
+async def _attachable_payment(ctx: Context, payment_id: str, invoice_id: str) -> Payment:
+    """Read the payment. Raise unless it is paid, and recorded nowhere but on `invoice_id`."""
     scope = await scopes.of_payment(ctx, payment_id)
     if scope is None:
         raise PaidupError(printable(f"There is no finding or payment {payment_id}."))
     if scope.problems:
         raise CannotAttach(payment_id, scope.problems[0])
     payment = scope.payments[payment_id]
-    _check_money(payment)
+    _check_is_attachable(payment)
     if payment.order_id == invoice_id and payment.user_id == _owner(scope, invoice_id):
-        return payment  # It stays where it is, so no write of ours can end up elsewhere.
+        return payment  # It does not move, so a late write would land on the right invoice.
     await _check_no_write_is_in_doubt(ctx.database, payment, ctx.clock)
     if payment.order_id != invoice_id and (old := scope.invoices.get(payment.order_id)):
         await _check_old_invoice(ctx, payment, old)
@@ -121,79 +119,7 @@ async def _loose_payment(ctx: Context, payment_id: str, invoice_id: str) -> Paym
     return payment
 
 
-async def _check_old_invoice(ctx: Context, payment: Payment, old: Invoice) -> None:
-    # The verifier stops at another currency, before it has looked at what is on the invoice.
-    as_if_matching = replace(payment, currency=old.currency_code)
-    verdict = decide(await payment_facts.read(ctx, as_if_matching, old))
-    if isinstance(verdict, OnInvoice) and verdict.transaction_id:
-        raise _already_entered(payment, verdict.transaction_id, [old.id])
-    was_refused = payment.reason == FindingKind.RECORDING_REFUSED
-    if isinstance(verdict, ToRecord) and as_if_matching == payment and not was_refused:
-        raise CannotAttach(payment.id, f"it fits its own invoice {old.id}, where a replay records it")
-
-
-async def _check_fit(ctx: Context, moved: Payment, invoice: Invoice, scope: Scope) -> bool:
-    """True if someone has entered it on this very invoice, so that paidup only has to note that."""
-    if moved.currency != invoice.currency_code:
-        why = f"it is in {moved.currency}, and invoice {invoice.id} is in {invoice.currency_code}"
-        raise CannotAttach(moved.id, why)
-    verdict = decide(await payment_facts.read(ctx, moved, invoice, is_fresh=True))
-    if isinstance(verdict, Ending):
-        status = "deleted" if invoice.deleted else invoice.status
-        raise CannotAttach(moved.id, f"invoice {invoice.id} is not payable (it is {status})")
-    for transaction in await payment_facts.records_of(ctx, moved.id):
-        if not invoice.holds(transaction.id):
-            invoice_ids = [link.invoice_id for link in transaction.linked_invoices]
-            raise _already_entered(moved, transaction.id, invoice_ids)
-    if isinstance(verdict, OnInvoice):
-        return True
-    for other in scope.payments.values():
-        is_waiting = other.paid_at and not other.is_recorded and other.state in UNDER_WAY
-        is_rival = (Placement.of(other), other.currency) == (Placement.of(moved), moved.currency)
-        if other.id != moved.id and is_waiting and is_rival:
-            why = f"payment {other.id} was made for invoice {invoice.id}; replay that one first"
-            raise CannotAttach(moved.id, why)
-    return False
-
-
-async def _move(ctx: Context, seen: Payment, to: Placement, by: Operator) -> None:
-    async with ctx.locks.user(seen.user_id), ctx.database.transaction() as transaction:
-        now = ctx.clock.now()
-        held = await payments.lock_or_add(transaction, seen.id, now)
-        # Only a paid row keeps its order and user when Primer is read again.
-        payment = held if held and held.paid_at else seen
-        _check_money(payment)
-        await _check_no_write_is_in_doubt(transaction, payment, ctx.clock)
-        if payment.user_id != seen.user_id or payment.order_id not in (seen.order_id, seen.checkout_id):
-            raise CannotAttach(seen.id, f"someone has just attached it to invoice {payment.order_id}")
-        if checkout_id := payment.order_id if is_checkout_id(payment.order_id) else payment.checkout_id:
-            # This way its row goes on naming the checkout.
-            await payments.save_facts(transaction, replace(payment, order_id=checkout_id), now)
-            await payments.place(transaction, payment.id, checkout_id, to.order_id, now)
-        await payments.save_facts(transaction, _moved(payment, to), now)
-        await jobs.enqueue(
-            transaction, ADVANCE_PAYMENT, [seen.id], now, run_at=now + HEAD_START, user_id=to.user_id
-        )
-        before, after = _for_the_log(payment), _for_the_log(_moved(payment, to))
-        if payment.user_id not in ("", to.user_id):  # The payer's own log must show it too.
-            await audit.record(transaction, by, DETACH, seen.id, payment.user_id, before, after, now)
-        await audit.record(transaction, by, ATTACH, seen.id, to.user_id, before, after, now)
-
-
-def _owner(scope: Scope, invoice_id: str) -> str | None:
-    invoice = scope.invoices.get(invoice_id)
-    return invoice.customer_id if invoice else None
-
-
-def _moved(payment: Payment, to: Placement) -> Payment:
-    return replace(payment, order_id=to.order_id, user_id=to.user_id, state=State.RECEIVED, reason="")
-
-
-def _for_the_log(payment: Payment) -> dict[str, object]:
-    return {"order_id": payment.order_id, "user_id": payment.user_id, "state": payment.state}
-
-
-def _check_money(payment: Payment) -> None:
+def _check_is_attachable(payment: Payment) -> None:
     if payment.is_recorded:
         raise CannotAttach(payment.id, f"it is already recorded on invoice {payment.order_id}")
     if payment.paid_at is None or payment.has_failed or payment.primer_status == PARTIALLY_SETTLED:
@@ -206,12 +132,17 @@ def _check_money(payment: Payment) -> None:
         raise CannotAttach(payment.id, f"it is for {currencies.show(payment.amount, payment.currency)}")
 
 
+def _owner(scope: Scope, invoice_id: str) -> str | None:
+    invoice = scope.invoices.get(invoice_id)
+    return invoice.customer_id if invoice else None
+
+
 async def _check_no_write_is_in_doubt(sql: Sql, payment: Payment, clock: Clock) -> None:
-    """A record of ours that landed late on the old invoice would put the same money in Chargebee twice."""
+    """Raise if a write could still land on the old invoice, which would record the money twice."""
     write, what = (Action.RECORD_PAYMENT, payment.id), "record it on invoice"
     if is_checkout_id(payment.order_id):
         write, what = (Action.RAISE_INVOICE, payment.order_id), "fulfil its checkout"
-    # Even one that the saga has given up on can be on its way until its hold ends.
+    # Even a write that the saga has given up on can be in flight until its hold ends.
     is_in_doubt = await sql.fetchval(
         """SELECT state <> $4 OR held_until > $5 FROM intents
            WHERE invoice_id = $1 AND action = $2 AND subject = $3 ORDER BY number DESC LIMIT 1""",
@@ -228,10 +159,78 @@ async def _check_no_write_is_in_doubt(sql: Sql, payment: Payment, clock: Clock) 
         )
 
 
+async def _check_old_invoice(ctx: Context, payment: Payment, old: Invoice) -> None:
+    """Raise if the payment is on its own invoice already, or the saga would record it there."""
+    # `decide` stops at a currency mismatch, before it looks for the payment on the invoice.
+    as_if_matching = replace(payment, currency=old.currency_code)
+    decision = decide(await payment_facts.read(ctx, as_if_matching, old))
+    if isinstance(decision, OnInvoice) and decision.transaction_id:
+        raise _already_entered(payment, decision.transaction_id, [old.id])
+    was_refused = payment.reason == FindingKind.RECORDING_REFUSED
+    if isinstance(decision, ToRecord) and as_if_matching == payment and not was_refused:
+        raise CannotAttach(payment.id, f"it fits its own invoice {old.id}, where a replay records it")
+
+
 def _already_entered(payment: Payment, transaction_id: str, invoice_ids: list[str]) -> CannotAttach:
     where = f"on invoice {', '.join(invoice_ids)}" if invoice_ids else "as an excess payment"
     why = f"it is already entered in Chargebee {where} (transaction {transaction_id})"
     return CannotAttach(payment.id, f"{why}, and would count twice")
+
+
+def _moved(payment: Payment, to: Placement) -> Payment:
+    return replace(payment, order_id=to.order_id, user_id=to.user_id, state=State.RECEIVED, reason="")
+
+
+async def _check_fit(ctx: Context, moved: Payment, invoice: Invoice, scope: Scope) -> bool:
+    """Raise unless the saga would accept the payment on this invoice. Return whether it is on it already."""
+    decision = decide(await payment_facts.read(ctx, moved, invoice, is_fresh=True))
+    if isinstance(decision, Ending) and decision.reason == FindingKind.CURRENCY_MISMATCH:
+        why = f"it is in {moved.currency}, and invoice {invoice.id} is in {invoice.currency_code}"
+        raise CannotAttach(moved.id, why)
+    if isinstance(decision, Ending):
+        status = "deleted" if invoice.deleted else invoice.status
+        raise CannotAttach(moved.id, f"invoice {invoice.id} is not payable (it is {status})")
+    for transaction in await payment_facts.records_of(ctx, moved.id):
+        if not invoice.holds(transaction.id):
+            invoice_ids = [link.invoice_id for link in transaction.linked_invoices]
+            raise _already_entered(moved, transaction.id, invoice_ids)
+    if isinstance(decision, OnInvoice):
+        return True
+    for other in scope.payments.values():
+        is_waiting = other.paid_at and not other.is_recorded and other.state in UNDER_WAY
+        is_for_same_invoice = (Placement.of(other), other.currency) == (Placement.of(moved), moved.currency)
+        if other.id != moved.id and is_waiting and is_for_same_invoice:
+            why = f"payment {other.id} was made for invoice {invoice.id}; replay that one first"
+            raise CannotAttach(moved.id, why)
+    return False
+
+
+async def _move(ctx: Context, seen: Payment, to: Placement, by: Operator) -> None:
+    async with ctx.locks.user(seen.user_id), ctx.database.transaction() as transaction:
+        now = ctx.clock.now()
+        stored = await payments.lock_or_add(transaction, seen.id, now)
+        # Only a paid row keeps its order and user when Primer is read again.
+        payment = stored if stored and stored.paid_at else seen
+        _check_is_attachable(payment)
+        await _check_no_write_is_in_doubt(transaction, payment, ctx.clock)
+        if payment.user_id != seen.user_id or payment.order_id not in (seen.order_id, seen.checkout_id):
+            raise CannotAttach(seen.id, f"someone has just attached it to invoice {payment.order_id}")
+        if checkout_id := payment.order_id if is_checkout_id(payment.order_id) else payment.checkout_id:
+            # Go through `place`, so that the row keeps the checkout's id.
+            await payments.save_facts(transaction, replace(payment, order_id=checkout_id), now)
+            await payments.place(transaction, payment.id, checkout_id, to.order_id, now)
+        await payments.save_facts(transaction, _moved(payment, to), now)
+        await jobs.enqueue(
+            transaction, ADVANCE_PAYMENT, [seen.id], now, run_at=now + HEAD_START, user_id=to.user_id
+        )
+        before, after = _audit_fields(payment), _audit_fields(_moved(payment, to))
+        if payment.user_id not in ("", to.user_id):  # The payer's own log must show it too.
+            await audit.record(transaction, by, DETACH, seen.id, payment.user_id, before, after, now)
+        await audit.record(transaction, by, ATTACH, seen.id, to.user_id, before, after, now)
+
+
+def _audit_fields(payment: Payment) -> dict[str, object]:
+    return {"order_id": payment.order_id, "user_id": payment.user_id, "state": payment.state}
 
 
 def _warnings(payment: Payment, invoice: Invoice, scope: Scope, *, is_entered: bool) -> list[str]:
@@ -252,8 +251,8 @@ def _warnings(payment: Payment, invoice: Invoice, scope: Scope, *, is_entered: b
         warnings.append(f"{money(due - payment.amount)} stays due. The credits wait until that is paid.")
     elif payment.amount > due:
         warnings.append(f"Only {money(due)} is due. The other {money(payment.amount - due)} is not recorded.")
-    if returned := sum(back.amount for back in payment.reversals):
-        warnings.append(f"{money(returned)} of it is refunded or disputed, and earns no credits.")
+    if reversed_amount := sum(reversal.amount for reversal in payment.reversals):
+        warnings.append(f"{money(reversed_amount)} of it is refunded or disputed, and earns no credits.")
     warnings += [
         f"Payment {other.id} for this invoice is {other.primer_status}. If it settles, it may be a duplicate."
         for other in scope.payments.values()

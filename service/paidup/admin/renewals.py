@@ -1,7 +1,4 @@
-"""An operator's word that a renewal invoice may be charged. The service then charges it as any other.
-
-Ends a charge that stays unknown, or that Primer will not cancel, on an operator's word.
-"""
+"""Lets an operator approve a renewal for charging, or release a charge that is stuck."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,10 +21,10 @@ from paidup.reports.renewal_text import in_words
 from paidup.reports.renewals import (
     APPROVABLE,
     MAX_LISTED,
+    RenewalFilter,
     RenewalStatus,
     SavedMethods,
     UnpaidRenewal,
-    Wanted,
     status_of,
 )
 
@@ -40,11 +37,16 @@ class CannotApprove(PaidupError):
         super().__init__(printable(f"{why}. Nothing was changed."))
 
 
+class CannotRelease(PaidupError):
+    def __init__(self, invoice_id: str, why: str) -> None:
+        super().__init__(printable(f"Invoice {invoice_id} cannot be released: {why}. Nothing was changed."))
+
+
 @dataclass(frozen=True)
 class Approval:
-    # As they stood before.
+    # The approved renewals, with their status from before the approval.
     prospects: list[UnpaidRenewal]
-    # Those that changed between the look and the act, and were left alone.
+    # The invoices that changed after they were read, and were left alone.
     skipped: list[str]
     # How many more may match, beyond the limit.
     left: int
@@ -59,63 +61,6 @@ class Approval:
         return totals
 
 
-async def approve(ctx: Context, which: Sequence[str] | Wanted, by: Operator, *, apply: bool) -> Approval:
-    """Of invoices that are named, either all can be approved or none is."""
-    on_since, is_paused = await renewal_reports.switch(ctx)
-    if on_since is None:
-        raise CannotApprove("Renewals are off. Turn them on first: `paidup renewals` shows what follows")
-    if isinstance(which, Wanted):
-        saved = renewal_reports.saved_methods(ctx, which.limit)
-        statuses = [it for it in APPROVABLE if it in which.statuses or not which.statuses]
-        if not statuses:
-            raise CannotApprove(f"Only an invoice that is {' or '.join(APPROVABLE)} can be approved")
-        wanted = Wanted(which.limit, which.user_id, statuses)
-        unpaid = await renewal_reports.unpaid(ctx, wanted, saved)
-        found, left = unpaid.prospects, unpaid.not_listed
-    else:
-        saved, left = renewal_reports.saved_methods(ctx, len(which)), 0
-        found = await _named(ctx, which, saved)
-    if saved.problems:
-        raise CannotApprove(saved.problems[0])
-    skipped = [it.invoice_id for it in found if apply and not await _approve(ctx, it, saved, by)]
-    return Approval([it for it in found if it.invoice_id not in skipped], skipped, left, is_paused)
-
-
-async def _named(ctx: Context, invoice_ids: Sequence[str], saved: SavedMethods) -> list[UnpaidRenewal]:
-    if len(invoice_ids) > MAX_LISTED:
-        raise CannotApprove(f"At most {MAX_LISTED:,} invoices can be approved at once")
-    found = {it.invoice_id: it for it in await renewal_reports.unpaid_renewals(ctx, invoice_ids, saved)}
-    for invoice_id in invoice_ids:
-        if invoice_id not in found:
-            raise CannotApprove(f"paidup has not heard of an invoice {invoice_id}")
-        if not found[invoice_id].may_be_approved and not saved.problems:
-            words = in_words(found[invoice_id].standing)
-            raise CannotApprove(f"Invoice {invoice_id} does not wait for approval ({words})")
-    return list(found.values())
-
-
-async def _approve(ctx: Context, seen: UnpaidRenewal, saved: SavedMethods, by: Operator) -> bool:
-    methods = saved.known(seen.invoice_id)
-    async with ctx.database.transaction() as transaction:
-        await collection_lock.lock_payer(transaction, seen.user_id)
-        case = await renewal_reports.read_facts(ctx, transaction, seen.invoice_id)
-        if case is None or (outlook := decide(case, methods)).status not in APPROVABLE:
-            return False
-        # The sweep may not have made its row yet.
-        await renewal_repository.save(transaction, case, outlook)
-        now = ctx.clock.now()
-        await renewal_repository.approve(transaction, seen.invoice_id, now)
-        before = {"status": outlook.status, "reason": outlook.reason}
-        after = {"status": "approved", "amount": case.invoice.amount_due, "currency": seen.currency}
-        await audit.record(transaction, by, APPROVE, seen.invoice_id, seen.user_id, before, after, now)
-    return True
-
-
-class CannotRelease(PaidupError):
-    def __init__(self, invoice_id: str, why: str) -> None:
-        super().__init__(printable(f"Invoice {invoice_id} cannot be released: {why}. Nothing was changed."))
-
-
 @dataclass(frozen=True)
 class Release:
     invoice_id: str
@@ -126,19 +71,44 @@ class Release:
     idempotency_key: str
     first_sent_at: datetime
     was_received: bool
-    # If Primer turns out to have its payment, that is followed, and nothing is released.
+    # Set if Primer has a payment for the charge. Then that is followed, and nothing is released.
     payment_id: str | None = None
     payment_status: str | None = None
     once_released: RenewalStatus | None = None
 
 
+async def approve(
+    ctx: Context, which: Sequence[str] | RenewalFilter, by: Operator, *, apply: bool
+) -> Approval:
+    """Let the dunning job charge these invoices. Of a list of ids, either all are approved or none."""
+    on_since, is_paused = await renewal_reports.read_switch(ctx)
+    if on_since is None:
+        raise CannotApprove("Renewals are off. Turn them on first: `paidup renewals` shows what follows")
+    if isinstance(which, RenewalFilter):
+        saved = renewal_reports.saved_methods(ctx, which.limit)
+        statuses = [it for it in APPROVABLE if it in which.statuses or not which.statuses]
+        if not statuses:
+            raise CannotApprove(f"Only an invoice that is {' or '.join(APPROVABLE)} can be approved")
+        wanted = RenewalFilter(which.limit, which.user_id, statuses)
+        unpaid = await renewal_reports.unpaid(ctx, wanted, saved)
+        found, left = unpaid.prospects, unpaid.not_listed
+    else:
+        saved, left = renewal_reports.saved_methods(ctx, len(which)), 0
+        found = await _read_approvable(ctx, which, saved)
+    if saved.problems:
+        raise CannotApprove(saved.problems[0])
+    skipped = [it.invoice_id for it in found if apply and not await _approve(ctx, it, saved, by)]
+    return Approval([it for it in found if it.invoice_id not in skipped], skipped, left, is_paused)
+
+
 async def release(
     ctx: Context, invoice_id: str, by: Operator, *, apply: bool, even_if_received: bool = False
 ) -> Release:
-    case = await renewal_reports.read_facts(ctx, ctx.database, invoice_id)
-    if case is None:
+    """Void a charge whose outcome stays unknown, or that Primer refuses to cancel."""
+    facts = await renewal_reports.read_facts(ctx, ctx.database, invoice_id)
+    if facts is None:
         raise CannotRelease(invoice_id, "paidup has not heard of it")
-    charge = _stuck_charge(case, is_uncancellable=await _is_uncancellable(ctx, case.live_charge))
+    charge = _stuck_charge(facts, is_uncancellable=await _is_uncancellable(ctx, facts.live_charge))
     release = Release(
         invoice_id,
         charge.user_id,
@@ -155,24 +125,78 @@ async def release(
         return replace(release, payment_id=payment.id, payment_status=payment.status)
     if apply:
         await _void(ctx, charge, by, even_if_received=even_if_received)
-    others = [it for it in case.charges if it != charge]
-    standing = await status_of(replace(case, charges=others), renewal_reports.saved_methods(ctx))
-    return replace(release, once_released=standing)
+    others = [it for it in facts.charges if it != charge]
+    status = await status_of(replace(facts, charges=others), renewal_reports.saved_methods(ctx))
+    return replace(release, once_released=status)
+
+
+async def _read_approvable(
+    ctx: Context, invoice_ids: Sequence[str], saved: SavedMethods
+) -> list[UnpaidRenewal]:
+    if len(invoice_ids) > MAX_LISTED:
+        raise CannotApprove(f"At most {MAX_LISTED:,} invoices can be approved at once")
+    found = {it.invoice_id: it for it in await renewal_reports.unpaid_renewals(ctx, invoice_ids, saved)}
+    for invoice_id in invoice_ids:
+        if invoice_id not in found:
+            raise CannotApprove(f"paidup has not heard of an invoice {invoice_id}")
+        if not found[invoice_id].may_be_approved and not saved.problems:
+            words = in_words(found[invoice_id].standing)
+            raise CannotApprove(f"Invoice {invoice_id} does not wait for approval ({words})")
+    return list(found.values())
+
+
+async def _approve(ctx: Context, seen: UnpaidRenewal, saved: SavedMethods, by: Operator) -> bool:
+    methods = saved.known(seen.invoice_id)
+    async with ctx.database.transaction() as transaction:
+        await collection_lock.lock_payer(transaction, seen.user_id)
+        facts = await renewal_reports.read_facts(ctx, transaction, seen.invoice_id)
+        if facts is None or (decision := decide(facts, methods)).status not in APPROVABLE:
+            return False
+        # The sweep may not have made its row yet.
+        await renewal_repository.save(transaction, facts, decision)
+        now = ctx.clock.now()
+        await renewal_repository.approve(transaction, seen.invoice_id, now)
+        before = {"status": decision.status, "reason": decision.reason}
+        after = {"status": "approved", "amount": facts.invoice.amount_due, "currency": seen.currency}
+        await audit.record(transaction, by, APPROVE, seen.invoice_id, seen.user_id, before, after, now)
+    return True
+
+
+def _stuck_charge(facts: RenewalFacts, *, is_uncancellable: bool) -> Charge:
+    invoice_id, charge = facts.invoice.id, facts.live_charge
+    if charge is None:
+        raise CannotRelease(invoice_id, "it has no charge whose outcome is unknown")
+    if is_uncancellable:
+        return charge
+    if charge.state is not ChargeState.UNKNOWN:
+        raise CannotRelease(invoice_id, f"its charge is {charge.state}, as payment {charge.payment_id}")
+    if not charge.stays_unknown(facts.now):
+        until = charge.created_at + RESEND_WITHIN + RESEND_AFTER
+        raise CannotRelease(invoice_id, f"a request may be on its way until {until:%Y-%m-%d %H:%M:%S} UTC")
+    return charge
 
 
 async def _is_uncancellable(ctx: Context, charge: Charge | None) -> bool:
     if charge is None or charge.state is not ChargeState.PENDING or charge.payment_id is None:
         return False
-    standing = await findings.unresolved(ctx.database, [charge.payment_id])
-    return any(finding.kind is FindingKind.CANCEL_REFUSED for finding, _ in standing)
+    unresolved = await findings.unresolved(ctx.database, [charge.payment_id])
+    return any(finding.kind is FindingKind.CANCEL_REFUSED for finding, _ in unresolved)
 
 
 async def _follow(ctx: Context, charge: Charge, payment_id: str, by: Operator) -> None:
     await collection.check_outcome(ctx, charge.invoice_id)
-    now, before, after = ctx.clock.now(), _for_the_log(charge), {"payment_id": payment_id}
+    now, before, after = ctx.clock.now(), _audit_fields(charge), {"payment_id": payment_id}
     async with ctx.database.transaction() as transaction:
         await collection_lock.wake_dunning(transaction, charge.invoice_id, now)
         await audit.record(transaction, by, FOLLOW, charge.invoice_id, charge.user_id, before, after, now)
+
+
+def _audit_fields(charge: Charge) -> dict[str, object]:
+    return {
+        "state": charge.state,
+        "idempotency_key": charge.idempotency_key,
+        "was_received": charge.was_received,
+    }
 
 
 async def _void(ctx: Context, seen: Charge, by: Operator, *, even_if_received: bool) -> None:
@@ -196,27 +220,5 @@ async def _void(ctx: Context, seen: Charge, by: Operator, *, even_if_received: b
             raise CannotRelease(invoice_id, "its charge has just changed; look again")
         await findings.clear(transaction, [invoice_id], [FindingKind.CHARGE_UNKNOWN], now)
         await collection_lock.wake_dunning(transaction, invoice_id, now)
-        before, after = _for_the_log(seen), _for_the_log(replace(seen, state=ChargeState.VOID))
+        before, after = _audit_fields(seen), _audit_fields(replace(seen, state=ChargeState.VOID))
         await audit.record(transaction, by, RELEASE, invoice_id, seen.user_id, before, after, now)
-
-
-def _stuck_charge(case: RenewalFacts, *, is_uncancellable: bool) -> Charge:
-    invoice_id, charge = case.invoice.id, case.live_charge
-    if charge is None:
-        raise CannotRelease(invoice_id, "it has no charge whose outcome is unknown")
-    if is_uncancellable:
-        return charge
-    if charge.state is not ChargeState.UNKNOWN:
-        raise CannotRelease(invoice_id, f"its charge is {charge.state}, as payment {charge.payment_id}")
-    if not charge.stays_unknown(case.now):
-        until = charge.created_at + RESEND_WITHIN + RESEND_AFTER
-        raise CannotRelease(invoice_id, f"a request may be on its way until {until:%Y-%m-%d %H:%M:%S} UTC")
-    return charge
-
-
-def _for_the_log(charge: Charge) -> dict[str, object]:
-    return {
-        "state": charge.state,
-        "idempotency_key": charge.idempotency_key,
-        "was_received": charge.was_received,
-    }

@@ -1,4 +1,4 @@
-"""Deletes the traces of work that is over. Never the ledger, the audit log, a dispute or anything open."""
+"""Deletes the records of finished work. The ledger, the audit log, disputes and open work are kept."""
 
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
@@ -6,6 +6,7 @@ from functools import partial
 
 import structlog
 
+from paidup.admin.jobs import delete_old_previews
 from paidup.context import Context
 from paidup.infra.database import Database
 from paidup.invoices import events
@@ -16,9 +17,9 @@ from paidup.payments import intake
 
 log = structlog.get_logger()
 
-# Each batch is a transaction of its own, short enough to hold up nobody.
+# Each batch is its own transaction, so that locks are held briefly.
 BATCH = 500
-# A payment that only a late reconciliation finds can be fulfilled for as long as its checkout is kept.
+# A payment that is found late can be fulfilled only while its checkout is kept.
 CHECKOUTS_KEPT_FOR = timedelta(days=90)
 
 
@@ -34,7 +35,7 @@ async def delete_old_records(ctx: Context) -> None:
             partial(orders.forget_expired, database, min(before, clock.now() - CHECKOUTS_KEPT_FOR))
         ),
     }
-    await database.execute("DELETE FROM job_previews WHERE created_at < $1", clock.now() - timedelta(days=1))
+    await delete_old_previews(database, clock.now())
     await database.execute("DELETE FROM activity WHERE minute < now() - interval '1 day'")
     await database.execute("DELETE FROM replicas WHERE seen_at < now() - interval '1 day'")
     if any(deleted.values()):

@@ -42,7 +42,7 @@ from paidup.jobs.kinds import KINDS, Queue
 from paidup.jobs.repository import DeadReason
 from paidup.providers import currencies
 from paidup.reports import jobs as job_reports
-from paidup.reports.jobs import Filter, JobsPage, JobState, ListedJob, Stakes
+from paidup.reports.jobs import Filter, Impact, JobsPage, JobState, ListedJob
 
 jobs = typer.Typer()
 _WHEN = "When it ended, or else was made: ISO 8601, or an age such as 2h."
@@ -118,9 +118,9 @@ def list_jobs(
 def show(job_id: JobId, as_json: Json = False) -> None:
     """Show a job's error, whether a requeue is safe, and the money behind it."""
 
-    async def read(database: Database, _: object) -> tuple[ListedJob, job_reports.Stakes, list[AuditEntry]]:
+    async def read(database: Database, _: object) -> tuple[ListedJob, job_reports.Impact, list[AuditEntry]]:
         job = await job_reports.get(database, job_id)
-        return job, await job_reports.stakes_of(database, [job]), await job_admin.history_of(database, job_id)
+        return job, await job_reports.impact_of(database, [job]), await job_admin.history_of(database, job_id)
 
     job, at_stake, history = with_database(read)
     if as_json:
@@ -298,7 +298,7 @@ def page_lines(page: JobsPage, what: str) -> list[str]:
     return [*_rows(page.jobs), "", f"{count} `paidup jobs show ID` has the error and what is at stake."]
 
 
-def job_lines(job: ListedJob, stakes: Stakes, history: Sequence[AuditEntry]) -> list[str]:
+def job_lines(job: ListedJob, stakes: Impact, history: Sequence[AuditEntry]) -> list[str]:
     facts = {
         "does": KINDS[job.kind].description if job.kind in KINDS else None,
         "queue": job.queue,
@@ -319,7 +319,7 @@ def job_lines(job: ListedJob, stakes: Stakes, history: Sequence[AuditEntry]) -> 
     return lines + (["", "History", *(f"  {line}" for line in audit_lines(history))] if history else [])
 
 
-def stakes_lines(stakes: Stakes) -> list[str]:
+def stakes_lines(stakes: Impact) -> list[str]:
     money = ", ".join(currencies.show(amount, currency) for currency, amount in stakes.money.items())
     rows = [
         ("  money", money or "none that is known"),

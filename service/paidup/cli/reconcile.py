@@ -112,7 +112,7 @@ def reconcile(
         with _Shown() as shown:
             shown.per_minute = background_share(app.settings.chargebee_requests_per_minute)
             request = Request(start, end, user_id, deep, grace_seconds)
-            return await reconciliation.reconcile_and_keep(app, request, by, apply=apply, progress=shown)
+            return await reconciliation.reconcile_and_save(app, request, by, apply=apply, progress=shown)
 
     result = with_app(work, writes=apply)
     if as_json:

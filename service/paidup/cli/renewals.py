@@ -37,12 +37,12 @@ from paidup.reports.renewals import (
     APPROVABLE,
     MAX_LISTED,
     UNSEEN,
-    Coming,
+    RenewalFilter,
     RenewalStatus,
     Total,
     Unpaid,
     UnpaidRenewal,
-    Wanted,
+    UpcomingRenewals,
 )
 from paidup.reports.upcoming_renewals import Upcoming
 
@@ -77,11 +77,11 @@ def list_renewals(
         return refuse_options_before_the_command(context)
     if status is Status.CLOSED:
         raise typer.BadParameter("only unpaid invoices are listed", param_hint="--status")
-    wanted = Wanted(limit, id_or_none(user), [status] if status else [])
+    wanted = RenewalFilter(limit, id_or_none(user), [status] if status else [])
 
-    async def work(app: App) -> tuple[Unpaid, Coming | None]:
+    async def work(app: App) -> tuple[Unpaid, UpcomingRenewals | None]:
         unpaid = await renewal_reports.unpaid(app, wanted)
-        return unpaid, await renewal_reports.coming(app, wanted, days) if days and not status else None
+        return unpaid, await renewal_reports.upcoming(app, wanted, days) if days and not status else None
 
     unpaid, coming = with_app(work, writes=False)
     is_complete = not (unpaid.problems or (coming and coming.problems))
@@ -116,7 +116,7 @@ def approve(
     if status and status not in APPROVABLE:
         raise typer.BadParameter(f"give {' or '.join(APPROVABLE)}", param_hint="--status")
     by, named = _acting(operator, reason, apply), list(dict.fromkeys(map(checked_id, invoices or ())))
-    which = named or Wanted(limit, id_or_none(user), [status] if status else [])
+    which = named or RenewalFilter(limit, id_or_none(user), [status] if status else [])
     done = with_app(lambda app: renewal_admin.approve(app, which, by, apply=apply), writes=apply)
     if as_json:
         print_json({"applied": apply, **asdict(done), "to_charge": done.to_charge})
@@ -156,7 +156,7 @@ def _acting(name: str | None, reason: str, apply: bool) -> Operator:
     return operator_of(name, reason) if apply else SERVICE
 
 
-def survey_lines(unpaid: Unpaid, coming: Coming | None) -> Iterator[str]:
+def survey_lines(unpaid: Unpaid, coming: UpcomingRenewals | None) -> Iterator[str]:
     if unpaid.on_since:
         yield f"Renewals are on, since {moment(unpaid.on_since)} UTC."
     else:
@@ -222,7 +222,7 @@ def _total_lines(totals: Sequence[Total]) -> Iterator[str]:
         yield f"Total: {show(sum(it.amount for it in own), currency)}: {parts}."
 
 
-def _coming_lines(coming: Coming) -> Iterator[str]:
+def _coming_lines(coming: UpcomingRenewals) -> Iterator[str]:
     if not coming.count:
         yield f"No subscription renews by {coming.until:%Y-%m-%d}."
         return

@@ -53,7 +53,7 @@ templates.filters.update(
     duration=duration,
     command=command_line,
     renewal_status=renewal_text.in_words,
-    renewal_summary=renewal_text.sentences,
+    renewal_summary=renewal_text.summary,
     non_empty=lambda fields: {name: value for name, value in fields.items() if value},
     number="{:,}".format,
     signed="{:+,}".format,

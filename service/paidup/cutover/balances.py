@@ -1,4 +1,4 @@
-"""Brings opening balances in from another system, and takes balances out again."""
+"""Imports opening balances from another system, and exports the current ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -16,14 +16,21 @@ from paidup.wallet.service import balance_sql
 
 MAX_BALANCE = 2**63 - 1
 MAX_NAMED_ROWS = 50
-# In the audit log.
+# The actions' names in the audit log.
 IMPORT, EXPORT = "import_balances", "export_balances"
 # A user, some credits, and when those expire.
 Balance = tuple[str, int, datetime | None]
+_EXPORT = """
+    SELECT user_id, coalesce(held.credits, least(balance, 0)), held.expires_at
+    FROM wallets LEFT JOIN (
+        SELECT user_id, expires_at, sum(remaining)::bigint AS credits FROM lots
+        WHERE has_credits AND (expires_at IS NULL OR expires_at > $1) GROUP BY user_id, expires_at
+    ) AS held USING (user_id)
+    ORDER BY user_id COLLATE "C", held.expires_at"""
 
 
 class Row(NamedTuple):
-    """A user has one row for each expiry. A negative row is its user's only one, and has no expiry."""
+    """One row of an import. A user has one for each expiry, or a single negative one with no expiry."""
 
     line: int
     user_id: str
@@ -41,13 +48,13 @@ class BadRows(PaidupError):
 
 @dataclass(frozen=True)
 class Summary:
-    # Those who were imported before, with the same values. They count in nothing below.
+    # Users who were imported before with the same values. The figures below leave them out.
     already_imported: int
     users: int
     credits: int
     expiring_credits: int
     debt: int
-    # Left out, because their time is up.
+    # Credits that have already expired, and are not imported.
     expired_credits: int
     # Wallets that hold credits or debt already, and the sum of their balances.
     users_with_a_balance: int
@@ -61,11 +68,11 @@ async def import_balances(
         raise ReadOnly
     async with long_transaction(settings, snapshot=False) as transaction:
         await stage_rows(transaction, rows)
-        # The wallets' statistics know nothing of the rows to come, and a nested loop over them would not end.
+        # The planner's statistics predate the new wallets, so it would choose a very slow nested loop.
         await transaction.execute("SET LOCAL enable_nestloop = off")
         if apply:
             await transaction.execute("LOCK opening_balances IN SHARE ROW EXCLUSIVE MODE")  # One at a time.
-        await _refuse_other_values(transaction)
+        await _refuse_changed_values(transaction)
         repeated = await transaction.fetchval(
             """WITH gone AS (DELETE FROM incoming USING opening_balances AS earlier
                              WHERE incoming.user_id = earlier.user_id RETURNING incoming.user_id)
@@ -84,8 +91,20 @@ async def import_balances(
         return summary
 
 
+async def export_balances(
+    settings: DatabaseSettings, clock: Clock, write: Callable[[list[Balance]], None]
+) -> int:
+    """Pass every wallet to `write` in batches, from one snapshot. Return the number of rows."""
+    count = 0
+    async with long_transaction(settings, snapshot=True) as snapshot:
+        async for rows in batches(snapshot, _EXPORT, clock.now()):
+            write([(user_id, credits, expires_at) for user_id, credits, expires_at in rows])
+            count += len(rows)
+    return count
+
+
 async def stage_rows(transaction: Connection, rows: Sequence[Row]) -> None:
-    """Fills the temporary table `incoming`."""
+    """Fill the temporary table `incoming`."""
     await transaction.execute(opening_balances.STAGE)
     # In batches, because the service ends a statement that waits for its client for some seconds.
     for first in range(0, len(rows), BATCH_ROWS):
@@ -93,7 +112,7 @@ async def stage_rows(transaction: Connection, rows: Sequence[Row]) -> None:
     await transaction.execute("ANALYZE incoming")
 
 
-async def _refuse_other_values(transaction: Connection) -> None:
+async def _refuse_changed_values(transaction: Connection) -> None:
     rows = await transaction.fetch(
         f"""SELECT line, earlier.*, count(*) OVER () AS count
             FROM ({opening_balances.BY_USER}) AS given JOIN opening_balances AS earlier USING (user_id)
@@ -140,24 +159,3 @@ async def _summarise(transaction: Connection, repeated: int, now: datetime) -> S
         now,
     )
     return Summary(repeated, *(int(figure or 0) for figure in (*given, *held)))
-
-
-_EXPORT = """
-    SELECT user_id, coalesce(held.credits, least(balance, 0)), held.expires_at
-    FROM wallets LEFT JOIN (
-        SELECT user_id, expires_at, sum(remaining)::bigint AS credits FROM lots
-        WHERE has_credits AND (expires_at IS NULL OR expires_at > $1) GROUP BY user_id, expires_at
-    ) AS held USING (user_id)
-    ORDER BY user_id COLLATE "C", held.expires_at"""
-
-
-async def export_balances(
-    settings: DatabaseSettings, clock: Clock, write: Callable[[list[Balance]], None]
-) -> int:
-    """Hands over every wallet as it stood at one moment, a batch at a time. Returns the count of rows."""
-    count = 0
-    async with long_transaction(settings, snapshot=True) as snapshot:
-        async for rows in batches(snapshot, _EXPORT, clock.now()):
-            write([(user_id, credits, expires_at) for user_id, credits, expires_at in rows])
-            count += len(rows)
-    return count

@@ -1,11 +1,4 @@
-"""Which stage of moving in paidup is at, and what comes next.
-
-The checks before a cut-over is fixed, and the decisions on payments that the old system left half done.
-
-A site without history needs none of this: its first start fixes the cut-over.
-
-What paidup grants for a given cut-over. It changes nothing.
-"""
+"""The stages of a cut-over from an old system, and the checks and decisions that come before it."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -47,9 +40,9 @@ from paidup.wallet import repository as wallets
 
 # An older payment becomes the finding `undecided_payment` if a reconciliation ever comes to record it.
 LOOK_BACK = timedelta(days=90)
-# Between this machine's clock and whichever the operator read.
+# The allowed difference between this machine's clock and the operator's.
 _CLOCK_SLACK = timedelta(seconds=30)
-_BUDGET_PATIENCE_SECONDS = 65
+_BUDGET_WAIT_SECONDS = 65
 _PRIMER_READS_AT_ONCE = 8
 
 
@@ -61,10 +54,6 @@ class Stage(StrEnum):
     LIVE = "live"
 
 
-class WrongStage(PaidupError):
-    pass
-
-
 NEXT_STEP = {
     Stage.NEW: "Run `paidup serve`. On a site with history, set PAIDUP_READ_ONLY=true first.",
     Stage.WATCHING: "Copy Chargebee's history, with `paidup backfill --apply`.",
@@ -72,6 +61,34 @@ NEXT_STEP = {
     Stage.MOVING_IN: "Load the old balances with `paidup import-balances`, then run `paidup cutover finish`.",
     Stage.LIVE: "Nothing: the cut-over has ended.",
 }
+
+
+class WrongStage(PaidupError):
+    pass
+
+
+@dataclass(frozen=True)
+class OldPayment:
+    """A payment whose invoice was unpaid at the cut-over. paidup credits it, unless the old system has."""
+
+    payment_id: str
+    invoice_id: str
+    user_id: str
+    amount: int
+    currency: str
+    made_at: datetime
+    credits: int
+    # None until an operator has decided.
+    was_credited: bool | None
+
+
+@dataclass
+class UserCredits:
+    user_id: str
+    # Granted, less what is taken back.
+    credits: int = 0
+    # By currency: the totals of the invoices that became paid.
+    paid: dict[str, int] = field(default_factory=dict)
 
 
 async def stage_of(sql: Sql) -> Stage:
@@ -88,19 +105,19 @@ async def require(sql: Sql, action: str, *allowed: Stage) -> Stage:
     return stage
 
 
-@dataclass(frozen=True)
-class OldPayment:
-    """Its invoice was not paid at the cut-over, so paidup grants for it, unless the old system has."""
+async def check_start(ctx: Context, configured: datetime | None, *, may_write: bool) -> bool:
+    """Raise unless paidup may start. Return whether this start fixes a cut-over from an old system.
 
-    payment_id: str
-    invoice_id: str
-    user_id: str
-    amount: int
-    currency: str
-    made_at: datetime
-    credits: int
-    # None until an operator has decided.
-    was_credited: bool | None
+    A site without history needs no preparation: its first start fixes the cut-over.
+    """
+    if await invoice_cutover.start_from(ctx.database):
+        return False
+    try:
+        return await _check_first_start(ctx, configured, may_write=may_write)
+    except PaidupError:
+        if await invoice_cutover.start_from(ctx.database):  # Another replica has fixed it meanwhile.
+            return False
+        raise
 
 
 def check_time(ctx: Context, at: datetime) -> None:
@@ -115,16 +132,89 @@ def check_time(ctx: Context, at: datetime) -> None:
         )
 
 
-async def check_start(ctx: Context, configured: datetime | None, *, may_write: bool) -> bool:
-    """Raises unless this start is in order. True if it is to fix a cut-over from an old system."""
-    if await invoice_cutover.start_from(ctx.database):
-        return False
-    try:
-        return await _check_first_start(ctx, configured, may_write=may_write)
-    except PaidupError:
-        if await invoice_cutover.start_from(ctx.database):  # Another replica has passed, and is at work.
-            return False
-        raise
+async def old_payments(ctx: Context, at: datetime) -> list[OldPayment]:
+    """List the payments that the old system may have credited, before a cut-over at `at` is fixed.
+
+    Each was made before `at` and not recorded in time, or made after it and recorded by something else.
+    """
+    await _catch_up(ctx)
+    ids = await invoice_repository.unpaid_or_changed_since(ctx.database, at)
+    invoices = {
+        it.id: it
+        for it in await mirror.get_each(ctx.database, Invoice, ids)
+        if it.is_payable or (it.is_paid and became_paid_at(it) >= to_unix(at))
+    }
+    if not invoices:
+        return []
+    # Primer's list lags, so add the payments that webhooks have announced.
+    payment_ids = {it.id for it in await payments.of_orders(ctx.database, list(invoices))}
+    async for page in ctx.primer.search(from_date=at - LOOK_BACK):
+        payment_ids |= {row.id for row in map(read_summary, page.rows) if row.order_id in invoices}
+    found = []
+    for seen in filter(
+        None, await at_most(_PRIMER_READS_AT_ONCE, partial(payment_facts.look, ctx), payment_ids)
+    ):
+        payment = seen.on_top_of(await payments.get(ctx.database, seen.id))
+        invoice = invoices.get(payment.order_id)
+        # An old system may credit what is only authorized, or still settling.
+        has_money = not (payment.is_pending or payment.has_failed or payment.full_reversal_reason)
+        if invoice and has_money and (invoice.is_paid or payment.primer_created_at < at):
+            found.append(await _old_payment_of(ctx, payment, invoice))
+    return sorted(found, key=lambda it: (it.made_at, it.payment_id))
+
+
+async def undecided_since(ctx: Context) -> list[OldPayment]:
+    """List the undecided payments that have turned up since the cut-over."""
+    found = []
+    for payment_id in sorted(await findings.open_subjects(ctx.database, FindingKind.UNDECIDED_PAYMENT)):
+        payment = await payments.get(ctx.database, payment_id)
+        if payment and (invoice := await mirror.get(ctx.database, Invoice, payment.order_id)):
+            found.append(await _old_payment_of(ctx, payment, invoice))
+    return found
+
+
+async def decide(ctx: Context, wanted: Collection[OldPayment], was_credited: bool, by: Operator) -> None:
+    """Store whether the old system credited these payments, for all of them or none.
+
+    Each is then recorded in Chargebee as soon as paidup may write.
+    """
+    now = ctx.clock.now()
+    async with ctx.database.transaction() as transaction:
+        is_fixed = await invoice_cutover.start_from(transaction, hold=True) is not None
+        for user_id in sorted({it.user_id for it in wanted}):
+            await wallets.lock(transaction, user_id)
+        for it in wanted:
+            status = await invoice_repository.status_of(transaction, it.invoice_id)
+            if is_fixed and status and status.paid_before_start is not None:
+                raise WrongStage(f"Invoice {it.invoice_id} has been paid and posted. Nothing was changed.")
+            await cutover.decide(transaction, it.payment_id, it.invoice_id, was_credited, now)
+            before, after = {"was_credited": it.was_credited}, {"was_credited": was_credited}
+            await audit.record(
+                transaction, by, "decide_payment", it.payment_id, it.user_id, before, after, now
+            )
+        await jobs.enqueue(transaction, ADVANCE_PAYMENT, [it.payment_id for it in wanted], now)
+
+
+async def credits_since(sql: Sql, since: datetime, now: datetime) -> list[UserCredits]:
+    """Preview from the mirror what paidup would grant each user for a cut-over at `since`."""
+    found = []
+    for user_id, invoice_ids in (await invoice_repository.changed_since_by_user(sql, since)).items():
+        invoices = [
+            _as_judged_at(to_unix(since), it)
+            for it in await invoice_repository.load(sql, user_id, invoice_ids)
+        ]
+        facts = await invoice_credits.account_facts(
+            sql, invoices, await invoice_credits.subscriptions_of(sql, invoices)
+        )
+        earned = entitlements(facts, to_unix(now), to_unix(since))
+        paid: Counter[str] = Counter()
+        for it in invoices:
+            if it.is_paid and not it.paid_before_start:
+                paid[it.invoice.currency_code] += it.invoice.total or 0
+        credits = sum(sum(earned[it.invoice.id].credits.values()) for it in invoices)
+        if credits or paid:
+            found.append(UserCredits(user_id, credits, dict(paid)))
+    return found
 
 
 async def _check_first_start(ctx: Context, configured: datetime | None, *, may_write: bool) -> bool:
@@ -151,7 +241,7 @@ async def _check_first_start(ctx: Context, configured: datetime | None, *, may_w
 
 async def _has_history(ctx: Context) -> bool:
     """Whether an invoice is paid, or a payment that may be for one was made."""
-    with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
+    with spending(Priority.EVENTS, _BUDGET_WAIT_SECONDS):
         if not await anext(ctx.chargebee.listed(Invoice, {})):
             return False
         if await anext(ctx.chargebee.listed(Invoice, {"status": ["paid"]})):
@@ -162,58 +252,17 @@ async def _has_history(ctx: Context) -> bool:
     return False
 
 
-async def old_payments(ctx: Context, at: datetime) -> list[OldPayment]:
-    """For the time before the cut-over is fixed, at `at`.
-
-    They were made before it and not recorded in time; or after it, and recorded by something else.
-    """
-    await _catch_up(ctx)
-    ids = await invoice_repository.unpaid_or_changed_since(ctx.database, at)
-    invoices = {
-        it.id: it
-        for it in await mirror.get_each(ctx.database, Invoice, ids)
-        if it.is_payable or (it.is_paid and became_paid_at(it) >= to_unix(at))
-    }
-    if not invoices:
-        return []
-    # Primer's list lags, and the webhooks that came while paidup watched do not.
-    payment_ids = {it.id for it in await payments.of_orders(ctx.database, list(invoices))}
-    async for page in ctx.primer.search(from_date=at - LOOK_BACK):
-        payment_ids |= {row.id for row in map(read_summary, page.rows) if row.order_id in invoices}
-    found = []
-    for seen in filter(
-        None, await at_most(_PRIMER_READS_AT_ONCE, partial(payment_facts.look, ctx), payment_ids)
-    ):
-        payment = seen.on_top_of(await payments.get(ctx.database, seen.id))
-        invoice = invoices.get(payment.order_id)
-        # An old system may credit what is only authorized, or still settling.
-        has_money = not (payment.is_pending or payment.has_failed or payment.full_reversal_reason)
-        if invoice and has_money and (invoice.is_paid or payment.primer_created_at < at):
-            found.append(await _described(ctx, payment, invoice))
-    return sorted(found, key=lambda it: (it.made_at, it.payment_id))
-
-
 async def _catch_up(ctx: Context) -> None:
-    """The poller may be behind, or not running."""
+    """Mirror the latest invoices, as the poller may be behind or stopped."""
     since = to_unix((await cursor.position(ctx.database)).trailing)
-    with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
+    with spending(Priority.EVENTS, _BUDGET_WAIT_SECONDS):
         invoices = await ctx.chargebee.every(Invoice, {}, between={"updated_at": (since, END_OF_TIME)})
         for invoice in await mirror.news_among(ctx.database, invoices):
-            # No posting of ours may cross another replica's fixing of the cut-over.
+            # Only mirror it, as a posting could race with another replica that is fixing the cut-over.
             await sync.apply(ctx.mirror_only(), hints=[invoice])
 
 
-async def undecided_since(ctx: Context) -> list[OldPayment]:
-    """Those that have turned up after the cut-over."""
-    found = []
-    for payment_id in sorted(await findings.open_subjects(ctx.database, FindingKind.UNDECIDED_PAYMENT)):
-        payment = await payments.get(ctx.database, payment_id)
-        if payment and (invoice := await mirror.get(ctx.database, Invoice, payment.order_id)):
-            found.append(await _described(ctx, payment, invoice))
-    return found
-
-
-async def _described(ctx: Context, payment: Payment, invoice: Invoice) -> OldPayment:
+async def _old_payment_of(ctx: Context, payment: Payment, invoice: Invoice) -> OldPayment:
     return OldPayment(
         payment.id,
         invoice.id,
@@ -221,62 +270,12 @@ async def _described(ctx: Context, payment: Payment, invoice: Invoice) -> OldPay
         payment.amount,
         payment.currency,
         payment.primer_created_at,
-        await credits_if_paid(ctx.database, invoice),
+        await _credits_if_paid(ctx.database, invoice),
         (await cutover.decisions(ctx.database, [payment.id])).get(payment.id),
     )
 
 
-async def decide(ctx: Context, wanted: Collection[OldPayment], was_credited: bool, by: Operator) -> None:
-    """All or none. Each is then recorded in Chargebee, as soon as paidup may write."""
-    now = ctx.clock.now()
-    async with ctx.database.transaction() as transaction:
-        is_fixed = await invoice_cutover.start_from(transaction, hold=True) is not None
-        for user_id in sorted({it.user_id for it in wanted}):
-            await wallets.lock(transaction, user_id)
-        for it in wanted:
-            status = await invoice_repository.status_of(transaction, it.invoice_id)
-            if is_fixed and status and status.paid_before_start is not None:
-                raise WrongStage(f"Invoice {it.invoice_id} has been paid and posted. Nothing was changed.")
-            await cutover.decide(transaction, it.payment_id, it.invoice_id, was_credited, now)
-            before, after = {"was_credited": it.was_credited}, {"was_credited": was_credited}
-            await audit.record(
-                transaction, by, "decide_payment", it.payment_id, it.user_id, before, after, now
-            )
-        await jobs.enqueue(transaction, ADVANCE_PAYMENT, [it.payment_id for it in wanted], now)
-
-
-@dataclass
-class UserCredits:
-    user_id: str
-    # Granted, less what is taken back.
-    credits: int = 0
-    # By currency: the totals of the invoices that became paid.
-    paid: dict[str, int] = field(default_factory=dict)
-
-
-async def credits_since(sql: Sql, since: datetime, now: datetime) -> list[UserCredits]:
-    """For the time before the cut-over is fixed. Reads only the mirror."""
-    found = []
-    for user_id, invoice_ids in (await invoice_repository.changed_since_by_user(sql, since)).items():
-        invoices = [
-            _as_judged_at(to_unix(since), it)
-            for it in await invoice_repository.load(sql, user_id, invoice_ids)
-        ]
-        facts = await invoice_credits.account_facts(
-            sql, invoices, await invoice_credits.subscriptions_of(sql, invoices)
-        )
-        earned = entitlements(facts, to_unix(now), to_unix(since))
-        paid: Counter[str] = Counter()
-        for it in invoices:
-            if it.is_paid and not it.paid_before_start:
-                paid[it.invoice.currency_code] += it.invoice.total or 0
-        credits = sum(sum(earned[it.invoice.id].credits.values()) for it in invoices)
-        if credits or paid:
-            found.append(UserCredits(user_id, credits, dict(paid)))
-    return found
-
-
-async def credits_if_paid(sql: Sql, invoice: Invoice) -> int:
+async def _credits_if_paid(sql: Sql, invoice: Invoice) -> int:
     credits = 0
     for position in earning_lines(invoice).values():
         line = invoice.line_items[position]
@@ -289,7 +288,7 @@ async def credits_if_paid(sql: Sql, invoice: Invoice) -> int:
 
 
 def _as_judged_at(moment: int, mirrored: MirroredInvoice) -> MirroredInvoice:
-    """Until the cut-over, all that is paid is stored as the old system's."""
+    """Judge the invoice for a cut-over at `moment`. Until one is fixed, all are stored as paid before it."""
     mirrored = invoice_cutover.with_intervals_judged(replace(mirrored, paid_before_start=None), moment)
     if mirrored.paid_before_start is None and mirrored.is_paid:
         return replace(mirrored, paid_before_start=invoice_cutover.was_paid_before(moment, mirrored))

@@ -1,7 +1,4 @@
-"""What an explanation concludes.
-
-Everything that is known about one user, payment, invoice, subscription or checkout.
-"""
+"""What is known about the id being explained, and the verdicts drawn from it."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,8 +14,17 @@ from paidup.reports.customers import ListedCharge, ListedCheckout
 from paidup.reports.renewals import UnpaidRenewal
 
 
+class Kind(StrEnum):
+    USER = "user"
+    PAYMENT = "payment"
+    INVOICE = "invoice"
+    SUBSCRIPTION = "subscription"
+    CHECKOUT = "checkout"
+    UNKNOWN = "unknown"
+
+
 class Outcome(StrEnum):
-    """The most pressing first."""
+    """The kinds of verdict, most urgent first. Those before IN_FLIGHT need attention."""
 
     UNVERIFIED = "unverified"
     NOT_RECORDED = "not_recorded"
@@ -66,42 +72,27 @@ class Verdict:
     # The id that it is about.
     subject: str
     words: str
-    # The safe next command's arguments, if there is anything to do.
+    # The arguments of a command that is safe to run next, if there is anything to do.
     command: tuple[str, ...] = ()
 
 
-def command_for(name: str, any_id: str, *options: str) -> tuple[str, ...]:
-    if any_id.startswith("-"):
-        return ("paidup", name, *options, "--", any_id)
-    return ("paidup", name, any_id, *options)
-
-
-class Kind(StrEnum):
-    USER = "user"
-    PAYMENT = "payment"
-    INVOICE = "invoice"
-    SUBSCRIPTION = "subscription"
-    CHECKOUT = "checkout"
-    UNKNOWN = "unknown"
-
-
 @dataclass(frozen=True)
-class Worth:
-    """What billing makes of an invoice."""
+class InvoiceState:
+    """An invoice's credit status, once it is posted."""
 
-    standing: CreditStatus
+    credit_status: CreditStatus
     paid_before_start: bool
     # Whether any of its lines is for something that gives credits.
     offers_credits: bool
     funded_subscription_ids: list[str]
     unpriced_price_id: str | None
-    # The wallet that it earns for, which after a move is not its customer's.
+    # The wallet that gets its credits. After a move, that is not its customer's.
     user_id: str
 
 
 @dataclass(frozen=True)
-class Fate:
-    """What has become of an invoice's credits."""
+class CreditUsage:
+    """What happened to the credits that an invoice granted."""
 
     granted: int = 0
     left: int = 0
@@ -111,7 +102,7 @@ class Fate:
 
 
 @dataclass(frozen=True)
-class Work:
+class Job:
     """A job that is waiting or running, or a dead letter."""
 
     kind: str
@@ -148,15 +139,15 @@ class Posting:
 
 @dataclass
 class Records:
-    """What only paidup knows."""
+    """What only paidup's own tables hold."""
 
     balance: int
-    fates: dict[str, Fate]
+    credit_usage: dict[str, CreditUsage]
     postings: list[Posting]
     # Set if the ledger is too long to read, and `postings` hold only grants from before then.
     postings_since: datetime | None
     webhooks: list[Webhook]
-    work: list[Work]
+    jobs: list[Job]
     findings: list[StoredFinding]
     audit: list[AuditEntry]
     checkouts: list[ListedCheckout]
@@ -167,24 +158,26 @@ class Records:
 
 @dataclass
 class Reading:
-    """What the providers say, with paidup's copy standing in for one that does not answer."""
+    """What the providers hold. paidup's copy is used for one that does not answer."""
 
     kind: Kind
     id: str
     scope: Scope
-    # What a repair would do. Without Chargebee there is none.
+    # What a repair would do. None if Chargebee could not be read.
     plan: Plan | None = None
-    worths: dict[str, Worth] = field(default_factory=dict)
+    invoice_states: dict[str, InvoiceState] = field(default_factory=dict)
     notes: list[CreditNote] = field(default_factory=list)
-    # Payments that Primer has named in a webhook or a list, and that nobody has been able to fetch.
+    # Payments that a Primer webhook or list has named, but that could not be fetched.
     unfetched: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Case:
+    """Everything that the timeline and the verdicts are made from."""
+
     reading: Reading
     records: Records
-    # By invoice: those that are being collected.
+    # The invoices in dunning, by id.
     renewals: dict[str, UnpaidRenewal]
     now: datetime
     cut_over: datetime | None
@@ -192,3 +185,10 @@ class Case:
     read_only: bool
     # Whether both providers were read in full.
     is_complete: bool
+
+
+def command_for(name: str, any_id: str, *options: str) -> tuple[str, ...]:
+    """Build a command's arguments. An id that looks like an option goes after `--`."""
+    if any_id.startswith("-"):
+        return ("paidup", name, *options, "--", any_id)
+    return ("paidup", name, any_id, *options)

@@ -1,4 +1,4 @@
-"""Reads paidup's own side of a case. However long a user's history is, every read has a bound."""
+"""Reads what paidup's own tables hold about an id. Every read is bounded, however long the history."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -9,7 +9,7 @@ import msgspec
 
 from paidup.customers import repository as customer_repository
 from paidup.entitlements.model import CreditStatus, Terms
-from paidup.explain.model import Fate, Kind, Posting, Reading, Records, Webhook, Work, Worth
+from paidup.explain.model import CreditUsage, InvoiceState, Job, Kind, Posting, Reading, Records, Webhook
 from paidup.findings import repository as findings
 from paidup.findings.repository import AUDIT_ACTIONS, StoredFinding
 from paidup.infra import audit
@@ -30,10 +30,9 @@ from paidup.wallet.model import ClawbackDraw
 
 # How many of a wallet's latest entries are looked at.
 LEDGER_WINDOW = 20_000
-# Of any other one thing. No timeline is longer.
+# The most rows read from any other table, and the longest timeline.
 MAX_EVENTS = 1000
-
-# A run of spends ends at any other entry, so that the balances in the timeline follow from each other.
+# Consecutive spends of one day become one row. Any other entry ends the run, so the balances add up.
 _POSTINGS = """
     WITH latest AS (
         SELECT id, kind, credits, balance_after, lot_id, moved_lot_ids, description, created_at
@@ -50,7 +49,7 @@ _POSTINGS = """
     ORDER BY entry.id"""
 
 
-async def of(sql: Sql, reading: Reading, now: datetime) -> Records:
+async def records_for(sql: Sql, reading: Reading, now: datetime) -> Records:
     scope = reading.scope
     payment_ids = [*scope.payments, *reading.unfetched]
     lots = await sql.fetch(
@@ -59,16 +58,16 @@ async def of(sql: Sql, reading: Reading, now: datetime) -> Records:
     lot_ids = None if reading.kind is Kind.USER else [lot["id"] for lot in lots]
     rows = await sql.fetch(_POSTINGS, scope.user_id, LEDGER_WINDOW, lot_ids, MAX_EVENTS, SOURCE_KIND)
     since = await _start_of_window(sql, scope.user_id)
-    # A grant is what the reader came for, and its lot tells of it however many spends have followed.
+    # Grants are always shown. One that is older than the ledger window is rebuilt from its lot.
     older = [_grant_of(lot) for lot in lots if since and lot["created_at"] < since and _granted(lot)]
     findings = await _findings(sql, reading, payment_ids)
     return Records(
         await wallet.balance(sql, scope.user_id, now),
-        _fates(lots, now),
+        _credit_usage(lots, now),
         [*older, *(Posting(**row) for row in rows)],
         since,
         await _webhooks(sql, payment_ids),
-        await _work(sql, reading, payment_ids),
+        await _jobs(sql, reading, payment_ids),
         findings,
         await _audit(sql, reading, payment_ids, findings),
         await _checkouts(sql, reading, now),
@@ -77,18 +76,9 @@ async def of(sql: Sql, reading: Reading, now: datetime) -> Records:
     )
 
 
-async def _checkouts(sql: Sql, reading: Reading, now: datetime) -> list[ListedCheckout]:
-    scope = reading.scope
-    if reading.kind is Kind.USER:
-        return await customer_reports.checkouts_of(sql, reading.id, now, MAX_EVENTS)
-    ids = {reading.id, *(it.checkout_id or it.order_id for it in scope.payments.values())}
-    invoice_ids = () if reading.kind in (Kind.PAYMENT, Kind.CHECKOUT) else scope.invoices
-    return await customer_reports.checkouts_among(sql, ids, invoice_ids, now, MAX_EVENTS)
-
-
-async def worths(sql: Sql, invoice_ids: Collection[str]) -> dict[str, Worth]:
+async def invoice_states(sql: Sql, invoice_ids: Collection[str]) -> dict[str, InvoiceState]:
     return {
-        row["id"]: Worth(
+        row["id"]: InvoiceState(
             CreditStatus(row["credit_status"]),
             bool(row["paid_before_start"]),
             any(terms.rate for terms in msgspec.json.decode(row["terms"], type=dict[str, Terms]).values()),
@@ -104,37 +94,6 @@ async def has_wallet(sql: Sql, user_id: str) -> bool:
     return bool(await sql.fetchval("SELECT 1 FROM wallets WHERE user_id = $1", user_id))
 
 
-def _takings(lot: asyncpg.Record) -> list[ClawbackDraw]:
-    return msgspec.json.decode(lot["takings"], type=list[ClawbackDraw])
-
-
-def _granted(lot: asyncpg.Record) -> int:
-    return int(lot["given"]) + sum(taking.credits for taking in _takings(lot))
-
-
-def _grant_of(lot: asyncpg.Record) -> Posting:
-    invoice_id = lot["source_id"]
-    return Posting("grant", _granted(lot), 1, None, f"Invoice {invoice_id}", invoice_id, lot["created_at"])
-
-
-def _fates(lots: list[asyncpg.Record], now: datetime) -> dict[str, Fate]:
-    totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for lot in lots:
-        takings, granted = _takings(lot), _granted(lot)
-        # An expiry can be due and not yet posted.
-        left = 0 if lot["expires_at"] and lot["expires_at"] <= now else lot["remaining"]
-        expired = lot["expired"] + lot["remaining"] - left + sum(t.credits for t in takings if t.expired)
-        taken_unused = sum(taking.credits for taking in takings if taking.lot_id == lot["id"])
-        totals[lot["source_id"]].update(
-            granted=granted,
-            left=left,
-            used=max(0, granted - left - expired - taken_unused),
-            expired=expired,
-            taken_back=sum(taking.credits for taking in takings if not taking.expired),
-        )
-    return {invoice_id: Fate(**total) for invoice_id, total in totals.items()}
-
-
 async def _start_of_window(sql: Sql, user_id: str) -> datetime | None:
     rows = await sql.fetch(
         """SELECT created_at FROM ledger_entries WHERE user_id = $1
@@ -143,6 +102,56 @@ async def _start_of_window(sql: Sql, user_id: str) -> datetime | None:
         LEDGER_WINDOW - 1,
     )
     return rows[0]["created_at"] if len(rows) == 2 else None
+
+
+def _grant_of(lot: asyncpg.Record) -> Posting:
+    invoice_id = lot["source_id"]
+    return Posting("grant", _granted(lot), 1, None, f"Invoice {invoice_id}", invoice_id, lot["created_at"])
+
+
+def _granted(lot: asyncpg.Record) -> int:
+    return int(lot["given"]) + sum(draw.credits for draw in _clawbacks(lot))
+
+
+def _clawbacks(lot: asyncpg.Record) -> list[ClawbackDraw]:
+    return msgspec.json.decode(lot["takings"], type=list[ClawbackDraw])
+
+
+async def _findings(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[StoredFinding]:
+    scope = reading.scope
+    price_ids = [
+        state.unpriced_price_id for state in reading.invoice_states.values() if state.unpriced_price_id
+    ]
+    subjects = [*payment_ids, *scope.invoices, *scope.subscriptions, *price_ids]
+    found = await findings.about(
+        sql, subjects, scope.user_id if reading.kind is Kind.USER else None, scope.invoices
+    )
+    # The same id can be the subject of another user's finding.
+    return [
+        finding
+        for finding in found
+        if finding.user_id == scope.user_id
+        or finding.invoice_id in scope.invoices
+        or finding.subject in (*payment_ids, *price_ids)
+    ]
+
+
+def _credit_usage(lots: list[asyncpg.Record], now: datetime) -> dict[str, CreditUsage]:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for lot in lots:
+        clawbacks, granted = _clawbacks(lot), _granted(lot)
+        # An expiry can be due and not yet posted.
+        left = 0 if lot["expires_at"] and lot["expires_at"] <= now else lot["remaining"]
+        expired = lot["expired"] + lot["remaining"] - left + sum(t.credits for t in clawbacks if t.expired)
+        taken_unused = sum(draw.credits for draw in clawbacks if draw.lot_id == lot["id"])
+        totals[lot["source_id"]].update(
+            granted=granted,
+            left=left,
+            used=max(0, granted - left - expired - taken_unused),
+            expired=expired,
+            taken_back=sum(draw.credits for draw in clawbacks if not draw.expired),
+        )
+    return {invoice_id: CreditUsage(**total) for invoice_id, total in totals.items()}
 
 
 async def _webhooks(sql: Sql, payment_ids: list[str]) -> list[Webhook]:
@@ -160,7 +169,7 @@ async def _webhooks(sql: Sql, payment_ids: list[str]) -> list[Webhook]:
     return webhooks
 
 
-async def _work(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[Work]:
+async def _jobs(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[Job]:
     subjects: dict[str, Collection[str]] = {
         ADVANCE_PAYMENT.name: payment_ids,
         COLLECT_INVOICE.name: reading.scope.invoices,
@@ -172,30 +181,13 @@ async def _work(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[Work
     select = """SELECT kind, subject, state, run_at, created_at, finished_at, dead_reason, last_error,
                        error_family
                 FROM jobs JOIN unnest($1::text[], $2::text[]) AS ids (kind, subject) USING (kind, subject)"""
-    # In two halves, as each has its own index.
+    # Live and dead jobs are selected separately, as each has its own index.
     rows = await sql.fetch(
         f"{select} WHERE state IN ('waiting', 'running') UNION ALL {select} WHERE state = 'dead'",
         [kind for kind, _ in pairs],
         [subject for _, subject in pairs],
     )
-    return [Work(**row) for row in rows]
-
-
-async def _findings(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[StoredFinding]:
-    scope = reading.scope
-    price_ids = [worth.unpriced_price_id for worth in reading.worths.values() if worth.unpriced_price_id]
-    subjects = [*payment_ids, *scope.invoices, *scope.subscriptions, *price_ids]
-    found = await findings.about(
-        sql, subjects, scope.user_id if reading.kind is Kind.USER else None, scope.invoices
-    )
-    # An id of ours can name something else for another user.
-    return [
-        finding
-        for finding in found
-        if finding.user_id == scope.user_id
-        or finding.invoice_id in scope.invoices
-        or finding.subject in (*payment_ids, *price_ids)
-    ]
+    return [Job(**row) for row in rows]
 
 
 async def _audit(
@@ -203,7 +195,7 @@ async def _audit(
 ) -> list[AuditEntry]:
     scope, numbers = reading.scope, [str(finding.number) for finding in findings]
     entries = await audit.latest(sql, MAX_EVENTS, user_id=scope.user_id) if scope.user_id else []
-    # Those about a payment or a finding can stand under another user, or none.
+    # An entry about a payment or a finding can be filed under another user, or none.
     elsewhere = await sql.fetch(
         """SELECT DISTINCT subject FROM audit_log
            WHERE subject = ANY($1) AND user_id IS DISTINCT FROM $2 LIMIT $3""",
@@ -217,8 +209,17 @@ async def _audit(
     def belongs(entry: AuditEntry) -> bool:
         if entry.action in AUDIT_ACTIONS.values():
             return entry.subject in numbers
-        names_it = entry.subject in (scope.user_id, *scope.invoices, *scope.subscriptions)
-        is_own = entry.user_id == scope.user_id and (reading.kind is Kind.USER or names_it)
+        is_named = entry.subject in (scope.user_id, *scope.invoices, *scope.subscriptions)
+        is_own = entry.user_id == scope.user_id and (reading.kind is Kind.USER or is_named)
         return entry.action != DETACH and (is_own or entry.subject in payment_ids)
 
     return sorted({entry.id: entry for entry in entries if belongs(entry)}.values(), key=lambda it: it.id)
+
+
+async def _checkouts(sql: Sql, reading: Reading, now: datetime) -> list[ListedCheckout]:
+    scope = reading.scope
+    if reading.kind is Kind.USER:
+        return await customer_reports.checkouts_of(sql, reading.id, now, MAX_EVENTS)
+    ids = {reading.id, *(it.checkout_id or it.order_id for it in scope.payments.values())}
+    invoice_ids = () if reading.kind in (Kind.PAYMENT, Kind.CHECKOUT) else scope.invoices
+    return await customer_reports.checkouts_among(sql, ids, invoice_ids, now, MAX_EVENTS)

@@ -14,7 +14,7 @@ from paidup.reports import renewals as renewal_reports
 from paidup.reports.renewals import SavedMethods, UnpaidRenewal
 
 TIMELINE_LENGTH = 50
-_MOST_RENEWALS = 50
+_MAX_RENEWALS = 50
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Explanation:
 @dataclass(frozen=True)
 class Answer:
     explanations: list[Explanation]
-    # What could not be read. With any of these, the verdicts rest partly on paidup's own copy.
+    # What could not be read. If there is any, the verdicts rely partly on paidup's own copy.
     problems: list[str]
 
     @property
@@ -44,33 +44,21 @@ class Answer:
 async def explain(ctx: Context, any_id: str, limit: int = TIMELINE_LENGTH) -> Answer:
     read = await sources.read(ctx, any_id)
     is_complete, saved = not read.problems, renewal_reports.saved_methods(ctx)
-    saved.problems += read.problems  # So that a provider which is down is not waited for again.
+    saved.problems += read.problems  # This stops it from waiting for a provider that is down.
     explanations = [await _explain(ctx, it, limit, saved, is_complete=is_complete) for it in read.readings]
     return Answer(explanations or [_of_unknown(any_id, is_complete=is_complete)], saved.problems)
-
-
-async def _renewals(
-    ctx: Context, reading: Reading, held: Records, saved: SavedMethods
-) -> dict[str, UnpaidRenewal]:
-    unknown = {charge.invoice_id for charge in held.charges if charge.state is ChargeState.UNKNOWN}
-    invoices = sorted(reading.scope.invoices.values(), key=lambda it: it.raised_at, reverse=True)
-    ids = [it.id for it in invoices if it.id in unknown or (it.is_payable and it.recurring_subscription_ids)]
-    found = await renewal_reports.unpaid_renewals(ctx, ids[:_MOST_RENEWALS], saved)
-    # An invoice that paidup would never charge is explained as any unpaid one.
-    collected = (it for it in found if POLICY[it.billing_reason] is Handling.COLLECT)
-    return {it.invoice_id: it for it in collected if it.standing.status != Status.CLOSED}
 
 
 async def _explain(
     ctx: Context, reading: Reading, limit: int, saved: SavedMethods, *, is_complete: bool
 ) -> Explanation:
     now, settings = ctx.clock.now(), ctx.settings
-    held = await repository.of(ctx.database, reading, now)
+    records = await repository.records_for(ctx.database, reading, now)
     cut_over = await cutover.start_from(ctx.database) or settings.start_from
-    renewals = await _renewals(ctx, reading, held, saved)
+    renewals = await _renewals(ctx, reading, records, saved)
     case = Case(
         reading,
-        held,
+        records,
         renewals,
         now,
         cut_over,
@@ -81,26 +69,38 @@ async def _explain(
     events, omitted = events_of(case), []
     if len(events) > limit:
         omitted.append(f"Only the latest {limit:,} events are shown.")
-    if held.postings_since:
+    if records.postings_since:
         omitted.append(
             f"Before the wallet's latest {repository.LEDGER_WINDOW:,} entries "
-            f"({held.postings_since:%Y-%m-%d %H:%M}), only its invoices' grants are shown."
+            f"({records.postings_since:%Y-%m-%d %H:%M}), only its invoices' grants are shown."
         )
     user_id = reading.scope.user_id or None
-    balance = held.balance if user_id else None
+    balance = records.balance if user_id else None
     return Explanation(
         reading.kind, reading.id, user_id, balance, events[-limit:], omitted, verdicts_of(case)
     )
 
 
+async def _renewals(
+    ctx: Context, reading: Reading, records: Records, saved: SavedMethods
+) -> dict[str, UnpaidRenewal]:
+    unknown = {charge.invoice_id for charge in records.charges if charge.state is ChargeState.UNKNOWN}
+    invoices = sorted(reading.scope.invoices.values(), key=lambda it: it.raised_at, reverse=True)
+    ids = [it.id for it in invoices if it.id in unknown or (it.is_payable and it.recurring_subscription_ids)]
+    found = await renewal_reports.unpaid_renewals(ctx, ids[:_MAX_RENEWALS], saved)
+    # An invoice that paidup would never charge is explained as any unpaid one.
+    collected = (it for it in found if POLICY[it.billing_reason] is Handling.COLLECT)
+    return {it.invoice_id: it for it in collected if it.standing.status != Status.CLOSED}
+
+
 def _of_unknown(any_id: str, *, is_complete: bool) -> Explanation:
     if is_complete:
-        words = (
+        text = (
             "Neither Primer, Chargebee nor paidup has a user, invoice, payment, subscription or checkout "
             f"{any_id}. Check its spelling and case, and that these settings are for the right site."
         )
-        verdict = Verdict(Outcome.UNKNOWN_ID, any_id, words)
+        verdict = Verdict(Outcome.UNKNOWN_ID, any_id, text)
     else:
-        words = f"Nothing that could be read knows {any_id}. It may exist all the same."
-        verdict = Verdict(Outcome.UNVERIFIED, any_id, words, command_for("explain", any_id))
+        text = f"Nothing that could be read knows {any_id}. It may exist all the same."
+        verdict = Verdict(Outcome.UNVERIFIED, any_id, text, command_for("explain", any_id))
     return Explanation(Kind.UNKNOWN, any_id, None, None, [], [], [verdict])

@@ -1,11 +1,11 @@
-"""One timeline across Primer, Chargebee and paidup. No I/O."""
+"""Merges the events at Primer, Chargebee and paidup into one timeline. No I/O."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from paidup.entitlements.model import ReversalKind
-from paidup.explain.model import Case, Posting, Records, Work
+from paidup.explain.model import Case, Job, Posting, Records
 from paidup.findings.repository import FindingState
 from paidup.infra.audit import ATTACH, AuditEntry
 from paidup.infra.clock import from_unix
@@ -40,7 +40,7 @@ class Event:
 
 
 def events_of(case: Case) -> list[Event]:
-    """Oldest first. Providers' times can be whole seconds, so within a second a cause precedes its effect."""
+    """Return the events, oldest first. Within a second, a cause is placed before its effect."""
     scope, records = case.reading.scope, case.records
     events = [event for it in scope.subscriptions.values() for event in _of_subscription(it, case)]
     events += [event for it in scope.invoices.values() for event in _of_invoice(it, case)]
@@ -52,14 +52,6 @@ def events_of(case: Case) -> list[Event]:
     return sorted(events, key=lambda event: event.at)
 
 
-def _late_in(second: int, unless_at: list[datetime] | None = None) -> datetime:
-    """The end of a whole second, or the first moment in it at which we know of a consequence."""
-    start = from_unix(second)
-    return min(
-        (at for at in unless_at or () if start <= at < start + _SECOND), default=start + _SECOND * 0.999
-    )
-
-
 def _of_subscription(subscription: Subscription, case: Case) -> Iterator[Event]:
     name = f"subscription {subscription.id}"
     status = "deleted" if subscription.deleted else subscription.status
@@ -69,7 +61,13 @@ def _of_subscription(subscription: Subscription, case: Case) -> Iterator[Event]:
         text = f"{name} created for {subscription.plan_price_id}; now {status}"
         yield Event(from_unix(subscription.created_at), CHARGEBEE, text)
     if subscription.started_at:
-        yield Event(_late_in(subscription.started_at), CHARGEBEE, f"{name} started")
+        yield Event(_within_second(subscription.started_at), CHARGEBEE, f"{name} started")
+
+
+def _within_second(second: int, effects: list[datetime] | None = None) -> datetime:
+    """Place a whole-second time at the end of its second, or at its first effect within it."""
+    start = from_unix(second)
+    return min((at for at in effects or () if start <= at < start + _SECOND), default=start + _SECOND * 0.999)
 
 
 def _of_invoice(invoice: Invoice, case: Case) -> Iterator[Event]:
@@ -87,25 +85,16 @@ def _of_invoice(invoice: Invoice, case: Case) -> Iterator[Event]:
     ours = {payment.transaction_id: payment.id for payment in scope.payments.values()}
     for link in invoice.successful_payments:
         what = f"payment {ours[link.txn_id]}" if link.txn_id in ours else f"transaction {link.txn_id}"
-        at = _late_in(link.applied_at or became_paid_at(invoice), posted)
+        at = _within_second(link.applied_at or became_paid_at(invoice), posted)
         yield Event(at, CHARGEBEE, f"{money(link.applied_amount)} recorded on {name} ({what})")
     for credit in invoice.applied_credits:
-        at = _late_in(credit.applied_at or became_paid_at(invoice), posted)
+        at = _within_second(credit.applied_at or became_paid_at(invoice), posted)
         yield Event(
             at, CHARGEBEE, f"{money(credit.applied_amount)} of credit note {credit.cn_id} paid {name}"
         )
     if invoice.deleted or invoice.status == "voided":
-        at = _late_in(max(invoice.changed_at, invoice.raised_at))
+        at = _within_second(max(invoice.changed_at, invoice.raised_at))
         yield Event(at, CHARGEBEE, f"{name} {'deleted' if invoice.deleted else 'voided'} (its last change)")
-
-
-def _of_note(note: CreditNote) -> Event:
-    status = "deleted" if note.deleted else note.status
-    text = (
-        f"credit note {note.id} on invoice {note.reference_invoice_id}: "
-        f"{show(note.total or 0, note.currency_code)}, {note.type}; now {status}"
-    )
-    return Event(_late_in(note.raised_at), CHARGEBEE, text)
 
 
 def _of_payment(payment: Payment, records: Records) -> Iterator[Event]:
@@ -113,7 +102,7 @@ def _of_payment(payment: Payment, records: Records) -> Iterator[Event]:
         return show(amount, payment.currency)
 
     name = f"payment {payment.id}"
-    # Once it is attached, its row no longer has the order that it was made for.
+    # Attaching overwrites a payment's order, so the original comes from the audit log.
     moves = [it.before for it in records.audit if (it.action, it.subject) == (ATTACH, payment.id)]
     order_id = moves[0]["order_id"] if moves and isinstance(moves[0], dict) else payment.order_id
     order_id = payment.checkout_id or order_id
@@ -121,13 +110,13 @@ def _of_payment(payment: Payment, records: Records) -> Iterator[Event]:
     text = f"{name} created: {money(payment.amount)} for order {order_id or '(none)'}{status}"
     yield Event(payment.primer_created_at, PRIMER, text)
 
-    def heard(prefix: str) -> list[datetime]:
-        its_own = (webhook for webhook in records.webhooks if webhook.payment_id == payment.id)
-        return [webhook.received_at for webhook in its_own if webhook.event_type.startswith(prefix)]
+    def webhook_times(prefix: str) -> list[datetime]:
+        webhooks = (webhook for webhook in records.webhooks if webhook.payment_id == payment.id)
+        return [webhook.received_at for webhook in webhooks if webhook.event_type.startswith(prefix)]
 
-    refunds = [(_late_in(it.at, heard("PAYMENT.REFUND")), it.amount) for it in payment.refunds]
+    refunds = [(_within_second(it.at, webhook_times("PAYMENT.REFUND")), it.amount) for it in payment.refunds]
     if payment.paid_at:
-        # Primer has no settlement time. Ours is its last change when first seen, which can be a refund.
+        # `paid_at` is the last change when first seen paid, which can be a refund.
         at = max(payment.primer_created_at, min([payment.paid_at, *(at for at, _ in refunds)]))
         yield Event(at, PRIMER, f"{name} {'settled' if payment.is_settled else 'began to settle'}")
     for at, amount in refunds:
@@ -136,7 +125,16 @@ def _of_payment(payment: Payment, records: Records) -> Iterator[Event]:
         outcome = "lost" if dispute.kind is ReversalKind.CHARGEBACK else "open" if dispute.amount else "won"
         amount_text = f" for {money(dispute.amount)}" if dispute.amount else ""
         text = f"dispute {dispute.dispute_id} opened on {name}{amount_text}; now {outcome}"
-        yield Event(_late_in(dispute.at, heard("DISPUTE.")), PRIMER, text)
+        yield Event(_within_second(dispute.at, webhook_times("DISPUTE.")), PRIMER, text)
+
+
+def _of_note(note: CreditNote) -> Event:
+    status = "deleted" if note.deleted else note.status
+    text = (
+        f"credit note {note.id} on invoice {note.reference_invoice_id}: "
+        f"{show(note.total or 0, note.currency_code)}, {note.type}; now {status}"
+    )
+    return Event(_within_second(note.raised_at), CHARGEBEE, text)
 
 
 def _of_checkout(checkout: ListedCheckout) -> Iterator[Event]:
@@ -168,7 +166,7 @@ def _of_paidup(records: Records) -> Iterator[Event]:
         yield Event(finding.first_seen_at, PAIDUP, f"{name} opened")
         if finding.closed_at and finding.state is FindingState.GONE:
             yield Event(finding.closed_at, PAIDUP, f"{name} closed itself")
-    yield from map(_of_work, records.work)
+    yield from map(_of_job, records.jobs)
     yield from map(_of_audit, records.audit)
 
 
@@ -180,13 +178,13 @@ def _of_posting(posting: Posting) -> Event:
     return Event(posting.at, PAIDUP, f"{text}{balance}{detail}")
 
 
-def _of_work(work: Work) -> Event:
-    error = f": {work.last_error}" if work.last_error else ""
-    if work.finished_at:
-        text = f"DEAD LETTER {work.kind} {work.subject} ({work.dead_reason}){error}"
-        return Event(work.finished_at, PAIDUP, text)
-    state = f"waiting, due {work.run_at:%Y-%m-%d %H:%M:%S}" if work.state == "waiting" else work.state
-    return Event(work.created_at, PAIDUP, f"job {work.kind} {work.subject} queued; now {state}{error}")
+def _of_job(job: Job) -> Event:
+    error = f": {job.last_error}" if job.last_error else ""
+    if job.finished_at:
+        text = f"DEAD LETTER {job.kind} {job.subject} ({job.dead_reason}){error}"
+        return Event(job.finished_at, PAIDUP, text)
+    state = f"waiting, due {job.run_at:%Y-%m-%d %H:%M:%S}" if job.state == "waiting" else job.state
+    return Event(job.created_at, PAIDUP, f"job {job.kind} {job.subject} queued; now {state}{error}")
 
 
 def _of_audit(entry: AuditEntry) -> Event:

@@ -1,1 +1,1 @@
-"""Finds where Primer, Chargebee and the wallets disagree. It changes nothing."""
+"""Finds where Primer, Chargebee and the wallets disagree, and repairs it."""

@@ -1,9 +1,4 @@
-"""Compares with Primer what Chargebee holds in a payment's name beyond that payment's own invoice.
-
-No invoice shows it as a Primer payment's, so no order's tally has it; yet it pays later invoices.
-
-The parts of a reconciliation that are about no order. What they find only a person can repair.
-"""
+"""The checks that belong to no order: excess payments and wallet sums. Only a person can repair these."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
@@ -31,9 +26,91 @@ _WALLETS_AT_ONCE = 200
 
 @dataclass(frozen=True)
 class Unbacked:
+    """An excess payment in Chargebee for which Primer holds no money."""
+
     finding: Finding
-    # When the record, or what Primer has given back, last changed.
+    # The latest change to the transaction, or reversal at Primer.
     changed_at: int
+
+
+async def check_excess_payments(
+    ctx: Context, listed: list[Transaction], result: Reconciliation, save: bool
+) -> None:
+    """Compare with Primer what Chargebee holds for a payment beyond that payment's own invoice.
+
+    No order's tally includes this money, yet it pays later invoices. Stored findings are checked too,
+    as they can be older than the window. With `save`, the findings are stored.
+    """
+    request, by_id = result.request, {record.id: record for record in listed}
+    unresolved = await findings.unresolved_of_kind(
+        ctx.database, FindingKind.EXCESS_NOT_SETTLED, request.user_id
+    )
+    stored = {found.subject: found for found, _ in unresolved}
+    dismissed = {(found.subject, found.amount) for found, is_dismissed in unresolved if is_dismissed}
+
+    async def confirm(each: str) -> Unbacked | None:
+        is_suspect = each in stored or await _is_suspect(ctx, by_id[each])
+        return await _confirm_excess(ctx, each) if is_suspect else None
+
+    for each in sorted({*by_id, *stored}):
+        try:
+            unbacked = await with_retries(partial(confirm, each))
+        except Unreadable as error:
+            result.errors.append(f"transaction {each}: {describe(error)}")
+            continue
+        if unbacked is None:
+            await store_findings(ctx, [], [stored[each]] if save and each in stored else [])
+            continue
+        finding, amount = unbacked.finding, unbacked.finding.amount or 0
+        totals = result.totals[finding.currency or ""]
+        totals.recorded += amount
+        age = to_unix(ctx.chargebee.transport.last_answered_at) - unbacked.changed_at
+        if each not in stored and max(0, age) < request.grace_seconds:
+            totals.in_flight -= amount
+            result.checked.in_flight += 1
+            continue
+        gap = Gap.of_finding(finding, is_dismissed=(each, amount) in dismissed)
+        gap.difference = -amount
+        result.add([gap])
+        await store_findings(ctx, [finding] if save else [], [])
+
+
+async def check_wallets(ctx: Context, result: Reconciliation, save: bool, progress: Progress) -> None:
+    """Check that each wallet's balance, ledger and lots agree. With `save`, store the findings."""
+    database, user_id = ctx.database, result.request.user_id
+    page = await (
+        history.sums_of(database, user_id) if user_id else history.sums_after(database, "", _WALLETS_AT_ONCE)
+    )
+    while page:
+        wrong = [
+            Finding(
+                FindingKind.WALLET_MISMATCH,
+                sums.user_id,
+                sums.user_id,
+                amount=sums.balance - sums.entries,
+                evidence=asdict(sums),
+            )
+            for sums in page
+            if not sums.agree
+        ]
+        stored = await findings.unresolved(database, [sums.user_id for sums in page])
+        stored = [entry for entry in stored if entry[0].kind is FindingKind.WALLET_MISMATCH]
+        dismissed = {(found.subject, found.amount) for found, is_dismissed in stored if is_dismissed}
+        result.gaps += [Gap.of_finding(f, is_dismissed=(f.subject, f.amount) in dismissed) for f in wrong]
+        if save:
+            still = {finding.subject for finding in wrong}
+            await store_findings(ctx, wrong, [found for found, _ in stored if found.subject not in still])
+        result.checked.wallets += len(page)
+        progress.advance("Wallets", result.checked.wallets, None)
+        page = [] if user_id else await history.sums_after(database, page[-1].user_id, _WALLETS_AT_ONCE)
+
+
+async def store_findings(ctx: Context, to_report: list[Finding], to_clear: list[Finding]) -> None:
+    now = ctx.clock.now()
+    for finding in to_report:
+        await findings.report(ctx.database, finding, now)
+    for finding in to_clear:
+        await findings.clear(ctx.database, [finding.subject], [finding.kind], now)
 
 
 def may_hold_excess(record: Transaction) -> bool:
@@ -42,8 +119,16 @@ def may_hold_excess(record: Transaction) -> bool:
 
 
 async def _is_suspect(ctx: Context, listed: Transaction) -> bool:
-    """Asks only Primer, so that the excess of a bank transfer costs no Chargebee request."""
+    """Whether it names a Primer payment. Only Primer is asked, to spare Chargebee's budget."""
     return listed.names_primer or await _payment_named(ctx, listed.references) is not None
+
+
+async def _payment_named(ctx: Context, references: Collection[str]) -> Payment | None:
+    for reference in filter(is_id, references):
+        if seen := await payment_facts.look(ctx, reference):
+            stored = await payments.get(ctx.database, reference)
+            return seen.on_top_of(stored)
+    return None
 
 
 async def _confirm_excess(ctx: Context, transaction_id: str) -> Unbacked | None:
@@ -52,7 +137,7 @@ async def _confirm_excess(ctx: Context, transaction_id: str) -> Unbacked | None:
         return None
     payment = await _payment_named(ctx, record.references)
     if payment is None:
-        # What it has paid is `recorded_not_settled`, on each of those invoices.
+        # The part that is on invoices is reported on each of them, as `recorded_not_settled`.
         amount = record.amount_unused if record.names_primer else 0
     elif payment.currency == record.currency_code and currencies.is_supported(payment.currency):
         others = [it for it in await payment_facts.records_of(ctx, payment.id) if it.id != record.id]
@@ -62,16 +147,11 @@ async def _confirm_excess(ctx: Context, transaction_id: str) -> Unbacked | None:
     return _as_unbacked(record, payment, amount) if amount else None
 
 
-async def _payment_named(ctx: Context, references: Collection[str]) -> Payment | None:
-    for reference in filter(is_id, references):
-        if seen := await payment_facts.look(ctx, reference):
-            held = await payments.get(ctx.database, reference)
-            return seen.on_top_of(held)
-    return None
-
-
 def _unbacked_part(record: Transaction, others: Sequence[Transaction], payment: Payment) -> int:
-    """The payment's money backs its own invoice first, then each record's excess, the oldest first."""
+    """Return the part of the record's excess that the payment does not cover.
+
+    The payment covers its own invoice first, then each record's excess, oldest first.
+    """
     left = payment.amount - payment.finally_reversed if payment.paid_at else 0
     for each in (record, *others):
         left -= _on_invoice(each, payment.order_id)
@@ -85,7 +165,7 @@ def _on_invoice(record: Transaction, invoice_id: str) -> int:
 
 
 def _excess_of(record: Transaction, order_id: str) -> int:
-    """Spent or not. But a record that is only on other invoices is in their tallies."""
+    """Return the excess, spent or not. A record that is only on other invoices counts in their tallies."""
     spent = [link.applied_amount for link in record.linked_invoices if link.invoice_id != order_id]
     return record.amount_unused + (sum(spent) if len(spent) < len(record.linked_invoices) else 0)
 
@@ -113,78 +193,5 @@ def _as_unbacked(record: Transaction, payment: Payment | None, amount: int) -> U
         currency=record.currency_code,
         evidence=evidence,
     )
-    returned_at = [money.at for money in payment.reversals] if payment else []
-    return Unbacked(finding, max([record.changed_at, *returned_at]))
-
-
-async def store(ctx: Context, holding: list[Finding], gone: list[Finding]) -> None:
-    now = ctx.clock.now()
-    for finding in holding:
-        await findings.report(ctx.database, finding, now)
-    for finding in gone:
-        await findings.clear(ctx.database, [finding.subject], [finding.kind], now)
-
-
-async def excesses(ctx: Context, listed: list[Transaction], result: Reconciliation, keep: bool) -> None:
-    """Also those that are findings already, which can outlive the window in which they were found."""
-    request, by_id = result.request, {record.id: record for record in listed}
-    standing = await findings.unresolved_of_kind(
-        ctx.database, FindingKind.EXCESS_NOT_SETTLED, request.user_id
-    )
-    stored = {found.subject: found for found, _ in standing}
-    dismissed = {(found.subject, found.amount) for found, is_dismissed in standing if is_dismissed}
-
-    async def confirm(each: str) -> Unbacked | None:
-        is_suspect = each in stored or await _is_suspect(ctx, by_id[each])
-        return await _confirm_excess(ctx, each) if is_suspect else None
-
-    for each in sorted({*by_id, *stored}):
-        try:
-            unbacked = await with_retries(partial(confirm, each))
-        except Unreadable as error:
-            result.errors.append(f"transaction {each}: {describe(error)}")
-            continue
-        if unbacked is None:
-            await store(ctx, [], [stored[each]] if keep and each in stored else [])
-            continue
-        finding, amount = unbacked.finding, unbacked.finding.amount or 0
-        totals = result.totals[finding.currency or ""]
-        totals.recorded += amount
-        age = to_unix(ctx.chargebee.transport.last_answered_at) - unbacked.changed_at
-        if each not in stored and max(0, age) < request.grace_seconds:
-            totals.in_flight -= amount
-            result.checked.in_flight += 1
-            continue
-        gap = Gap.of_finding(finding, is_dismissed=(each, amount) in dismissed)
-        gap.difference = -amount
-        result.add([gap])
-        await store(ctx, [finding] if keep else [], [])
-
-
-async def wallets(ctx: Context, result: Reconciliation, keep: bool, progress: Progress) -> None:
-    database, user_id = ctx.database, result.request.user_id
-    page = await (
-        history.sums_of(database, user_id) if user_id else history.sums_after(database, "", _WALLETS_AT_ONCE)
-    )
-    while page:
-        wrong = [
-            Finding(
-                FindingKind.WALLET_MISMATCH,
-                sums.user_id,
-                sums.user_id,
-                amount=sums.balance - sums.entries,
-                evidence=asdict(sums),
-            )
-            for sums in page
-            if not sums.agree
-        ]
-        stored = await findings.unresolved(database, [sums.user_id for sums in page])
-        stored = [entry for entry in stored if entry[0].kind is FindingKind.WALLET_MISMATCH]
-        dismissed = {(found.subject, found.amount) for found, is_dismissed in stored if is_dismissed}
-        result.gaps += [Gap.of_finding(f, is_dismissed=(f.subject, f.amount) in dismissed) for f in wrong]
-        if keep:
-            still = {finding.subject for finding in wrong}
-            await store(ctx, wrong, [found for found, _ in stored if found.subject not in still])
-        result.checked.wallets += len(page)
-        progress.advance("Wallets", result.checked.wallets, None)
-        page = [] if user_id else await history.sums_after(database, page[-1].user_id, _WALLETS_AT_ONCE)
+    reversed_at = [money.at for money in payment.reversals] if payment else []
+    return Unbacked(finding, max([record.changed_at, *reversed_at]))

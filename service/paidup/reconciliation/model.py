@@ -1,7 +1,4 @@
-"""What a reconciliation finds.
-
-What a repair finds missing, and what it does about each thing.
-"""
+"""The gaps that a reconciliation finds, and the plan that repairs them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,7 +13,7 @@ from paidup.findings.repository import Finding
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import CatalogEntry
 
-# These findings are no disagreement about money that has moved: an outcome or a payment is awaited.
+# These findings wait for an outcome or a payment. They are not disagreements about money.
 NOT_GAPS = frozenset(
     {
         FindingKind.OPEN_DISPUTE,
@@ -27,14 +24,30 @@ NOT_GAPS = frozenset(
         FindingKind.DUNNING_EXHAUSTED,
     }
 )
-# Only a reconciliation can see these come and go.
-SEEN_ONLY_BY_COMPARING = frozenset(
+# Only a reconciliation opens and closes these findings.
+RECONCILIATION_ONLY = frozenset(
     {
         FindingKind.RECORDED_NOT_SETTLED,
         FindingKind.REFUNDED_ONLY_IN_CHARGEBEE,
         FindingKind.EXCESS_IN_CHARGEBEE,
     }
 )
+
+
+@dataclass(frozen=True)
+class Request:
+    # None for a user's whole history.
+    since: datetime | None
+    until: datetime
+    user_id: str | None = None
+    deep: bool = False
+    # The service may still be working on a change this recent, so it is not a gap yet.
+    grace_seconds: float = 300
+    # Whether to grant what was paid for a price that stated no credits. Only a person asks for that.
+    reprices: bool = True
+
+    def covers(self, moment: datetime) -> bool:
+        return (self.since or moment) <= moment <= self.until
 
 
 class GapKind(StrEnum):
@@ -56,7 +69,7 @@ class GapState(StrEnum):
     DISMISSED = "dismissed"
 
 
-# The finding that stands for a gap once Chargebee has refused its repair.
+# When Chargebee refuses a repair, the finding on the left is listed in place of the gap on the right.
 REFUSALS = {
     FindingKind.RECORDING_REFUSED: GapKind.NOT_RECORDED,
     FindingKind.CHECKOUT_NOT_FULFILLED: GapKind.NOT_RECORDED,
@@ -77,7 +90,7 @@ class Gap:
     payment_id: str | None = None
     amount: int | None = None
     currency: str | None = None
-    # Its part of its currency's difference: positive if Primer holds more than Chargebee says.
+    # Its share of the currency's difference: positive if Primer holds more than Chargebee says.
     difference: int = 0
     # What its repair does to the balance.
     credits: int = 0
@@ -110,7 +123,7 @@ class Gap:
 
 @dataclass
 class Totals:
-    """One currency, as it was found."""
+    """The money in one currency, before any repair."""
 
     settled: int = 0
     returned: int = 0
@@ -128,22 +141,6 @@ class Totals:
             setattr(self, name, getattr(self, name) + amount)
 
 
-@dataclass(frozen=True)
-class Request:
-    # None for a user's whole history.
-    since: datetime | None
-    until: datetime
-    user_id: str | None = None
-    deep: bool = False
-    # What changed within this of now may still be on its way through the service.
-    grace_seconds: float = 300
-    # Whether to grant what was paid for a price that stated no credits. Only a person asks for that.
-    reprices: bool = True
-
-    def covers(self, moment: datetime) -> bool:
-        return (self.since or moment) <= moment <= self.until
-
-
 @dataclass
 class Checked:
     payments: int = 0
@@ -151,7 +148,7 @@ class Checked:
     wallets: int = 0
     customers: int = 0
     clean_customers: int = 0
-    # Would-be gaps that are too recent to judge.
+    # Differences that are too recent to count as gaps.
     in_flight: int = 0
 
 
@@ -162,22 +159,32 @@ class Reconciliation:
     totals: dict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
     checked: Checked = field(default_factory=Checked)
     not_checked: list[str] = field(default_factory=list)
-    # With any of these, there may be more gaps, and the totals are partial.
+    # If there are any, gaps may be missing and the totals are partial.
     errors: list[str] = field(default_factory=list)
+    # Unpriced item prices whose finding is not among the gaps yet.
+    unlisted_price_ids: set[str] = field(default_factory=set)
     _listed: set[tuple[str, str]] = field(default_factory=set)
 
     def add(self, gaps: list[Gap]) -> None:
-        """Two orders can share a gap that is about no money: a subscription's, or an item price's."""
+        """Add the gaps. One that orders share, such as a subscription's or a price's, is listed once."""
         self.gaps += [gap for gap in gaps if gap.difference or gap.key not in self._listed]
         self._listed.update(gap.key for gap in gaps)
+        self.unlisted_price_ids -= {gap.subject for gap in gaps if gap.kind is FindingKind.UNPRICED_ITEM}
 
     def explained(self) -> dict[str, int]:
-        """For each currency, the sum of the gaps' differences."""
+        """Sum the gaps' differences by currency."""
         sums = dict.fromkeys(self.totals, 0)
         for gap in self.gaps:
             if gap.currency and gap.difference:
                 sums[gap.currency] = sums.get(gap.currency, 0) + gap.difference
         return sums
+
+
+class Progress(Protocol):
+    def expect(self, chargebee_requests: int) -> None:
+        """Called once, before the first request to Chargebee."""
+
+    def advance(self, stage: str, done: int, total: int | None) -> None: ...
 
 
 class Action(StrEnum):
@@ -206,8 +213,6 @@ class Action(StrEnum):
 
 # The steps that put a payment's money into Chargebee.
 RECORDING = (Action.RECORD_PAYMENT, Action.FULFIL_CHECKOUT)
-
-
 _REFUSED_AS = {
     Action.FULFIL_CHECKOUT: FindingKind.CHECKOUT_NOT_FULFILLED,
     Action.RECORD_PAYMENT: FindingKind.RECORDING_REFUSED,
@@ -236,21 +241,23 @@ class Step:
 
 @dataclass
 class Plan:
+    """What a repair would do, and what it would leave."""
+
     steps: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     balance_before: int = 0
     balance_after: int = 0
     # The scope's findings as they will be, and whether each is dismissed.
-    standing: list[tuple[Finding, bool]] = field(default_factory=list)
-    # The scope's payments as they are, except that those which are not ours are marked so.
+    unresolved_findings: list[tuple[Finding, bool]] = field(default_factory=list)
+    # The scope's payments, each with the state that the saga would give it.
     payments: list[Payment] = field(default_factory=list)
     # The item prices and items that it was worked out with.
     catalog: list[CatalogEntry] = field(default_factory=list)
-    # By invoice, as they will be matched.
+    # Each invoice's refunds in Chargebee, as they will be matched.
     recorded_refunds: dict[str, RecordedRefunds] = field(default_factory=dict)
 
     def without_refused(self, stored: Iterable[Finding]) -> "Plan":
-        """Less the writes that Chargebee has refused, and the steps that rest on them."""
+        """Drop the writes that Chargebee has refused, and the steps that depend on them."""
         known = {(found.kind, found.subject) for found in stored}
         refused = [step for step in self.steps if (_REFUSED_AS.get(step.action), step.id) in known]
         steps = [step for step in self.steps if step not in refused]
@@ -263,10 +270,3 @@ class Plan:
                 or (step.action.noun == "payment" and step.id not in tried)
             ]
         return replace(self, steps=steps)
-
-
-class Progress(Protocol):
-    def expect(self, chargebee_requests: int) -> None:
-        """Called once, before the first request to Chargebee."""
-
-    def advance(self, stage: str, done: int, total: int | None) -> None: ...

@@ -1,7 +1,8 @@
-"""Repairs for one user, or for one payment, invoice or subscription. None of them charges anyone."""
+"""Previews or applies the repair of one user, payment, invoice or subscription. No repair charges anyone."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 
@@ -27,12 +28,12 @@ from paidup.reconciliation import plan as plans
 from paidup.reconciliation import scope as scopes
 from paidup.reconciliation.model import Action, Plan, Step
 from paidup.reconciliation.scope import Scope
-from paidup.reconciliation.sources import checkout_that_raised
+from paidup.reconciliation.sources import checkout_id_of
 from paidup.subscriptions import activation, watchdog
 from paidup.wallet import service as wallet
 
-_BUDGET_PATIENCE_SECONDS = 120
-# A repair's jobs are there in case this process dies. They wait, so that the repair itself goes first.
+_BUDGET_WAIT_SECONDS = 120
+# A repair queues jobs in case this process dies. They wait this long, so that the repair runs first.
 HEAD_START = timedelta(seconds=10)
 SERVICE = Operator("paidup", "the daily reconciliation")
 
@@ -52,101 +53,90 @@ class Report:
 
 
 async def repair_user(ctx: Context, user_id: str, *, apply: bool, by: Operator = SERVICE) -> Report:
-    async def read(user_id: str) -> Scope | None:
-        scope = await scopes.of_user(ctx, user_id)
-        return scope and replace(scope, reprices=True)
-
-    return await run(ctx, "user", user_id, read, apply, by)
+    return await _read_and_run(ctx, "user", user_id, apply, by)
 
 
 async def replay(ctx: Context, any_id: str, *, apply: bool, by: Operator = SERVICE) -> list[Report]:
-    """An id can name more than one thing, such as an invoice and a subscription."""
-    readers = {
-        "payment": partial(scopes.of_payment, ctx),
-        "invoice": partial(scopes.of_invoice, ctx),
-        "subscription": partial(scopes.of_subscription, ctx),
-    }
-    reports = [await run(ctx, kind, any_id, read, apply, by) for kind, read in readers.items()]
-    # A plan's subscription has its checkout's id, and covers it.
+    """Repair everything that has this id. An invoice and a subscription can share one."""
+    kinds = ("payment", "invoice", "subscription")
+    reports = [await _read_and_run(ctx, kind, any_id, apply, by) for kind in kinds]
+    # A plan's subscription has the same id as its checkout, and its repair covers both.
     if not any(report.found for report in reports):
-        reports = [await run(ctx, "checkout", any_id, partial(scopes.of_checkout, ctx), apply, by)]
+        reports = [await _read_and_run(ctx, "checkout", any_id, apply, by)]
     return [report for report in reports if report.found] or [Report("unknown", any_id, found=False)]
 
 
 async def replay_stuck(ctx: Context, *, apply: bool, by: Operator = SERVICE) -> list[Report]:
-    """Every subscription that the watchdog would start."""
-    with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
+    """Repair every subscription that is paid for but still parked."""
+    with spending(Priority.EVENTS, _BUDGET_WAIT_SECONDS):
         candidates = {found.id async for found, _ in watchdog.paid_and_parked_at_chargebee(ctx)}
     candidates.update(await watchdog.stuck_in_mirror(ctx))
     reports = []
     for subscription_id in sorted(candidates):
-        report = await run(
-            ctx, "subscription", subscription_id, partial(scopes.of_subscription, ctx), False, by
-        )
+        report = await _read_and_run(ctx, "subscription", subscription_id, False, by)
         is_stuck = any(step.action is Action.START_SUBSCRIPTION for step in report.steps)
         if is_stuck and apply:
-            report = await run(
-                ctx, "subscription", subscription_id, partial(scopes.of_subscription, ctx), True, by
-            )
+            report = await _read_and_run(ctx, "subscription", subscription_id, True, by)
         if is_stuck or report.errors:
             reports.append(report)
     return reports
 
 
-async def run(
-    ctx: Context,
-    kind: str,
-    any_id: str,
-    read: Callable[[str], Awaitable[Scope | None]],
-    apply: bool,
-    by: Operator,
-) -> Report:
+@contextmanager
+def reporting(kind: str, any_id: str) -> Iterator[Report]:
+    """Start a repair's report. An error in the block is added to it, unless the database is down."""
     report = Report(kind, any_id)
     try:
-        with spending(Priority.EVENTS, _BUDGET_PATIENCE_SECONDS):
-            scope = await read(any_id)
-            if scope is None:
-                return Report(kind, any_id, found=False)
-            report.user_id, report.errors = scope.user_id, scope.problems
-            plan = await plans.plan_repair(ctx, scope)
-            report.steps, report.findings = plan.steps, plan.findings
-            report.balance_before, report.balance_after = plan.balance_before, plan.balance_after
-            if apply and plan.steps:
-                await carry_out(ctx, scope, plan, report, by)
-            for invoice_id in scope.invoices if apply else ():
-                await collection_lock.wake_dunning(ctx.database, invoice_id, ctx.clock.now())
+        with spending(Priority.EVENTS, _BUDGET_WAIT_SECONDS):
+            yield report
     except DatabaseUnavailable:
         raise
     except PaidupError as error:
         report.errors.append(describe(error))
-    return report
+
+
+async def run(ctx: Context, scope: Scope | None, report: Report, apply: bool, by: Operator) -> None:
+    """Plan the scope's repair, carry it out if `apply` is set, and fill in the report."""
+    if scope is None:
+        report.found = False
+        return
+    report.user_id, report.errors = scope.user_id, scope.problems
+    plan = await plans.plan_repair(ctx, scope)
+    report.steps, report.findings = plan.steps, plan.findings
+    report.balance_before, report.balance_after = plan.balance_before, plan.balance_after
+    if apply and plan.steps:
+        await carry_out(ctx, scope, plan, report, by)
+    for invoice_id in scope.invoices if apply else ():
+        await collection_lock.wake_dunning(ctx.database, invoice_id, ctx.clock.now())
 
 
 async def carry_out(ctx: Context, scope: Scope, plan: Plan, report: Report, by: Operator) -> None:
+    """Run the plan's steps, and write an audit entry whether or not they all finish."""
     # The catalog first: a payment freezes its rate, and the mirror's may be stale.
     await sync.apply(ctx, fresh=plan.catalog)
-    # Then payments, so that a refund is known before its invoice is credited. Their jobs are for
-    # the service to finish, should this process die.
+    # Then the payments, so that a refund is known before its invoice is credited.
     payment_ids = [step.id for step in plan.steps if step.action.noun == "payment"]
     now = ctx.clock.now()
     await jobs.enqueue(
         ctx.database, ADVANCE_PAYMENT, payment_ids, now, run_at=now + HEAD_START, user_id=scope.user_id
     )
-    work = [partial(_advance, ctx, payment_id, scope) for payment_id in payment_ids]
-    work.append(partial(_apply_snapshots, ctx, scope))
-    # Again, for those whose ending depends on a later payment or on the snapshots.
-    work += work[:-1]
-    returned = {step.id for step in plan.steps if step.action in (Action.RECORD_RETURN, Action.UNDO_PAYMENT)}
-    work += [partial(refunds.settle, ctx, invoice_id) for invoice_id in sorted(returned)]
-    work += [
+    tasks = [partial(_advance, ctx, payment_id, scope) for payment_id in payment_ids]
+    tasks.append(partial(_apply_snapshots, ctx, scope))
+    # Advance the payments again, as an ending can depend on a later payment or on the snapshots.
+    tasks += tasks[:-1]
+    reversed_ids = {
+        step.id for step in plan.steps if step.action in (Action.RECORD_RETURN, Action.UNDO_PAYMENT)
+    }
+    tasks += [partial(refunds.settle, ctx, invoice_id) for invoice_id in sorted(reversed_ids)]
+    tasks += [
         partial(activation.start_if_stuck, ctx, step.id)
         for step in plan.steps
         if step.action is Action.START_SUBSCRIPTION
     ]
     is_done = False
     try:
-        for piece in work:
-            await with_retries(piece)
+        for task in tasks:
+            await with_retries(task)
         is_done = True
     finally:
         report.balance_after = await wallet.balance(ctx.database, scope.user_id, ctx.clock.now())
@@ -154,15 +144,17 @@ async def carry_out(ctx: Context, scope: Scope, plan: Plan, report: Report, by: 
         before = {"balance": plan.balance_before, "steps": plan.steps}
         after = {"balance": report.balance_after, "finished": is_done}
         await audit.record(
-            ctx.database,
-            by,
-            "repair",
-            report.id,
-            scope.user_id or None,
-            before,
-            after,
-            ctx.clock.now(),
+            ctx.database, by, "repair", report.id, scope.user_id or None, before, after, ctx.clock.now()
         )
+
+
+async def _read_and_run(ctx: Context, kind: str, any_id: str, apply: bool, by: Operator) -> Report:
+    with reporting(kind, any_id) as report:
+        scope = await scopes.read(ctx, kind, any_id)
+        if scope and kind == "user":
+            scope.reprices = True
+        await run(ctx, scope, report, apply, by)
+    return report
 
 
 async def _advance(ctx: Context, payment_id: str, scope: Scope) -> None:
@@ -177,7 +169,7 @@ async def _link(ctx: Context, payment: Payment, invoice: Invoice) -> Payment:
     """Store the invoice that was found for a payment whose row still names its checkout."""
     async with ctx.database.transaction() as transaction:
         await payments.place(transaction, payment.id, payment.order_id, invoice.id, ctx.clock.now())
-        if checkout_that_raised(invoice) == payment.order_id:
+        if checkout_id_of(invoice) == payment.order_id:
             await orders.set_invoice_if_none(transaction, payment.order_id, invoice.id)
         return await payments.lock(transaction, payment.id)
 

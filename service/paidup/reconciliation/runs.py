@@ -1,4 +1,4 @@
-"""The record of reconciliations: the daily ones, the command's, and those asked for in the console."""
+"""Stores the report of each reconciliation, whether the daily job, the command or the console ran it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import RECONCILE_ON_REQUEST
 from paidup.reconciliation.model import Checked, Reconciliation, Request, Totals
 
-# The counts and totals cover the rest, and the command lists them all.
+# Gaps beyond this still count in the summary, and `paidup reconcile` prints them all.
 MAX_GAPS_KEPT = 1000
 MAX_ERRORS_KEPT = 20
 _HAS_A_LIVE_JOB = f"""EXISTS (
@@ -53,21 +53,23 @@ class Run:
         return "incomplete" if self.summary.errors else "gaps_remain" if self.summary.remaining else "clean"
 
 
-def _run_of(row: asyncpg.Record) -> Run:
-    documents = {name: msgspec.json.decode(row[name] or "null") for name in ("request", "summary")}
-    return msgspec.convert({**row, **documents}, Run)
+async def save(
+    database: Database, result: Reconciliation, by: Operator, applied: bool, began: datetime, now: datetime
+) -> None:
+    """Store a run that has finished."""
+    async with database.transaction() as transaction:
+        await finish(transaction, await _insert(transaction, by, result.request, applied, began), result, now)
 
 
-async def _add(sql: Sql, by: Operator, request: Request, applied: bool, started_at: datetime) -> int:
-    run_id: int = await sql.fetchval(
-        """INSERT INTO reconciliation_runs (operator, reason, request, applied, started_at)
-           VALUES ($1, $2, $3, $4, $5) RETURNING id""",
-        by.name,
-        by.reason,
-        to_json(request),
-        applied,
-        started_at,
-    )
+async def enqueue(database: Database, request: Request, by: Operator, apply: bool, now: datetime) -> int:
+    """Queue a run, and return its id. A job runs it, as it can take an hour."""
+    async with database.transaction() as transaction:
+        if waiting := await jobs.live_subjects(transaction, RECONCILE_ON_REQUEST):
+            raise PaidupError(f"Run {waiting[0]} has not finished yet. One at a time spares the budget.")
+        run_id = await _insert(transaction, by, request, apply, now)
+        await jobs.enqueue(transaction, RECONCILE_ON_REQUEST, [str(run_id)], now)
+        after = {"request": request, "apply": apply}
+        await audit.record(transaction, by, "ask_to_reconcile", str(run_id), request.user_id, {}, after, now)
     return run_id
 
 
@@ -90,27 +92,8 @@ async def finish(sql: Sql, run_id: int, result: Reconciliation, now: datetime) -
     )
 
 
-async def keep(
-    database: Database, result: Reconciliation, by: Operator, applied: bool, began: datetime, now: datetime
-) -> None:
-    async with database.transaction() as transaction:
-        await finish(transaction, await _add(transaction, by, result.request, applied, began), result, now)
-
-
-async def ask_for(database: Database, request: Request, by: Operator, apply: bool, now: datetime) -> int:
-    """It can take an hour, so a job runs it."""
-    async with database.transaction() as transaction:
-        if waiting := await jobs.live_subjects(transaction, RECONCILE_ON_REQUEST):
-            raise PaidupError(f"Run {waiting[0]} has not finished yet. One at a time spares the budget.")
-        run_id = await _add(transaction, by, request, apply, now)
-        await jobs.enqueue(transaction, RECONCILE_ON_REQUEST, [str(run_id)], now)
-        after = {"request": request, "apply": apply}
-        await audit.record(transaction, by, "ask_to_reconcile", str(run_id), request.user_id, {}, after, now)
-    return run_id
-
-
 async def get(sql: Sql, run_id: int) -> tuple[Run, list[dict[str, Any]]]:
-    """With its gaps, as `--json` prints them."""
+    """Return the run and its gaps, in the form that `--json` prints."""
     row = await sql.fetchrow(f"SELECT *, {_HAS_A_LIVE_JOB} FROM reconciliation_runs WHERE id = $1", run_id)
     if row is None:
         raise PaidupError(f"There is no reconciliation run {run_id}.")
@@ -125,3 +108,21 @@ async def latest(sql: Sql, limit: int, before: int | None = None) -> list[Run]:
         before,
     )
     return [_run_of(row) for row in rows]
+
+
+async def _insert(sql: Sql, by: Operator, request: Request, applied: bool, started_at: datetime) -> int:
+    run_id: int = await sql.fetchval(
+        """INSERT INTO reconciliation_runs (operator, reason, request, applied, started_at)
+           VALUES ($1, $2, $3, $4, $5) RETURNING id""",
+        by.name,
+        by.reason,
+        to_json(request),
+        applied,
+        started_at,
+    )
+    return run_id
+
+
+def _run_of(row: asyncpg.Record) -> Run:
+    documents = {name: msgspec.json.decode(row[name] or "null") for name in ("request", "summary")}
+    return msgspec.convert({**row, **documents}, Run)

@@ -1,6 +1,6 @@
-"""Three-way reconciliation: screen the lists, confirm each suspect by id, repair, and look again."""
+"""Runs a reconciliation: scan the lists, confirm each suspect by id, repair it, and check again."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
@@ -25,8 +25,8 @@ from paidup.reconciliation import confirm as reconciliation_confirm
 from paidup.reconciliation import scope as scopes
 from paidup.reconciliation.confirm import Confirmed, LinkedOrders
 from paidup.reconciliation.model import (
+    RECONCILIATION_ONLY,
     REFUSALS,
-    SEEN_ONLY_BY_COMPARING,
     Action,
     GapState,
     Progress,
@@ -39,35 +39,27 @@ from paidup.reconciliation.scope import Scope
 
 log = structlog.get_logger()
 
-_BUDGET_PATIENCE_SECONDS = 900
-# A repair can change more than its reply shows, which the next round then copies.
+_BUDGET_WAIT_SECONDS = 900
+# A write can change more in Chargebee than its reply shows. The next round copies the rest.
 _REPAIR_ROUNDS = 3
 ReadScope = Callable[[], Awaitable[Scope]]
-
-
-class _Unwatched:
-    def expect(self, chargebee_requests: int) -> None:
-        log.info("reconciling", chargebee_requests=chargebee_requests)
-
-    def advance(self, stage: str, done: int, total: int | None) -> None:
-        return
 
 
 async def reconcile(
     ctx: Context, request: Request, *, repair_as: Operator | None = None, progress: Progress | None = None
 ) -> Reconciliation:
-    """Without `repair_as`, it stores nothing."""
-    result, progress = Reconciliation(request), progress or _Unwatched()
-    screening = Scan(ctx, result, progress)
+    """Compare Primer, Chargebee and the wallets. Nothing is repaired or stored without `repair_as`."""
+    result, progress = Reconciliation(request), progress or _LoggedProgress()
+    scan = Scan(ctx, result, progress)
     try:
-        with spending(Priority.BACKGROUND, _BUDGET_PATIENCE_SECONDS):
-            suspects = await screening.run()
+        with spending(Priority.BACKGROUND, _BUDGET_WAIT_SECONDS):
+            suspects = await scan.run()
             await _examine_all(ctx, suspects, result, repair_as, progress)
-            await checks.excesses(ctx, suspects.excesses, result, repair_as is not None)
-            await checks.wallets(ctx, result, repair_as is not None, progress)
+            await checks.check_excess_payments(ctx, suspects.excesses, result, repair_as is not None)
+            await checks.check_wallets(ctx, result, repair_as is not None, progress)
             if repair_as:
-                await _close_what_has_gone_elsewhere(ctx, suspects, result)
-            await _check_the_user_exists(ctx, result)
+                await _close_stale_findings(ctx, suspects, result)
+            await _check_user_exists(ctx, result)
         if await cutover.start_from(ctx.database) is None:
             result.not_checked.append(
                 "Credits, which are the old system's until the cut-over. "
@@ -77,8 +69,8 @@ async def reconcile(
         result.errors.append(describe(error))
 
     with_gaps = {gap.user_id for gap in result.gaps if gap.user_id}
-    result.checked.customers = len(screening.customers | with_gaps)
-    result.checked.clean_customers = 0 if result.errors else len(screening.customers - with_gaps)
+    result.checked.customers = len(scan.customers | with_gaps)
+    result.checked.clean_customers = 0 if result.errors else len(scan.customers - with_gaps)
     if not request.deep:
         result.not_checked.append(
             "Refunds at Primer that paidup has not heard of. Primer's list hides them; --deep looks."
@@ -87,14 +79,14 @@ async def reconcile(
     return result
 
 
-async def reconcile_and_keep(
+async def reconcile_and_save(
     ctx: Context, request: Request, by: Operator, *, apply: bool, progress: Progress | None = None
 ) -> Reconciliation:
-    """And add its report to those that the console lists."""
+    """Reconcile, and save the report for the console."""
     began = ctx.clock.now()
     result = await reconcile(ctx, request, repair_as=by if apply else None, progress=progress)
     with suppress(DatabaseUnavailable):  # The caller still gets the report.
-        await runs.keep(ctx.database, result, by, apply, began, ctx.clock.now())
+        await runs.save(ctx.database, result, by, apply, began, ctx.clock.now())
     return result
 
 
@@ -105,9 +97,9 @@ async def run_daily(ctx: Context) -> None:
     now = ctx.clock.now()
     since = now - timedelta(days=ctx.settings.reconcile_days)
     request = Request(since, now, grace_seconds=ctx.settings.poll_settle_seconds, reprices=False)
-    # While the business moves in, an operator is reading these gaps and deciding on them.
+    # During a cut-over, an operator decides what to do about each gap.
     may_repair = not ctx.settings.read_only and not await cutover.is_moving_in(ctx.database)
-    result = await reconcile_and_keep(ctx, request, SERVICE, apply=may_repair)
+    result = await reconcile_and_save(ctx, request, SERVICE, apply=may_repair)
     for gap in result.gaps:
         if gap.state is not GapState.DISMISSED:
             log.warning("gap", kind=gap.kind, state=gap.state, subject=gap.subject, user_id=gap.user_id)
@@ -152,17 +144,20 @@ async def _examine(
     by: Operator | None,
     linked: LinkedOrders | None = None,
 ) -> Confirmed | None:
-    """A fault of this one suspect is noted, and the others go on. An outage ends the run."""
+    """Confirm one suspect, and repair it if `by` is given.
+
+    An error about this suspect is added to the result. An outage ends the run.
+    """
     found = None
     try:
-        found = await _confirm(ctx, read, result.request, linked)
+        found = await _confirm(ctx, read, result.request, linked, result.unlisted_price_ids)
         totals = found.money.totals(lambda payment: result.request.covers(payment.primer_created_at))
-        found.explained.add_in_flight_to(totals, found.money.currency)
+        found.classified.add_in_flight_to(totals, found.money.currency)
         for currency, money in totals.items():
             result.totals[currency].add(money)
-        result.checked.in_flight += len(found.explained.in_flight)
+        result.checked.in_flight += len(found.classified.in_flight)
         result.errors += found.scope.problems
-        result.add(found.explained.gaps)
+        result.add(found.classified.gaps)
         if by:
             await _repair(ctx, name, read, found, result, by)
     except DatabaseUnavailable:
@@ -175,10 +170,16 @@ async def _examine(
 
 
 async def _confirm(
-    ctx: Context, read: ReadScope, request: Request, linked: LinkedOrders | None = None
+    ctx: Context,
+    read: ReadScope,
+    request: Request,
+    linked: LinkedOrders | None = None,
+    unlisted_price_ids: Set[str] = frozenset(),
 ) -> Confirmed:
     async def confirm() -> Confirmed:
         scope = replace(await read(), reprices=request.reprices)
+        # Refreshing reads every unpriced line, so a run does it only until the price's finding is listed.
+        scope.refreshes_unpriced = not unlisted_price_ids.isdisjoint(scope.paid_price_ids)
         return await reconciliation_confirm.confirm(ctx, scope, request.grace_seconds, linked)
 
     return await with_retries(confirm)
@@ -187,38 +188,39 @@ async def _confirm(
 async def _repair(
     ctx: Context, name: str, read: ReadScope, found: Confirmed, result: Reconciliation, by: Operator
 ) -> None:
-    gaps, latest = found.explained.gaps, found
+    """Repair one suspect, confirm it again, and update its gaps and findings."""
+    gaps, latest = found.classified.gaps, found
     for round_number in range(_REPAIR_ROUNDS):
-        # The first round is for findings too: the saga stores them.
+        # The first round also runs for gaps that need a person, so that the saga stores their findings.
         wanted = [
-            g.state is GapState.REPAIRABLE if round_number else g.remains for g in latest.explained.gaps
+            g.state is GapState.REPAIRABLE if round_number else g.remains for g in latest.classified.gaps
         ]
         if not (latest.plan.steps and any(wanted)):
             break
         await repair.carry_out(ctx, latest.scope, latest.plan, Report("order", name), by)
-        read = await _once_fulfilled(ctx, latest) or read
+        read = await _reader_after_fulfilment(ctx, latest) or read
         latest = await _confirm(ctx, read, replace(result.request, grace_seconds=0))
 
-    left, known = {gap.key for gap in latest.explained.gaps}, {gap.key for gap in gaps}
-    new = [gap for gap in latest.explained.gaps if gap.key not in known]
-    refused = {(REFUSALS.get(found.kind), found.subject) for found in latest.explained.holding}
+    left, known = {gap.key for gap in latest.classified.gaps}, {gap.key for gap in gaps}
+    new = [gap for gap in latest.classified.gaps if gap.key not in known]
+    refused = {(REFUSALS.get(found.kind), found.subject) for found in latest.classified.findings}
     for gap in gaps:
         if gap.key not in left:
             # Chargebee refused the repair, or for some other reason the same money is now a finding.
             is_stuck = gap.key in refused or (gap.difference and any(other.difference for other in new))
             gap.state = GapState.NEEDS_A_PERSON if is_stuck else GapState.REPAIRED
     for gap in new:
-        gap.difference = 0  # The totals are as they were found.
+        gap.difference = 0  # The totals show the money before the repair.
     result.add(new)
-    # The renewal's own job keeps `charge_unknown`, and may have closed it since it was read.
-    listed = {gap.key for gap in latest.explained.gaps if gap.kind is not FindingKind.CHARGE_UNKNOWN}
-    await checks.store(
-        ctx, [f for f in latest.explained.holding if (f.kind, f.subject) in listed], latest.gone
+    # The dunning job owns `charge_unknown`, and may have closed it since it was read.
+    listed = {gap.key for gap in latest.classified.gaps if gap.kind is not FindingKind.CHARGE_UNKNOWN}
+    await checks.store_findings(
+        ctx, [f for f in latest.classified.findings if (f.kind, f.subject) in listed], latest.stale_findings
     )
 
 
-async def _once_fulfilled(ctx: Context, found: Confirmed) -> ReadScope | None:
-    """A checkout's money has moved on to the invoice that was raised for it."""
+async def _reader_after_fulfilment(ctx: Context, found: Confirmed) -> ReadScope | None:
+    """Return a reader for the new invoice, if the repair has fulfilled a checkout."""
     for step in found.plan.steps:
         payment = step.action is Action.FULFIL_CHECKOUT and await payments.get(ctx.database, step.id)
         if payment and payment.checkout_id:
@@ -226,26 +228,35 @@ async def _once_fulfilled(ctx: Context, found: Confirmed) -> ReadScope | None:
     return None
 
 
-async def _close_what_has_gone_elsewhere(ctx: Context, suspects: Suspects, result: Reconciliation) -> None:
-    """A finding can outlive the window in which it was found."""
+async def _close_stale_findings(ctx: Context, suspects: Suspects, result: Reconciliation) -> None:
+    """Close the findings that no longer hold, including those from before this run's window."""
     waiting = await findings.open_subjects(ctx.database, FindingKind.UNPRICED_ITEM)
-    for gap in result.gaps:  # It was listed with a price's first invoice, and went with its last.
+    # A price's gap is listed with its first invoice, but is repaired only with its last.
+    for gap in result.gaps:
         if gap.kind is FindingKind.UNPRICED_ITEM and gap.remains and gap.subject not in waiting:
             gap.state = GapState.REPAIRED
     examined = {order_id for order_id, _ in suspects.orders}
-    for invoice_id in await findings.invoices_with(
-        ctx.database, SEEN_ONLY_BY_COMPARING, result.request.user_id
-    ):
+    for invoice_id in await findings.invoices_with(ctx.database, RECONCILIATION_ONLY, result.request.user_id):
         if invoice_id not in examined:
             found = await _confirm(
                 ctx, partial(scopes.of_order, ctx, invoice_id, []), replace(result.request, grace_seconds=0)
             )
-            await checks.store(ctx, [], [gone for gone in found.gone if gone.kind in SEEN_ONLY_BY_COMPARING])
+            await checks.store_findings(
+                ctx, [], [it for it in found.stale_findings if it.kind in RECONCILIATION_ONLY]
+            )
 
 
-async def _check_the_user_exists(ctx: Context, result: Reconciliation) -> None:
-    """A mistyped id must not read as clean."""
+async def _check_user_exists(ctx: Context, result: Reconciliation) -> None:
+    """Add an error for an unknown user, so that a mistyped id is not reported as clean."""
     user_id, checked = result.request.user_id, result.checked
     is_empty = not (checked.payments or checked.invoices or checked.wallets)
     if user_id and is_empty and await ctx.chargebee.retrieve(Customer, user_id) is None:
         result.errors.append(f"neither provider has a user {user_id}")
+
+
+class _LoggedProgress:
+    def expect(self, chargebee_requests: int) -> None:
+        log.info("reconciling", chargebee_requests=chargebee_requests)
+
+    def advance(self, stage: str, done: int, total: int | None) -> None:
+        return

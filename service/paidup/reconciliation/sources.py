@@ -1,11 +1,4 @@
-"""Reads the providers' lists for one request. A row that cannot be read is noted, and the rest go on.
-
-Questions about payments that Primer's list cannot answer.
-
-Which invoice a checkout's payment belongs to. Primer names only the checkout.
-
-Where the mirror is behind Chargebee. It is not expected to hold what ended before paidup began.
-"""
+"""Reads the providers' lists for a reconciliation, and looks up what those lists leave out."""
 
 import sys
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
@@ -34,17 +27,19 @@ from paidup.providers.wire import name_of
 from paidup.reconciliation.model import Request
 
 _PRIMER_READS_AT_ONCE = 8
-# Twice the lag of Chargebee's lists. What a payment this old names is listed, if it exists.
+# Twice the lag of Chargebee's lists. The order and customer of an older payment are listed if they exist.
 _LISTED_WITHIN = timedelta(minutes=10)
 
 
 class Lists:
+    """The providers' lists for one request. An unreadable row is added to `errors` and skipped."""
+
     def __init__(self, chargebee: Chargebee, primer: Primer, request: Request, errors: list[str]) -> None:
         self._chargebee = chargebee
         self._primer = primer
         self._request = request
         self._errors = errors
-        # The ids in requests that Chargebee rejected. That they were not listed says nothing.
+        # The ids in requests that Chargebee rejected. They may exist, although they were not listed.
         self.unanswered: set[str] = set()
         self.of_user = {"customer_id": [request.user_id]} if request.user_id else {}
 
@@ -60,9 +55,9 @@ class Lists:
         return [row async for page in pages for row in page if row.order_id == order_id]
 
     async def in_window(self, kind: type[R]) -> AsyncIterator[list[R]]:
-        """What was made in the window, then what is older and changed in it.
+        """Yield what was created in the window, then what is older and changed in it.
 
-        Not one filter on `updated_at`, which hides the rows that have none.
+        A single filter on `updated_at` would hide the rows that have none.
         """
         since, until = self._request.since, to_unix(self._request.until)
         windows = [{kind.ORDER: (to_unix(since) if since else 0, until)}]
@@ -75,7 +70,7 @@ class Lists:
                 yield self._readable(page)
 
     async def by_ids(self, kind: type[R], ids: Collection[str]) -> list[R]:
-        """Whatever is left out, by a lag or an odd id, is for the caller to retrieve."""
+        """List these resources. The caller has to retrieve any that lag or an unusual id leaves out."""
         wanted = sorted(each for each in ids if is_id(each) and len(each) <= MAX_ID_LENGTH)
         found = []
         for at in range(0, len(wanted), IDS_IN_A_FILTER):
@@ -99,7 +94,7 @@ class Lists:
                     row = read_listed(raw)
                 except Unreadable as error:
                     self._errors.append(f"payment {name_of(raw)}: {describe(error)}")
-                else:  # A whole window of them is held at once.
+                else:  # Interned, because a whole window of them is held in memory.
                     rows.append(
                         structs.replace(
                             row, status=sys.intern(row.status), currency_code=sys.intern(row.currency_code)
@@ -113,13 +108,15 @@ class Lists:
 
 
 class PrimerLookup:
+    """Retrieves payments by id, for what Primer's list does not show: customers and refunds."""
+
     def __init__(self, ctx: Context, lists: Lists, errors: list[str]) -> None:
         self._ctx = ctx
         self._lists = lists
         self._errors = errors
 
     async def by_ids(self, payment_ids: Collection[str]) -> list[Payment]:
-        """One that cannot be read is noted, and the rest go on."""
+        """Retrieve the payments. An unreadable one is added to `errors` and skipped."""
 
         async def look(payment_id: str) -> Payment | None:
             try:
@@ -134,27 +131,27 @@ class PrimerLookup:
         paid = {row.id: row for row in rows if payment_facts.from_list(self._ctx, row).paid_at}
         found = []
         for seen in await self.by_ids(paid):
-            held = await payments.get(self._ctx.database, seen.id) if seen.refunds else None
-            if seen.on_top_of(held).refunds != (held.refunds if held else ()):
+            stored = await payments.get(self._ctx.database, seen.id) if seen.refunds else None
+            if seen.on_top_of(stored).refunds != (stored.refunds if stored else ()):
                 found.append(paid[seen.id])
         return found
 
-    async def orders_with_unposted_returns(self, request: Request) -> set[str]:
-        """paidup has heard of a refund or a dispute, and has not acted: it is read-only, or behind.
+    async def orders_with_unposted_reversals(self, request: Request) -> set[str]:
+        """Return the orders with a refund or dispute that paidup has heard of but not yet posted.
 
-        No list shows these, and the payment can be older than the window.
+        That happens when it is read-only or behind. No list shows these, and they can predate the window.
         """
         unposted = await payments.with_uncounted_returns(self._ctx.database, request.user_id)
         named = await payments.named_by_return_events(self._ctx.database, request.since, request.user_id)
         for seen in await self.by_ids(named):
-            held = await payments.get(self._ctx.database, seen.id)
-            payment = seen.on_top_of(held)
-            if payment != held and request.user_id in (None, payment.user_id):
+            stored = await payments.get(self._ctx.database, seen.id)
+            payment = seen.on_top_of(stored)
+            if payment != stored and request.user_id in (None, payment.user_id):
                 unposted.append(payment)
-        return {(await with_its_invoice(self._ctx, it)).order_id for it in unposted if is_id(it.order_id)}
+        return {(await with_invoice(self._ctx, it)).order_id for it in unposted if is_id(it.order_id)}
 
     async def foreign_among(self, without_invoice: Iterable[Payment]) -> set[str]:
-        """Those whose customer is not ours either. One that lists cannot settle is left to be confirmed."""
+        """Return the payments whose customer is not ours either. Any in doubt is left out."""
         seen = await self.by_ids(
             [
                 payment.id
@@ -171,14 +168,14 @@ class PrimerLookup:
         return {payment.id for payment in seen if payment.user_id not in ours}
 
 
-def checkout_that_raised(invoice: Invoice) -> str | None:
-    """By Chargebee's word, which outlasts a restored backup."""
+def checkout_id_of(invoice: Invoice) -> str | None:
+    """Return the checkout that the invoice names. Unlike our tables, this survives a restored backup."""
     marks = (invoice.po_number, invoice.subscription_id if invoice.first_invoice else None)
     return next(filter(is_checkout_id, marks), None)
 
 
-async def with_its_invoice(ctx: Context, payment: Payment) -> Payment:
-    """With its invoice as its order, if it is paid and has one. Changes nothing."""
+async def with_invoice(ctx: Context, payment: Payment) -> Payment:
+    """Return a paid checkout's payment with its invoice as the order. Primer names only the checkout."""
     if not (payment.paid_at and is_checkout_id(payment.order_id)) or payment.state is State.FOREIGN:
         return payment
     checkout = await orders.get(ctx.database, payment.order_id)
@@ -187,37 +184,38 @@ async def with_its_invoice(ctx: Context, payment: Payment) -> Payment:
 
 
 async def orders_for(ctx: Context, invoice_id: str, invoice: Invoice | None) -> list[str]:
-    """What Primer may name as the order of a payment for it."""
+    """Return the order ids that a payment for this invoice can have at Primer."""
     known = await orders.orders_for(ctx.database, invoice_id)
-    marked = checkout_that_raised(invoice) if invoice else None
+    marked = checkout_id_of(invoice) if invoice else None
     return [*known, marked] if marked and marked not in known else known
 
 
-async def _recorded_on(ctx: Context, payment: Payment) -> str | None:
-    """A backup can be older than the checkout, or than its fulfilment."""
-    records = await payment_facts.records_of(ctx, payment.id)
-    invoice_ids = {link.invoice_id for record in records for link in record.linked_invoices}
-    return invoice_ids.pop() if len(invoice_ids) == 1 else None
-
-
-async def news_among(ctx: Context, resources: Sequence[R]) -> list[R]:
-    # A catalog entry that is missing is no news: it is fetched when needed.
+async def newer_than_mirror(ctx: Context, resources: Sequence[R]) -> list[R]:
+    """Return the resources that the mirror lacks, apart from those that ended before paidup began."""
+    # A catalog entry that the mirror lacks does not count, as it is fetched when needed.
     if resources and isinstance(resources[0], CatalogEntry):
         return await mirror.news_among(ctx.database, resources, END_OF_TIME)
     began = await cursor.read_from(ctx.database) or ctx.settings.start_from or ctx.clock.now()
     return await mirror.news_among(ctx.database, resources, to_unix(began))
 
 
-async def really_stale(ctx: Context, resources: Sequence[Resource]) -> list[Resource]:
-    """A new version that changes nothing that we use does not count."""
+async def stale_among(ctx: Context, resources: Sequence[Resource]) -> list[Resource]:
+    """Return the resources that are newer than the mirror's copy in a field that paidup uses."""
     stale = []
     for resource in resources:
         # A customer's deletion is one event, which does not name their documents.
         if isinstance(resource, Document) and await customers.went_with_its_customer(ctx.database, resource):
             continue
-        if await news_among(ctx, [resource]):
-            held = await mirror.get(ctx.database, type(resource), resource.id)
+        if await newer_than_mirror(ctx, [resource]):
+            stored = await mirror.get(ctx.database, type(resource), resource.id)
             stamps = {"resource_version": resource.resource_version, "updated_at": resource.updated_at}
-            if held is None or structs.replace(held, **stamps) != resource:
+            if stored is None or structs.replace(stored, **stamps) != resource:
                 stale.append(resource)
     return stale
+
+
+async def _recorded_on(ctx: Context, payment: Payment) -> str | None:
+    """Find the payment's invoice in Chargebee, as a restored backup can predate the fulfilment."""
+    records = await payment_facts.records_of(ctx, payment.id)
+    invoice_ids = {link.invoice_id for record in records for link in record.linked_invoices}
+    return invoice_ids.pop() if len(invoice_ids) == 1 else None

@@ -1,7 +1,4 @@
-"""Payments and wallets as paidup holds them, for a person to browse.
-
-Checkouts and charges, for a person to read. The queries leave out their tokens.
-"""
+"""Lists a customer's payments, lots, checkouts and charges for operators. No token is selected."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,6 +10,7 @@ from paidup.dunning.charges import ChargeState
 from paidup.infra.database import Sql
 from paidup.orders.repository import CheckoutKind
 from paidup.payments.model import State
+from paidup.wallet.model import SPENDING_ORDER_SQL
 
 MAX_LOTS = 100
 _CHECKOUTS = """
@@ -55,41 +53,6 @@ class ListedLot:
     expires_at: datetime | None
 
 
-async def payments(
-    sql: Sql, limit: int, *, state: State | None = None, user_id: str | None = None, before: str | None = None
-) -> list[ListedPayment]:
-    """Newest first, starting after the payment `before`."""
-    # The state is spelt out, so that its partial index can be used.
-    conditions, values = [f"state = '{state}'" if state else "true"], []
-    if user_id:
-        values.append(user_id)
-        conditions.append(f"user_id = ${len(values)}")
-    if before:
-        values.append(before)
-        conditions.append(
-            f"(received_at, id) < (SELECT received_at, id FROM payments WHERE id = ${len(values)})"
-        )
-    rows = await sql.fetch(
-        f"""SELECT * FROM payments WHERE {" AND ".join(conditions)}
-            ORDER BY received_at DESC, id DESC LIMIT {limit:d}""",
-        *values,
-    )
-    return [msgspec.convert(dict(row), ListedPayment) for row in rows]
-
-
-async def spendable_lots(sql: Sql, user_id: str, now: datetime) -> list[ListedLot]:
-    """In the order in which they will be spent."""
-    rows = await sql.fetch(
-        """SELECT source_kind, source_id, given, remaining, expires_at FROM lots
-           WHERE user_id = $1 AND has_credits AND coalesce(expires_at > $2, true)
-           ORDER BY expires_at, id LIMIT $3""",
-        user_id,
-        now,
-        MAX_LOTS,
-    )
-    return [ListedLot(*row) for row in rows]
-
-
 @dataclass(frozen=True)
 class ListedCheckout:
     id: str
@@ -125,8 +88,43 @@ class ListedCharge:
     created_at: datetime
 
 
+async def payments(
+    sql: Sql, limit: int, *, state: State | None = None, user_id: str | None = None, before: str | None = None
+) -> list[ListedPayment]:
+    """List payments, newest first, starting after the payment `before`."""
+    # The state is a literal, so that Postgres can use its partial index.
+    conditions, values = [f"state = '{state}'" if state else "true"], []
+    if user_id:
+        values.append(user_id)
+        conditions.append(f"user_id = ${len(values)}")
+    if before:
+        values.append(before)
+        conditions.append(
+            f"(received_at, id) < (SELECT received_at, id FROM payments WHERE id = ${len(values)})"
+        )
+    rows = await sql.fetch(
+        f"""SELECT * FROM payments WHERE {" AND ".join(conditions)}
+            ORDER BY received_at DESC, id DESC LIMIT {limit:d}""",
+        *values,
+    )
+    return [msgspec.convert(dict(row), ListedPayment) for row in rows]
+
+
+async def spendable_lots(sql: Sql, user_id: str, now: datetime) -> list[ListedLot]:
+    """List the lots in the order in which they will be spent."""
+    rows = await sql.fetch(
+        f"""SELECT source_kind, source_id, given, remaining, expires_at FROM lots
+           WHERE user_id = $1 AND has_credits AND coalesce(expires_at > $2, true)
+           ORDER BY {SPENDING_ORDER_SQL} LIMIT $3""",
+        user_id,
+        now,
+        MAX_LOTS,
+    )
+    return [ListedLot(*row) for row in rows]
+
+
 async def checkouts_of(sql: Sql, user_id: str, now: datetime, limit: int) -> list[ListedCheckout]:
-    """Newest first."""
+    """List the user's checkouts, newest first."""
     rows = await sql.fetch(_CHECKOUTS.format("user_id = $3"), now, limit, user_id)
     return [msgspec.convert(dict(row), ListedCheckout) for row in rows]
 
@@ -140,7 +138,7 @@ async def checkouts_among(
 
 
 async def charges_for(sql: Sql, invoice_ids: Collection[str], limit: int) -> list[ListedCharge]:
-    """Newest first."""
+    """List the invoices' charges, newest first."""
     rows = await sql.fetch(
         """SELECT invoice_id, number, amount, currency, state, payment_id, created_at,
                   decline ->> 'reason' AS decline_reason

@@ -1,9 +1,4 @@
-"""What each kind of job is for, and whether a dead letter can be requeued.
-
-Jobs as an operator sees them.
-
-The money and credits behind some jobs, and what they have sent to Chargebee. Reads only Postgres.
-"""
+"""Lists jobs for operators, with advice on requeuing them and the money that they affect."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -21,19 +16,31 @@ from paidup.infra.limits import is_id
 from paidup.invoices import credits as invoice_credits
 from paidup.invoices.catalog import InvalidCreditMetadata
 from paidup.invoices.terms import earning_lines, terms_of
-from paidup.jobs.kinds import (
-    KINDS,
-    SETTLE_RETURNS,
-)
+from paidup.jobs.kinds import KINDS, SETTLE_RETURNS
 from paidup.jobs.repository import DeadReason
 from paidup.payments.repository import of_orders
 from paidup.providers.chargebee.records import Invoice, Snapshots
 
-# The second half only narrows the rows before they are joined.
-_IS_THEIRS = """owner = ${0} AND (user_id = ${0} OR subject IN (
+# The kinds whose subject is a provider's id.
+EDITABLE = [name for name, it in KINDS.items() if it.subject_is not in (None, "backfill", "upgrade", "run")]
+_KINDS_ABOUT = {
+    noun: ", ".join(f"'{name}'" for name, kind in KINDS.items() if kind.subject_is == noun)
+    for noun in ("payment", "invoice", "subscription")
+}
+# Most jobs are enqueued without a user, so the owner is looked up from the subject.
+_WITH_OWNERS = f"""(
+    SELECT jobs.*,
+           coalesce(payments.user_id, invoice_view.user_id, subscriptions.user_id, jobs.user_id) AS owner
+    FROM jobs
+    LEFT JOIN payments ON kind IN ({_KINDS_ABOUT["payment"]}) AND payments.id = subject
+    LEFT JOIN invoice_view ON kind IN ({_KINDS_ABOUT["invoice"]}) AND invoice_view.id = subject
+    LEFT JOIN subscriptions ON kind IN ({_KINDS_ABOUT["subscription"]}) AND subscriptions.id = subject
+) AS jobs"""
+# `owner` alone decides. The rest of the condition narrows the rows before they are joined.
+_IS_OWNED_BY = """owner = ${0} AND (user_id = ${0} OR subject IN (
     SELECT id FROM payments WHERE user_id = ${0} UNION ALL SELECT id FROM invoice_view WHERE user_id = ${0}
     UNION ALL SELECT id FROM subscriptions WHERE user_id = ${0}))"""
-# Until a payment has been fetched, its webhook is all that we have.
+# A payment that has not been fetched yet is valued by its latest webhook.
 _PAYMENTS = """
     SELECT id, coalesce(order_id, fields ->> 'orderId') AS order_id,
            coalesce(amount, substring(fields ->> 'amount' FROM '^[0-9]{1,17}$')::bigint) AS amount,
@@ -45,12 +52,15 @@ _PAYMENTS = """
     WHERE id = ANY($1)"""
 
 
-# The kinds whose subject is an id of a provider's.
-EDITABLE = [name for name, it in KINDS.items() if it.subject_is not in (None, "backfill", "upgrade", "run")]
+class JobState(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    DONE = "done"
+    DEAD = "dead"
 
 
 class Requeue(StrEnum):
-    """No requeue can double money, as every kind reads before it writes. This is about all else."""
+    """Whether requeuing will help. It never doubles money, as every job reads before it writes."""
 
     SAFE = "safe"
     FIX_FIRST = "fix_first"
@@ -61,7 +71,7 @@ class Requeue(StrEnum):
 @dataclass(frozen=True)
 class Advice:
     requeue: Requeue
-    words: str
+    text: str
 
 
 _BY_REASON: dict[str, Advice] = {
@@ -74,41 +84,6 @@ _BY_REASON: dict[str, Advice] = {
         Requeue.UNSAFE, "It may be what kills its worker. Requeue it alone, and watch."
     ),
 }
-
-
-def advice_for(kind: str, subject: str, reason: str, family: str | None) -> Advice:
-    meaning = KINDS.get(kind)
-    if meaning is None or family == ErrorFamily.UNKNOWN_KIND:
-        return Advice(Requeue.FIX_FIRST, "Requeue it once every replica runs a release that knows its kind.")
-    if meaning.subject_is is None or not is_id(subject) or subject.startswith("sha256:"):
-        return Advice(
-            Requeue.IMPOSSIBLE, "It names nothing to work on. Edit it to the right id, or purge it."
-        )
-    if family == ErrorFamily.BUG:
-        return Advice(Requeue.FIX_FIRST, "This is a defect in paidup; the log has its traceback.")
-    return _BY_REASON.get(reason, _BY_REASON[DeadReason.FATAL])
-
-
-def _is_about(noun: str) -> str:
-    names = ", ".join(f"'{name}'" for name, meaning in KINDS.items() if meaning.subject_is == noun)
-    return f"kind IN ({names})"
-
-
-# Most jobs are enqueued by someone who knows only an id.
-_WITH_OWNERS = f"""(
-    SELECT jobs.*,
-           coalesce(payments.user_id, invoice_view.user_id, subscriptions.user_id, jobs.user_id) AS owner
-    FROM jobs
-    LEFT JOIN payments ON {_is_about("payment")} AND payments.id = subject
-    LEFT JOIN invoice_view ON {_is_about("invoice")} AND invoice_view.id = subject
-    LEFT JOIN subscriptions ON {_is_about("subscription")} AND subscriptions.id = subject) AS jobs"""
-
-
-class JobState(StrEnum):
-    WAITING = "waiting"
-    RUNNING = "running"
-    DONE = "done"
-    DEAD = "dead"
 
 
 @dataclass(frozen=True)
@@ -143,7 +118,7 @@ class Filter:
     dead_reason: str | None = None
     error_family: str | None = None
     user_id: str | None = None
-    # When it ended, or else when it was made.
+    # These compare with a job's end, or with its creation if it has not ended.
     since: datetime | None = None
     until: datetime | None = None
 
@@ -155,7 +130,7 @@ class Filter:
             "kind = ${}": self.kind,
             "dead_reason = ${}": self.dead_reason,
             "error_family = ${}": self.error_family,
-            _IS_THEIRS: self.user_id,
+            _IS_OWNED_BY: self.user_id,
             "coalesce(finished_at, created_at) >= ${}": self.since,
             "coalesce(finished_at, created_at) <= ${}": self.until,
         }
@@ -171,22 +146,31 @@ class JobsPage:
     next_before: int | None
 
 
-def _job_of(row: asyncpg.Record) -> ListedJob:
-    advice = None
-    if row["dead_reason"]:
-        advice = advice_for(row["kind"], row["subject"], row["dead_reason"], row["error_family"])
-    judged = {"requeue": advice and advice.requeue, "advice": advice and advice.words}
-    return msgspec.convert({**row, "user_id": row["owner"], **judged}, ListedJob)
+@dataclass(frozen=True)
+class Write:
+    action: str
+    # Chargebee is known to have done these.
+    done: int
+    # These were sent or about to be, and may have happened.
+    unconfirmed: int
 
 
-async def count(sql: Sql, wanted: Filter) -> int:
-    matching, values = wanted.as_sql()
-    total: int = await sql.fetchval(f"SELECT count(*) {matching}", *values)
-    return total
+@dataclass(frozen=True)
+class Impact:
+    """The money and credits behind some jobs, and what those jobs have sent to Chargebee."""
+
+    # By currency, in minor units.
+    money: dict[str, int]
+    # What their invoices earn by the catalog, and the part of that which is not in a wallet yet.
+    credits: int
+    credits_not_granted: int
+    # How many jobs could not be valued. If there are any, the figures above are too low.
+    unknown: int
+    writes: list[Write]
 
 
 async def page(sql: Sql, wanted: Filter, limit: int, before: int | None = None) -> JobsPage:
-    """Newest first."""
+    """List the matching jobs, newest first."""
     matching, values = wanted.as_sql()
     older = f"AND id < {int(before)}" if before else ""
     rows = await sql.fetch(f"SELECT * {matching} {older} ORDER BY id DESC LIMIT {int(limit) + 1}", *values)
@@ -209,28 +193,14 @@ async def get(sql: Sql, job_id: int) -> ListedJob:
     return found[0]
 
 
-@dataclass(frozen=True)
-class Write:
-    action: str
-    # Chargebee is known to have done these.
-    done: int
-    # These were sent or about to be, and may have happened.
-    unconfirmed: int
+async def count(sql: Sql, wanted: Filter) -> int:
+    matching, values = wanted.as_sql()
+    total: int = await sql.fetchval(f"SELECT count(*) {matching}", *values)
+    return total
 
 
-@dataclass(frozen=True)
-class Stakes:
-    # By currency, in minor units.
-    money: dict[str, int]
-    # What their invoices earn by the catalog, and the part of that which is not in a wallet yet.
-    credits: int
-    credits_not_granted: int
-    # Jobs whose money or credits paidup cannot tell, so that the figures above are too low.
-    unknown: int
-    writes: list[Write]
-
-
-async def stakes_of(sql: Sql, jobs: Sequence[ListedJob]) -> Stakes:
+async def impact_of(sql: Sql, jobs: Sequence[ListedJob]) -> Impact:
+    """Value the jobs from Postgres alone."""
     subjects: dict[str | None, set[str]] = defaultdict(set)
     for job in jobs:
         subjects[KINDS[job.kind].subject_is if job.kind in KINDS else None].add(job.subject)
@@ -255,26 +225,49 @@ async def stakes_of(sql: Sql, jobs: Sequence[ListedJob]) -> Stakes:
     for row in payments:
         if row["amount"] and row["currency"]:
             money[row["currency"]] += row["amount"]
-    returning = {job.subject for job in jobs if job.kind == SETTLE_RETURNS.name}
-    unrecorded = await _unrecorded_returns(sql, returning)
+    reversing = {job.subject for job in jobs if job.kind == SETTLE_RETURNS.name}
+    unrecorded = await _unrecorded_reversals(sql, reversing)
     for invoice_id in known.keys() - {row["order_id"] for row in payments}:
         invoice = known[invoice_id]
         money[invoice.currency_code] += (
-            unrecorded[invoice_id] if invoice_id in returning else invoice.total or 0
+            unrecorded[invoice_id] if invoice_id in reversing else invoice.total or 0
         )
 
-    worth = {it.id: credits for it in known.values() if (credits := await _worth(sql, it)) is not None}
-    valued = sum(all(invoice_id in worth for invoice_id in ids) for ids in named.values())
+    credits_of = {
+        it.id: credits for it in known.values() if (credits := await _credits_of(sql, it)) is not None
+    }
+    valued = sum(all(invoice_id in credits_of for invoice_id in ids) for ids in named.values())
     about_money = sum(
         len(ids) for noun, ids in subjects.items() if noun not in ("backfill", "upgrade", "run")
     )
-    return Stakes(
+    return Impact(
         dict(sorted(money.items())),
-        sum(worth.values()),
-        sum(credits for invoice_id, credits in worth.items() if invoice_id not in posted),
+        sum(credits_of.values()),
+        sum(credits for invoice_id, credits in credits_of.items() if invoice_id not in posted),
         about_money - valued,
         await _writes(sql, invoice_ids),
     )
+
+
+def _job_of(row: asyncpg.Record) -> ListedJob:
+    advice = None
+    if row["dead_reason"]:
+        advice = _advice_for(row["kind"], row["subject"], row["dead_reason"], row["error_family"])
+    fields = {"requeue": advice and advice.requeue, "advice": advice and advice.text}
+    return msgspec.convert({**row, "user_id": row["owner"], **fields}, ListedJob)
+
+
+def _advice_for(kind: str, subject: str, reason: str, family: str | None) -> Advice:
+    job_kind = KINDS.get(kind)
+    if job_kind is None or family == ErrorFamily.UNKNOWN_KIND:
+        return Advice(Requeue.FIX_FIRST, "Requeue it once every replica runs a release that knows its kind.")
+    if job_kind.subject_is is None or not is_id(subject) or subject.startswith("sha256:"):
+        return Advice(
+            Requeue.IMPOSSIBLE, "It names nothing to work on. Edit it to the right id, or purge it."
+        )
+    if family == ErrorFamily.BUG:
+        return Advice(Requeue.FIX_FIRST, "This is a defect in paidup; the log has its traceback.")
+    return _BY_REASON.get(reason, _BY_REASON[DeadReason.FATAL])
 
 
 async def _invoices_in_events(sql: Sql, event_ids: Collection[str]) -> dict[str, tuple[Invoice, ...]]:
@@ -293,20 +286,21 @@ async def _invoices_of_subscriptions(sql: Sql, ids: Collection[str]) -> dict[tup
     return {("subscription", subscription_id): invoice_ids for subscription_id, invoice_ids in rows}
 
 
-async def _unrecorded_returns(sql: Sql, invoice_ids: Collection[str]) -> Counter[str]:
-    """What has gone back at Primer for good, less what paidup has told Chargebee of."""
+async def _unrecorded_reversals(sql: Sql, invoice_ids: Collection[str]) -> Counter[str]:
+    """Return, by invoice, the final reversals at Primer that are not yet recorded in Chargebee."""
     owed: Counter[str] = Counter()
     for payment in await of_orders(sql, invoice_ids):
         surplus = payment.amount - (payment.recorded_amount or 0)
         owed[payment.order_id] += max(0, payment.finally_reversed - surplus)
-    told = await sql.fetch(
+    recorded = await sql.fetch(
         "SELECT invoice_id, sum(amount)::bigint FROM return_records WHERE invoice_id = ANY($1) GROUP BY 1",
         invoice_ids,
     )
-    return owed - Counter({row["invoice_id"]: row["sum"] for row in told})
+    return owed - Counter({row["invoice_id"]: row["sum"] for row in recorded})
 
 
-async def _worth(sql: Sql, invoice: Invoice) -> int | None:
+async def _credits_of(sql: Sql, invoice: Invoice) -> int | None:
+    """Return the credits that the invoice earns by the catalog, or None if a price is unreadable."""
     credits = 0
     for position in earning_lines(invoice).values():
         line = invoice.line_items[position]

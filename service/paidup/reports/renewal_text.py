@@ -1,4 +1,4 @@
-"""A renewal's standing in words, for the commands, `explain` and the console alike. No I/O."""
+"""Puts a renewal's status into words for the commands, `explain` and the console. No I/O."""
 
 from paidup.dunning.policy import Status
 from paidup.reports.renewals import UNVERIFIED, RenewalStatus, UnpaidRenewal
@@ -48,24 +48,24 @@ _REASONS = {
 }
 
 
-def in_words(standing: RenewalStatus) -> str:
-    if standing.next_attempt_at:
-        return f"to be charged at {standing.next_attempt_at:%Y-%m-%d %H:%M} UTC"
-    noun = "invoice" if standing.status == Status.CLOSED else "subscription"
-    why = standing.reason and _REASONS.get(standing.reason, f"the {noun} is {standing.reason}")
-    until = f" (until {standing.until:%Y-%m-%d %H:%M} UTC)" if standing.until else ""
-    return f"{_STATUSES[standing.status]}{f': {why}' if why else ''}{until}"
+def in_words(status: RenewalStatus) -> str:
+    if status.next_attempt_at:
+        return f"to be charged at {status.next_attempt_at:%Y-%m-%d %H:%M} UTC"
+    noun = "invoice" if status.status == Status.CLOSED else "subscription"
+    why = status.reason and _REASONS.get(status.reason, f"the {noun} is {status.reason}")
+    until = f" (until {status.until:%Y-%m-%d %H:%M} UTC)" if status.until else ""
+    return f"{_STATUSES[status.status]}{f': {why}' if why else ''}{until}"
 
 
-def sentences(prospect: UnpaidRenewal) -> str:
-    words = in_words(prospect.standing)
-    words = f"{words[0].upper()}{words[1:]}."
-    if prospect.last_decline:
-        words += f" Attempts: {prospect.attempts}; the last decline was {prospect.last_decline}."
-    if prospect.has_saved_method is HasMethod.MAYBE:
-        words += " It is charged only if a saved method paid for the subscription, which is not known yet."
-    if prospect.once_on:
-        words += f" Once on: {in_words(prospect.once_on)}."
-    if prospect.once_approved:
-        words += f" If approved now: {in_words(prospect.once_approved)}."
-    return words
+def summary(renewal: UnpaidRenewal) -> str:
+    text = in_words(renewal.standing)
+    text = f"{text[0].upper()}{text[1:]}."
+    if renewal.last_decline:
+        text += f" Attempts: {renewal.attempts}; the last decline was {renewal.last_decline}."
+    if renewal.has_saved_method is HasMethod.MAYBE:
+        text += " It is charged only if a saved method paid for the subscription, which is not known yet."
+    if renewal.once_on:
+        text += f" Once on: {in_words(renewal.once_on)}."
+    if renewal.once_approved:
+        text += f" If approved now: {in_words(renewal.once_approved)}."
+    return text

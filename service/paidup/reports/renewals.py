@@ -1,11 +1,4 @@
-"""Asks Primer for saved methods on behalf of one report, which goes on without them if it must.
-
-What will become of one unpaid invoice, by the rules that the service itself goes by.
-
-Finds the unpaid invoices in the mirror, with their status at the last sweep's look.
-
-Who would be charged, how much and when, whether renewals are on or off. It changes nothing.
-"""
+"""Reports who would be charged, how much and when, by the dunning policy. It changes nothing."""
 
 import asyncio
 import time
@@ -34,14 +27,21 @@ from paidup.providers.chargebee.records import Invoice
 from paidup.reports import upcoming_renewals
 from paidup.reports.upcoming_renewals import HasMethod, Upcoming
 
-ASKED_AT_ONCE = 4
-# In place of a status that rests on saved methods which could not be read.
-UNVERIFIED = "unverified"
+# The most of each list that is shown. Each costs about two Primer requests.
+MAX_LISTED = 1000
+# How many unseen invoices may turn out not to match before the search ends.
+MAX_MISSES = 200
+# The most upcoming renewals whose amounts are added up.
+MAX_ESTIMATED = 10_000
+_PRIMER_READS_AT_ONCE = 4
 APPROVABLE = (Status.NEEDS_APPROVAL, Status.EXHAUSTED)
-# The status of one that is new or has changed since the last look.
+# The status of an invoice that depends on saved methods which could not be read.
+UNVERIFIED = "unverified"
+# The status of an invoice that is new or has changed since the last sweep.
 UNSEEN = "unseen"
+UPCOMING = "upcoming"
 DUE_AT = "to_timestamp(coalesce(snapshot ->> 'due_date', snapshot ->> 'date', '0')::bigint)"
-# A charge's outcome has to be learnt even once its invoice is paid, so the first half takes any standing.
+# The first SELECT includes paid invoices, because a charge's outcome still has to be found out.
 _UNPAID = f"""
     SELECT * FROM (
         SELECT invoice_id, renewals.user_id, amount, currency, due_at,
@@ -59,80 +59,19 @@ _UNPAID = f"""
     ) AS unpaid
     WHERE ($1::text IS NULL OR user_id = $1)
       AND (cardinality($2::text[]) = 0 OR status = ANY($2) OR status = '{UNSEEN}')"""
-# The most of each list that is shown. Each costs about two Primer requests.
-MAX_LISTED = 1000
-# How many unseen invoices may turn out not to match before the search ends.
-MAX_MISSES = 200
-# The most upcoming renewals whose amounts are added up.
-MAX_ESTIMATED = 10_000
-UPCOMING = "upcoming"
 
 
 @dataclass(frozen=True)
-class Found:
-    methods: Sequence[Method] = ()
-    # None if nobody had to ask.
-    has_method: HasMethod | None = None
-
-
-class SavedMethods:
-    def __init__(self, ctx: Context, within_seconds: float) -> None:
-        self._ctx = ctx
-        self.problems: list[str] = []
-        self._seconds = within_seconds
-        self._deadline = time.monotonic() + within_seconds
-        self._of_invoice: dict[str, Found | None] = {}
-
-    async def if_they_matter(self, case: RenewalFacts) -> Found | None:
-        """None if Primer could not be read. After one failure it is not asked again."""
-        if without_methods(case):
-            return Found()
-        if case.invoice.id not in self._of_invoice:
-            read = partial(payment_methods.for_renewal, self._ctx, case)
-            found = await self._ask(case.invoice.customer_id, case.subscription_id, read)
-            self._of_invoice[case.invoice.id] = found
-        return self._of_invoice[case.invoice.id]
-
-    async def of_subscription(self, user_id: str, subscription_id: str) -> Found | None:
-        read = partial(payment_methods.of_subscription, self._ctx, user_id, subscription_id)
-        return await self._ask(user_id, subscription_id, read)
-
-    def known(self, invoice_id: str) -> Sequence[Method]:
-        """What has been read already."""
-        return (self._of_invoice.get(invoice_id) or Found()).methods
-
-    async def _ask(
-        self, user_id: str, subscription_id: str, read: Callable[[], Awaitable[list[Method]]]
-    ) -> Found | None:
-        if self.problems:
-            return None
-        try:
-            async with asyncio.timeout(self._deadline - time.monotonic()):
-                if methods := await read():
-                    return Found(methods, HasMethod.YES)
-                return await self._at_most(user_id, subscription_id)
-        except DatabaseUnavailable:
-            raise
-        except (PaidupError, TimeoutError) as error:
-            why = describe(error) if error.args else f"no full answer within {self._seconds:g} s"
-            self.problems[:] = [f"Primer's saved methods could not be read: {why}"]
-            return None
-
-    async def _at_most(self, user_id: str, subscription_id: str) -> Found:
-        """The service copies earlier invoices before it decides, so a preview must not promise no charge."""
-        invoices = await mirror.of_user(self._ctx.database, Invoice, user_id)
-        if any(it.is_paid and subscription_id in it.recurring_subscription_ids for it in invoices):
-            return Found((), HasMethod.NO)
-        methods = [
-            Method(it.token, it.analytics_id or it.token, as_utc(it.created_at or from_unix(0)))
-            for it in await self._ctx.primer.saved_methods(user_id)
-        ]
-        return Found(methods, HasMethod.MAYBE if methods else HasMethod.NO)
+class RenewalFilter:
+    limit: int
+    user_id: str | None = None
+    # Any, if empty.
+    statuses: Collection[Status] = ()
 
 
 @dataclass(frozen=True)
 class RenewalStatus:
-    """An outlook without its saved method, whose token is nobody's to see."""
+    """A dunning decision without its saved method, whose token must not be shown."""
 
     status: str
     reason: str = ""
@@ -150,6 +89,7 @@ class UnpaidRenewal:
     amount: int
     currency: str
     due_at: datetime
+    # Its status now. This name, like `prospects`, is a field of the `--json` output.
     standing: RenewalStatus
     attempts: int
     last_decline: str | None
@@ -171,45 +111,6 @@ class UnpaidRenewal:
         return self.may_be_approved or self.stays_unknown
 
 
-async def status_of(case: RenewalFacts, saved: SavedMethods) -> RenewalStatus:
-    found = await saved.if_they_matter(case)
-    if found is None:
-        return RenewalStatus(UNVERIFIED)
-    outlook = decide(case, found.methods)
-    if outlook.status is Status.SCHEDULED:
-        return RenewalStatus(outlook.status, next_attempt_at=max(outlook.at or case.now, case.now))
-    until = outlook.at if outlook.at and outlook.at > case.now else None
-    return RenewalStatus(outlook.status, outlook.reason, until=until)
-
-
-async def unpaid_renewal_of(case: RenewalFacts, saved: SavedMethods) -> UnpaidRenewal:
-    standing, once_on, once_approved = await status_of(case, saved), None, None
-    as_if = replace(case, on_since=case.on_since or case.now)
-    if standing.status == Status.OFF:
-        once_on = await status_of(as_if, saved)
-    if (once_on or standing).status in APPROVABLE:
-        as_if = replace(as_if, approved_at=case.now)
-        once_approved = await status_of(as_if, saved)
-    found = await saved.if_they_matter(as_if)
-    invoice, charge = case.invoice, case.live_charge
-    return UnpaidRenewal(
-        invoice.id,
-        invoice.customer_id,
-        case.subscription_id,
-        case.billing_reason,
-        charge.amount if charge else invoice.amount_due or 0,
-        invoice.currency_code,
-        case.due_at,
-        standing,
-        len(case.own_charges),
-        case.decline_reason or None,
-        found.has_method if found else None,
-        once_on,
-        once_approved,
-        charge is not None and charge.stays_unknown(case.now),
-    )
-
-
 @dataclass(frozen=True)
 class Total:
     currency: str
@@ -218,40 +119,13 @@ class Total:
     amount: int
 
 
-async def _unpaid_ids(sql: Sql, user_id: str | None, statuses: Collection[str], limit: int) -> list[str]:
-    """The longest due first. One that is unseen may have any status."""
-    rows = await sql.fetch(f"{_UNPAID} ORDER BY due_at, invoice_id LIMIT $3", user_id, list(statuses), limit)
-    return [row["invoice_id"] for row in rows]
-
-
-async def _unpaid_totals(
-    sql: Sql, user_id: str | None, statuses: Collection[str], but: Collection[str]
-) -> list[Total]:
-    rows = await sql.fetch(
-        f"""SELECT currency, status, count(*), sum(amount) FROM ({_UNPAID}) AS wanted
-            WHERE invoice_id NOT IN (SELECT unnest($3::text[])) GROUP BY 1, 2""",
-        user_id,
-        list(statuses),
-        list(but),
-    )
-    return [Total(currency, status, count, int(amount)) for currency, status, count, amount in rows]
-
-
-@dataclass(frozen=True)
-class Wanted:
-    limit: int
-    user_id: str | None = None
-    # Any, if empty.
-    statuses: Collection[Status] = ()
-
-
 @dataclass(frozen=True)
 class Unpaid:
     # None while renewals are off.
     on_since: datetime | None
     is_paused: bool
     prospects: list[UnpaidRenewal]
-    # Of all that match. Those beyond the limit count by their status at the last sweep.
+    # These cover every match. Those beyond the limit count by their status at the last sweep.
     totals: list[Total]
     problems: list[str]
 
@@ -267,7 +141,7 @@ class Unpaid:
 
 
 @dataclass(frozen=True)
-class Coming:
+class UpcomingRenewals:
     until: datetime
     count: int
     renewals: list[Upcoming]
@@ -276,52 +150,77 @@ class Coming:
     problems: list[str]
 
 
-def saved_methods(ctx: Context, how_many: int = 1) -> SavedMethods:
-    return SavedMethods(ctx, 10 + how_many / 5)
+@dataclass(frozen=True)
+class FoundMethods:
+    methods: Sequence[Method] = ()
+    # None if Primer did not have to be asked.
+    has_method: HasMethod | None = None
 
 
-async def read_facts(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
-    case = await renewal_facts.read(ctx, sql, invoice_id)
-    return replace(case, on_since=None) if case and ctx.settings.read_only else case
+class SavedMethods:
+    """Reads saved payment methods from Primer for one report, within a deadline.
 
+    After one failure Primer is not asked again, and the report goes on without them.
+    """
 
-async def switch(ctx: Context) -> tuple[datetime | None, bool]:
-    """Since when the service has had renewals on, and whether their queue is paused."""
-    states = await queues.states(ctx.database, ctx.clock.now())
-    is_paused = any(state.paused for state in states if state.name == Queue.RENEWALS)
-    return None if ctx.settings.read_only else await renewal_repository.on_since(ctx.database), is_paused
+    def __init__(self, ctx: Context, within_seconds: float) -> None:
+        self._ctx = ctx
+        self.problems: list[str] = []
+        self._seconds = within_seconds
+        self._deadline = time.monotonic() + within_seconds
+        self._of_invoice: dict[str, FoundMethods | None] = {}
 
+    async def if_needed(self, facts: RenewalFacts) -> FoundMethods | None:
+        """Read the methods if the decision depends on them. Return None if Primer could not be read."""
+        if without_methods(facts):
+            return FoundMethods()
+        if facts.invoice.id not in self._of_invoice:
+            read = partial(payment_methods.for_renewal, self._ctx, facts)
+            found = await self._ask(facts.invoice.customer_id, facts.subscription_id, read)
+            self._of_invoice[facts.invoice.id] = found
+        return self._of_invoice[facts.invoice.id]
 
-async def unpaid_renewals(
-    ctx: Context, invoice_ids: Iterable[str], saved: SavedMethods
-) -> list[UnpaidRenewal]:
-    """Those that are not mirrored are left out."""
+    async def of_subscription(self, user_id: str, subscription_id: str) -> FoundMethods | None:
+        read = partial(payment_methods.of_subscription, self._ctx, user_id, subscription_id)
+        return await self._ask(user_id, subscription_id, read)
 
-    async def look(invoice_id: str) -> UnpaidRenewal | None:
-        case = await read_facts(ctx, ctx.database, invoice_id)
-        if case is None:
+    def known(self, invoice_id: str) -> Sequence[Method]:
+        """Return the methods that have already been read for the invoice."""
+        return (self._of_invoice.get(invoice_id) or FoundMethods()).methods
+
+    async def _ask(
+        self, user_id: str, subscription_id: str, read: Callable[[], Awaitable[list[Method]]]
+    ) -> FoundMethods | None:
+        if self.problems:
             return None
-        prospect = await unpaid_renewal_of(case, saved)
-        if await _was_left_to_chargebee(ctx, case):
-            stopped = RenewalStatus(COLLECTED_BY_CHARGEBEE.status, COLLECTED_BY_CHARGEBEE.reason)
-            return replace(prospect, standing=stopped, once_approved=None)
-        return prospect
+        try:
+            async with asyncio.timeout(self._deadline - time.monotonic()):
+                if methods := await read():
+                    return FoundMethods(methods, HasMethod.YES)
+                return await self._possible_methods(user_id, subscription_id)
+        except DatabaseUnavailable:
+            raise
+        except (PaidupError, TimeoutError) as error:
+            why = describe(error) if error.args else f"no full answer within {self._seconds:g} s"
+            self.problems[:] = [f"Primer's saved methods could not be read: {why}"]
+            return None
 
-    return [found for found in await at_most(ASKED_AT_ONCE, look, invoice_ids) if found]
+    async def _possible_methods(self, user_id: str, subscription_id: str) -> FoundMethods:
+        """Return the methods that could be charged once the service has mirrored earlier invoices."""
+        invoices = await mirror.of_user(self._ctx.database, Invoice, user_id)
+        if any(it.is_paid and subscription_id in it.recurring_subscription_ids for it in invoices):
+            return FoundMethods((), HasMethod.NO)
+        methods = [
+            Method(it.token, it.analytics_id or it.token, as_utc(it.created_at or from_unix(0)))
+            for it in await self._ctx.primer.saved_methods(user_id)
+        ]
+        return FoundMethods(methods, HasMethod.MAYBE if methods else HasMethod.NO)
 
 
-async def _was_left_to_chargebee(ctx: Context, case: RenewalFacts) -> bool:
-    """For its customer's `auto_collection`, which is not mirrored, and which only the last look knows."""
-    if case.status is not Status.STOPPED or without_methods(case):
-        return False
-    renewal = await renewal_repository.get(ctx.database, case.invoice.id)
-    follows_its_customer = case.subscription is not None and not case.subscription.auto_collection
-    return follows_its_customer and renewal is not None and renewal.reason == COLLECTED_BY_CHARGEBEE.reason
-
-
-async def unpaid(ctx: Context, wanted: Wanted, saved: SavedMethods | None = None) -> Unpaid:
+async def unpaid(ctx: Context, wanted: RenewalFilter, saved: SavedMethods | None = None) -> Unpaid:
+    """Report on the unpaid invoices that match."""
     database, saved = ctx.database, saved or saved_methods(ctx, wanted.limit)
-    # What is off now would need approval once on.
+    # An invoice that is `off` now would need approval once renewals are on.
     stored = [*wanted.statuses, *([Status.OFF] if Status.NEEDS_APPROVAL in wanted.statuses else [])]
     ids = iter(await _unpaid_ids(database, wanted.user_id, stored, wanted.limit + MAX_MISSES))
     found: list[UnpaidRenewal] = []
@@ -331,35 +230,140 @@ async def unpaid(ctx: Context, wanted: Wanted, saved: SavedMethods | None = None
         found += [it for it in await unpaid_renewals(ctx, batch, saved) if _matches(it, wanted.statuses)]
     own = [Total(it.currency, it.standing.status, 1, it.amount) for it in found]
     rest = await _unpaid_totals(database, wanted.user_id, stored, examined)
-    return Unpaid(*await switch(ctx), found, _added_up([*own, *rest]), saved.problems)
+    return Unpaid(*await read_switch(ctx), found, _sum_totals([*own, *rest]), saved.problems)
 
 
-async def coming(ctx: Context, wanted: Wanted, days: int, most_estimated: int = MAX_ESTIMATED) -> Coming:
+async def upcoming(
+    ctx: Context, wanted: RenewalFilter, days: int, max_estimated: int = MAX_ESTIMATED
+) -> UpcomingRenewals:
+    """Report on the renewals that Chargebee will raise within `days`."""
     until, saved = ctx.clock.now() + timedelta(days=days), saved_methods(ctx, wanted.limit)
-    found = await upcoming_renewals.soonest(ctx.database, until, wanted.user_id, most_estimated)
+    found = await upcoming_renewals.soonest(ctx.database, until, wanted.user_id, max_estimated)
 
     async def with_method(it: Upcoming) -> Upcoming:
         found = await saved.of_subscription(it.user_id, it.subscription_id)
         return replace(it, has_saved_method=found.has_method if found else None)
 
-    return Coming(
+    return UpcomingRenewals(
         until,
         await upcoming_renewals.count(ctx.database, until, wanted.user_id),
-        await at_most(ASKED_AT_ONCE, with_method, found[: wanted.limit]),
-        _added_up(Total(it.currency, UPCOMING, 1, it.estimated_amount or 0) for it in found if it.currency),
+        await at_most(_PRIMER_READS_AT_ONCE, with_method, found[: wanted.limit]),
+        _sum_totals(Total(it.currency, UPCOMING, 1, it.estimated_amount or 0) for it in found if it.currency),
         saved.problems,
     )
 
 
-def _matches(prospect: UnpaidRenewal, statuses: Collection[Status]) -> bool:
-    its_own = {it.status for it in (prospect.standing, prospect.once_on) if it}
-    return bool(its_own & {*statuses, UNVERIFIED}) if statuses else Status.CLOSED not in its_own
+async def unpaid_renewals(
+    ctx: Context, invoice_ids: Iterable[str], saved: SavedMethods
+) -> list[UnpaidRenewal]:
+    """Report on these invoices, leaving out any that is not mirrored."""
+
+    async def report_on(invoice_id: str) -> UnpaidRenewal | None:
+        facts = await read_facts(ctx, ctx.database, invoice_id)
+        if facts is None:
+            return None
+        renewal = await _unpaid_renewal_of(facts, saved)
+        if await _was_left_to_chargebee(ctx, facts):
+            stopped = RenewalStatus(COLLECTED_BY_CHARGEBEE.status, COLLECTED_BY_CHARGEBEE.reason)
+            return replace(renewal, standing=stopped, once_approved=None)
+        return renewal
+
+    return [found for found in await at_most(_PRIMER_READS_AT_ONCE, report_on, invoice_ids) if found]
 
 
-def _added_up(parts: Iterable[Total]) -> list[Total]:
+async def status_of(facts: RenewalFacts, saved: SavedMethods) -> RenewalStatus:
+    found = await saved.if_needed(facts)
+    if found is None:
+        return RenewalStatus(UNVERIFIED)
+    decision = decide(facts, found.methods)
+    if decision.status is Status.SCHEDULED:
+        return RenewalStatus(decision.status, next_attempt_at=max(decision.at or facts.now, facts.now))
+    until = decision.at if decision.at and decision.at > facts.now else None
+    return RenewalStatus(decision.status, decision.reason, until=until)
+
+
+def saved_methods(ctx: Context, how_many: int = 1) -> SavedMethods:
+    return SavedMethods(ctx, 10 + how_many / 5)
+
+
+async def read_facts(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
+    """Read an invoice's dunning facts. Renewals count as off while paidup is read-only."""
+    facts = await renewal_facts.read(ctx, sql, invoice_id)
+    return replace(facts, on_since=None) if facts and ctx.settings.read_only else facts
+
+
+async def read_switch(ctx: Context) -> tuple[datetime | None, bool]:
+    """Return when renewals were turned on, and whether their queue is paused."""
+    states = await queues.states(ctx.database, ctx.clock.now())
+    is_paused = any(state.paused for state in states if state.name == Queue.RENEWALS)
+    return None if ctx.settings.read_only else await renewal_repository.on_since(ctx.database), is_paused
+
+
+async def _unpaid_ids(sql: Sql, user_id: str | None, statuses: Collection[str], limit: int) -> list[str]:
+    """List the matching invoices, longest due first. Unseen ones match any status."""
+    rows = await sql.fetch(f"{_UNPAID} ORDER BY due_at, invoice_id LIMIT $3", user_id, list(statuses), limit)
+    return [row["invoice_id"] for row in rows]
+
+
+def _matches(renewal: UnpaidRenewal, statuses: Collection[Status]) -> bool:
+    own_statuses = {it.status for it in (renewal.standing, renewal.once_on) if it}
+    return bool(own_statuses & {*statuses, UNVERIFIED}) if statuses else Status.CLOSED not in own_statuses
+
+
+async def _unpaid_totals(
+    sql: Sql, user_id: str | None, statuses: Collection[str], excluded: Collection[str]
+) -> list[Total]:
+    rows = await sql.fetch(
+        f"""SELECT currency, status, count(*), sum(amount) FROM ({_UNPAID}) AS wanted
+            WHERE invoice_id NOT IN (SELECT unnest($3::text[])) GROUP BY 1, 2""",
+        user_id,
+        list(statuses),
+        list(excluded),
+    )
+    return [Total(currency, status, count, int(amount)) for currency, status, count, amount in rows]
+
+
+def _sum_totals(parts: Iterable[Total]) -> list[Total]:
     counts: Counter[tuple[str, str]] = Counter()
     amounts: Counter[tuple[str, str]] = Counter()
     for part in parts:
         counts[part.currency, part.status] += part.count
         amounts[part.currency, part.status] += part.amount
     return [Total(*key, counts[key], amounts[key]) for key in sorted(counts)]
+
+
+async def _unpaid_renewal_of(facts: RenewalFacts, saved: SavedMethods) -> UnpaidRenewal:
+    current, once_on, once_approved = await status_of(facts, saved), None, None
+    as_if = replace(facts, on_since=facts.on_since or facts.now)
+    if current.status == Status.OFF:
+        once_on = await status_of(as_if, saved)
+    if (once_on or current).status in APPROVABLE:
+        as_if = replace(as_if, approved_at=facts.now)
+        once_approved = await status_of(as_if, saved)
+    found = await saved.if_needed(as_if)
+    invoice, charge = facts.invoice, facts.live_charge
+    return UnpaidRenewal(
+        invoice.id,
+        invoice.customer_id,
+        facts.subscription_id,
+        facts.billing_reason,
+        charge.amount if charge else invoice.amount_due or 0,
+        invoice.currency_code,
+        facts.due_at,
+        current,
+        len(facts.own_charges),
+        facts.decline_reason or None,
+        found.has_method if found else None,
+        once_on,
+        once_approved,
+        charge is not None and charge.stays_unknown(facts.now),
+    )
+
+
+async def _was_left_to_chargebee(ctx: Context, facts: RenewalFacts) -> bool:
+    """Whether the last sweep found the customer's `auto_collection` on. The mirror does not hold it."""
+    if facts.status is not Status.STOPPED or without_methods(facts):
+        return False
+    renewal = await renewal_repository.get(ctx.database, facts.invoice.id)
+    follows_its_customer = facts.subscription is not None and not facts.subscription.auto_collection
+    return follows_its_customer and renewal is not None and renewal.reason == COLLECTED_BY_CHARGEBEE.reason

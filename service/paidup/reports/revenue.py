@@ -1,11 +1,4 @@
-"""The money behind a lot's credits, and how a month moved it. No I/O.
-
-A calendar month of the ledger, for finance: opening, movements and closing, in credits and in money.
-
-The three come from different records, so that the check between them can fail. In credits, opening and
-closing are the running balances on the entries. In money, opening is built up from the moves before the
-month, and closing is worked back from what the lots hold now.
-"""
+"""A month of the ledger for finance: opening, movements and closing, in credits and in money."""
 
 import math
 from collections import Counter, defaultdict
@@ -26,22 +19,16 @@ from paidup.infra.settings import DatabaseSettings
 from paidup.providers.currencies import show
 from paidup.wallet.opening_balances import SOURCE_KIND
 
-# Has no line of its own, since it moves no credits in total.
+# A merge has no line in the report, since it moves no credits in total.
 MERGED = "merged"
 OPENING, CLOSING = "opening", "closing"
 # An entry is dated before it commits. This must exceed the longest transaction, which is an import.
 SETTLING = timedelta(hours=1)
-_IN_MONTH = """ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
-    WHERE entry.created_at >= $1 AND entry.created_at < $2"""
-_BALANCES_AT = """
-    SELECT coalesce(sum(greatest(balance_after, 0)), 0), coalesce(-sum(least(balance_after, 0)), 0)
-    FROM wallets, LATERAL (
-        SELECT balance_after FROM ledger_entries AS entry
-        WHERE entry.user_id = wallets.user_id AND created_at < $1
-        ORDER BY created_at DESC, id DESC LIMIT 1) AS last"""
 
 
 class Movement(StrEnum):
+    """The report's lines. A sale is valued first, so that it is worth exactly its price."""
+
     SOLD = "sold"
     GRANTED = "granted"
     IMPORTED = "imported"
@@ -55,62 +42,14 @@ class Movement(StrEnum):
     FORFEITED = "forfeited"
 
 
-@dataclass(frozen=True, slots=True)
-class Price:
-    """What an invoice line cost, in minor units, and the credits that it buys when nothing is returned."""
-
-    amount: int
-    credits: int
-
-    def value_of(self, credits: int) -> int:
-        """To the nearest minor unit."""
-        return (2 * self.amount * credits + self.credits) // (2 * self.credits)
-
-
-def money_moved(price: Price, opening: int, moved: Mapping[str, int], sold: int) -> dict[Movement, int]:
-    """`moved` is how each movement changed the lot's remainder; `sold` includes what went to pay debt.
-
-    Each movement is worth the change in the remainder's rounded value, so rounding never adds up to a gap.
-    """
-    changes = dict(moved)
-    # A negative opening balance is a debt as well.
-    repaid = changes.get(Movement.SOLD, 0) - sold + changes.pop(Movement.IMPORTED, 0)
-    # A merge's two entries cancel out, but for what pays off the debt of either wallet.
-    repaid += changes.pop(MERGED, 0)
-    changes |= {Movement.SOLD: sold, Movement.DEBT_REPAID: repaid}
-    money, remainder = {}, opening
-    for movement in _IN_ORDER:
-        if change := changes.get(movement):
-            money[movement] = price.value_of(remainder + change) - price.value_of(remainder)
-            remainder += change
-    return money
-
-
-# A sale comes first, so that it is worth exactly its price.
-_IN_ORDER = tuple(Movement)
-
-
-@dataclass(frozen=True)
-class Line:
-    name: str
-    credits: int
-    # Minor units, by currency.
-    money: dict[str, int]
-
-
-@dataclass(frozen=True)
-class MonthlyReport:
-    month: str
-    # Its figures will not change.
-    closed: bool
-    currencies: list[str]
-    lines: list[Line]
-    # The closing credits are the first less the second.
-    closing_held: int
-    closing_debt: int
-    problems: list[str]
-
-
+_IN_MONTH = """ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
+    WHERE entry.created_at >= $1 AND entry.created_at < $2"""
+_BALANCES_AT = """
+    SELECT coalesce(sum(greatest(balance_after, 0)), 0), coalesce(-sum(least(balance_after, 0)), 0)
+    FROM wallets, LATERAL (
+        SELECT balance_after FROM ledger_entries AS entry
+        WHERE entry.user_id = wallets.user_id AND created_at < $1
+        ORDER BY created_at DESC, id DESC LIMIT 1) AS last"""
 _MOVEMENT = f"""CASE
     WHEN source_kind = '{SOURCE_KIND}' AND kind IN ('grant', 'clawback') THEN '{Movement.IMPORTED}'
     WHEN kind = 'grant' AND paid_amount > 0 THEN '{Movement.SOLD}'
@@ -124,11 +63,7 @@ _MOVEMENT = f"""CASE
     WHEN kind = 'reopening' THEN '{Movement.REOPENED}'
     WHEN kind IN ('transfer_out', 'transfer_in') THEN '{MERGED}'
     ELSE kind END"""
-
-
 _CREDITS_MOVED = f"SELECT {_MOVEMENT}, sum(credits) FROM {_IN_MONTH} GROUP BY 1"
-
-
 # Each lot that held or moved credits in the month. What its price bought comes from the invoice's frozen
 # terms: the lot's own grant is smaller if part of the payment had already gone back.
 _LOTS = f"""
@@ -162,8 +97,93 @@ _LOTS = f"""
     WHERE before <> 0 OR remaining <> coalesce(after, 0) OR moved IS NOT NULL OR granted.credits > 0"""
 
 
+@dataclass(frozen=True, slots=True)
+class Price:
+    """What an invoice line cost, in minor units, and the credits that it buys when nothing is returned."""
+
+    amount: int
+    credits: int
+
+    def value_of(self, credits: int) -> int:
+        """Value the credits, to the nearest minor unit."""
+        return (2 * self.amount * credits + self.credits) // (2 * self.credits)
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    credits: int
+    # Minor units, by currency.
+    money: dict[str, int]
+
+
+@dataclass(frozen=True)
+class MonthlyReport:
+    month: str
+    # Whether its figures are final.
+    closed: bool
+    currencies: list[str]
+    lines: list[Line]
+    # The closing credits are `closing_held` less `closing_debt`.
+    closing_held: int
+    closing_debt: int
+    problems: list[str]
+
+
+async def monthly_report(settings: DatabaseSettings, clock: Clock, start: datetime) -> MonthlyReport:
+    """Report on the month that begins at `start`.
+
+    Opening, movements and closing come from different records, so that checking them means something.
+    In credits, opening and closing are the entries' running balances. In money, opening is summed from
+    the moves before the month, and closing is worked back from what the lots hold now.
+    """
+    now = clock.now()
+    if start > now:
+        raise PaidupError(f"{start:%Y-%m} has not begun")
+    end = start + relativedelta(months=1)
+    lots = _LotTotals()
+    async with long_transaction(settings, snapshot=True) as snapshot:
+        [(opening_held, opening_debt)] = await snapshot.fetch(_BALANCES_AT, start)
+        [(held, debt)] = await snapshot.fetch(_BALANCES_AT, end)
+        credits = {row[0]: int(row[1]) for row in await snapshot.fetch(_CREDITS_MOVED, start, end)}
+        async for batch in batches(snapshot, _LOTS, start, end):
+            for lot in batch:
+                lots.add(lot)
+
+    credits |= {OPENING: int(opening_held - opening_debt), CLOSING: int(held - debt)}
+    currencies = sorted(currency for currency, money in lots.money.items() if any(money.values()))
+    lines = [
+        Line(str(name), credits.get(name, 0), {code: lots.money[code][name] for code in currencies})
+        for name in (OPENING, *Movement, CLOSING)
+    ]
+    problems = _problems(lines, lots, int(held))
+    return MonthlyReport(
+        f"{start:%Y-%m}", now >= end + SETTLING, currencies, lines, int(held), int(debt), problems
+    )
+
+
+def money_moved(price: Price, opening: int, moved: Mapping[str, int], sold: int) -> dict[Movement, int]:
+    """Value a lot's movements.
+
+    `moved` is how each movement changed the lot's remainder, and `sold` includes what went to pay debt.
+    Each movement is worth the change in the remainder's rounded value, so rounding never adds up to a gap.
+    """
+    changes = dict(moved)
+    # A negative opening balance is a debt as well.
+    repaid = changes.get(Movement.SOLD, 0) - sold + changes.pop(Movement.IMPORTED, 0)
+    # A merge's two entries cancel out, except for what pays off the debt of either wallet.
+    repaid += changes.pop(MERGED, 0)
+    changes |= {Movement.SOLD: sold, Movement.DEBT_REPAID: repaid}
+    money, remainder = {}, opening
+    for movement in Movement:
+        if change := changes.get(movement):
+            money[movement] = price.value_of(remainder + change) - price.value_of(remainder)
+            remainder += change
+    return money
+
+
 @dataclass
-class _Lots:
+class _LotTotals:
     """Running totals over the lots."""
 
     money: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -193,39 +213,7 @@ class _Lots:
         self.first_faulty[fault] = min(lot_id, self.first_faulty.get(fault, lot_id))
 
 
-@lru_cache(maxsize=4096)
-def _credits_bought(rate: str | None, units: str | None) -> int:
-    return math.floor(int(rate) * Fraction(units)) if rate and units else 0
-
-
-async def monthly_report(settings: DatabaseSettings, clock: Clock, start: datetime) -> MonthlyReport:
-    """`start` is the month's first moment."""
-    now = clock.now()
-    if start > now:
-        raise PaidupError(f"{start:%Y-%m} has not begun")
-    end = start + relativedelta(months=1)
-    lots = _Lots()
-    async with long_transaction(settings, snapshot=True) as snapshot:
-        [(opening_held, opening_debt)] = await snapshot.fetch(_BALANCES_AT, start)
-        [(held, debt)] = await snapshot.fetch(_BALANCES_AT, end)
-        credits = {row[0]: int(row[1]) for row in await snapshot.fetch(_CREDITS_MOVED, start, end)}
-        async for batch in batches(snapshot, _LOTS, start, end):
-            for lot in batch:
-                lots.add(lot)
-
-    credits |= {OPENING: int(opening_held - opening_debt), CLOSING: int(held - debt)}
-    currencies = sorted(currency for currency, money in lots.money.items() if any(money.values()))
-    lines = [
-        Line(str(name), credits.get(name, 0), {code: lots.money[code][name] for code in currencies})
-        for name in (OPENING, *Movement, CLOSING)
-    ]
-    problems = _problems(lines, lots, int(held))
-    return MonthlyReport(
-        f"{start:%Y-%m}", now >= end + SETTLING, currencies, lines, int(held), int(debt), problems
-    )
-
-
-def _problems(lines: list[Line], lots: _Lots, held: int) -> list[str]:
+def _problems(lines: list[Line], lots: _LotTotals, held: int) -> list[str]:
     *before, closing = lines
     problems = []
     if (total := sum(line.credits for line in before)) != closing.credits:
@@ -240,3 +228,8 @@ def _problems(lines: list[Line], lots: _Lots, held: int) -> list[str]:
     for fault, count in lots.faults.items():
         problems.append(f"Lots {fault}: {count}, the first being lot {lots.first_faulty[fault]}")
     return problems
+
+
+@lru_cache(maxsize=4096)
+def _credits_bought(rate: str | None, units: str | None) -> int:
+    return math.floor(int(rate) * Fraction(units)) if rate and units else 0

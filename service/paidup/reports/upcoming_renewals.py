@@ -11,7 +11,7 @@ from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.providers.chargebee.records import Invoice, ItemPrice
 
-_WANTED = """status = 'active' AND current_term_end <= $1 AND ($2::text IS NULL OR user_id = $2)
+_RENEWS_BY = """status = 'active' AND current_term_end <= $1 AND ($2::text IS NULL OR user_id = $2)
              AND snapshot ->> 'auto_collection' IS DISTINCT FROM 'on'"""
 # An invoice's version is the time of its last change, so earlier terms' invoices are mostly left unread.
 _SOONEST = f"""
@@ -19,14 +19,14 @@ _SOONEST = f"""
            ARRAY(SELECT snapshot::text FROM invoice_view WHERE user_id = due.user_id
                    AND version >= (extract(epoch FROM current_term_start)::bigint - 86400) * 1000) AS invoices
     FROM (SELECT id, user_id, item_price_id, current_term_start, current_term_end FROM subscriptions
-          WHERE {_WANTED} ORDER BY current_term_end, id LIMIT $3) AS due
+          WHERE {_RENEWS_BY} ORDER BY current_term_end, id LIMIT $3) AS due
     ORDER BY current_term_end, id"""
 
 
 class HasMethod(StrEnum):
     YES = "yes"
     NO = "no"
-    # The customer has one. Whether it paid for this subscription, only unmirrored invoices can say.
+    # The customer has one, but no mirrored invoice shows whether it paid for this subscription.
     MAYBE = "maybe"
 
 
@@ -43,7 +43,7 @@ class Upcoming:
     user_id: str
     item_price_id: str | None
     renews_at: datetime
-    # These three are None if the mirror has nothing to go by.
+    # These three are None if the mirror has neither an invoice nor a price.
     estimated_amount: int | None = None
     currency: str | None = None
     estimated_from: Basis | None = None
@@ -51,7 +51,7 @@ class Upcoming:
 
 
 async def count(sql: Sql, until: datetime, user_id: str | None) -> int:
-    found: int = await sql.fetchval(f"SELECT count(*) FROM subscriptions WHERE {_WANTED}", until, user_id)
+    found: int = await sql.fetchval(f"SELECT count(*) FROM subscriptions WHERE {_RENEWS_BY}", until, user_id)
     return found
 
 
@@ -75,7 +75,7 @@ def _estimate(row: asyncpg.Record) -> tuple[int | None, str | None, Basis | None
     quantity = 1
     if billed:
         invoice, line = max(billed, key=lambda it: it[0].raised_at)
-        # Otherwise it is for a change of plan, and so for part of a term.
+        # A line that starts later is for a change of plan, and covers only part of the term.
         is_whole = line.date_from == to_unix(row["current_term_start"])
         if is_whole and invoice.total is not None and len(invoice.recurring_subscription_ids) == 1:
             return invoice.total, invoice.currency_code, Basis.THIS_TERM

@@ -1,7 +1,4 @@
-"""Users' usage, in one statement: one round trip, and one consistent moment.
-
-A user's ledger, a page at a time.
-"""
+"""Reads what a user is shown: their usage, and their ledger a page at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,17 +9,20 @@ from paidup.infra.database import Sql
 from paidup.infra.errors import PaidupError
 from paidup.wallet.service import balance_sql, next_expiry_sql, spent_since_sql
 
+MAX_OVERDUE = 10
+MAX_HELD = 10
+DEFAULT_PAGE_SIZE = 50
+MAX_PAGE_SIZE = 200
 _RUNNING = "('active', 'non_renewing', 'in_trial')"
 _PERIOD_START = f"""coalesce(
     CASE WHEN subscription.status IN {_RUNNING} THEN subscription.current_term_start END,
     date_trunc('month', $2::timestamptz, 'UTC'))"""
-MAX_OVERDUE = 10
-# Whoever uses a stolen card must not learn that it is known to be.
-_NOT_FOR_THE_PAYER = "('lost_or_stolen_card', 'suspected_fraud')"
-# The invoice is looked up too, so that one which has just been paid is gone along with its credits' coming.
+# These decline reasons are hidden, so that a card thief is not warned.
+_HIDDEN_DECLINES = "('lost_or_stolen_card', 'suspected_fraud')"
+# The invoice's status is checked too, so that it stops being overdue as its credits are granted.
 _OVERDUE = f"""
     SELECT (invoice_id, coalesce(subscription_id, ''), amount, currency, due_at,
-            CASE WHEN decline_reason IN {_NOT_FOR_THE_PAYER} THEN 'declined' ELSE decline_reason END,
+            CASE WHEN decline_reason IN {_HIDDEN_DECLINES} THEN 'declined' ELSE decline_reason END,
             CASE status WHEN 'scheduled' THEN next_at END,
             status IN ('charging', 'unknown') OR reason IN ('other_payment', 'already_charged'),
             (status IN ('no_method', 'exhausted') AND reason <> 'amount_too_small')
@@ -32,7 +32,6 @@ _OVERDUE = f"""
     WHERE user_id = wanted.user_id AND status <> 'closed' AND due_at <= $2
       AND (SELECT credit_status FROM invoice_view WHERE id = invoice_id) = 'unpaid'
     ORDER BY reason IN ('first_invoice', 'purchase'), due_at, invoice_id LIMIT {MAX_OVERDUE}"""
-MAX_HELD = 10
 _HELD = f"""
     SELECT (id, coalesce(amount, 0), coalesce(currency, ''), reason, paid_at) FROM payments
     WHERE user_id = wanted.user_id AND state = 'needs_review' AND paid_at IS NOT NULL
@@ -59,9 +58,7 @@ _USAGE = f"""
                  created_at DESC NULLS LAST, id
         LIMIT 1) AS subscription ON true
     ORDER BY place"""
-DEFAULT_PAGE_SIZE = 50
-MAX_PAGE_SIZE = 200
-_SELECT = """
+_ENTRIES = """
     SELECT entry.id, kind, credits, balance_after,
            CASE WHEN kind = 'spend' AND description = '' THEN 'Spent' ELSE description END,
            CASE WHEN source_kind = 'invoice' THEN source_id END,
@@ -72,6 +69,11 @@ _SELECT = """
            user_description
     FROM ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
     WHERE entry.user_id = $1 {} ORDER BY entry.created_at DESC, entry.id DESC LIMIT $2"""
+
+
+class UnknownPosition(PaidupError):
+    def __init__(self) -> None:
+        super().__init__("page_token is not one that this user's ledger gave")
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,20 +125,6 @@ class Usage:
         return [Overdue(*row) for row in self.overdue_rows]
 
 
-async def read_usage(sql: Sql, user_id: str, now: datetime) -> Usage:
-    [usage] = await read_usages(sql, [user_id], now)
-    return usage
-
-
-async def read_usages(sql: Sql, user_ids: Sequence[str], now: datetime) -> list[Usage]:
-    return [Usage(*row) for row in await sql.fetch(_USAGE, user_ids, now)]
-
-
-class UnknownPosition(PaidupError):
-    def __init__(self) -> None:
-        super().__init__("page_token is not one that this user's ledger gave")
-
-
 @dataclass(frozen=True, slots=True)
 class LedgerEntry:
     id: int
@@ -152,19 +140,29 @@ class LedgerEntry:
     user_description: str | None
 
     def for_its_user(self) -> "LedgerEntry":
-        """A goodwill grant's reason and key are staff's own words."""
+        """Hide a goodwill grant's reason and key, which staff wrote for themselves."""
         if self.kind != "grant" or self.idempotency_key is None:
             return self
         return replace(self, reason=self.user_description or "Credits granted", idempotency_key=None)
 
 
+async def read_usage(sql: Sql, user_id: str, now: datetime) -> Usage:
+    [usage] = await read_usages(sql, [user_id], now)
+    return usage
+
+
+async def read_usages(sql: Sql, user_ids: Sequence[str], now: datetime) -> list[Usage]:
+    """Read the users' usage in one statement, for one round trip and one consistent snapshot."""
+    return [Usage(*row) for row in await sql.fetch(_USAGE, user_ids, now)]
+
+
 async def read_entries(
     sql: Sql, user_id: str, page_size: int, before_id: int | None
 ) -> tuple[list[LedgerEntry], bool]:
-    """The entries older than `before_id`, newest first, and whether there are more."""
+    """Return the entries older than `before_id`, newest first, and whether there are more."""
     size = min(page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
     if before_id is None:
-        rows = await sql.fetch(_SELECT.format(""), user_id, size + 1)
+        rows = await sql.fetch(_ENTRIES.format(""), user_id, size + 1)
     else:
         posted_at = await sql.fetchval(
             "SELECT created_at FROM ledger_entries WHERE id = $1 AND user_id = $2", before_id, user_id
@@ -172,5 +170,5 @@ async def read_entries(
         if posted_at is None:
             raise UnknownPosition
         older = "AND (entry.created_at, entry.id) < ($3, $4)"
-        rows = await sql.fetch(_SELECT.format(older), user_id, size + 1, posted_at, before_id)
+        rows = await sql.fetch(_ENTRIES.format(older), user_id, size + 1, posted_at, before_id)
     return [LedgerEntry(*row) for row in rows[:size]], len(rows) > size

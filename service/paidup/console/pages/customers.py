@@ -10,7 +10,7 @@ from paidup.payments.model import State
 from paidup.reconciliation import repair as repairs
 from paidup.reports import customers as customer_reports
 from paidup.reports import renewals as renewal_reports
-from paidup.reports.renewals import Wanted
+from paidup.reports.renewals import RenewalFilter
 from paidup.reports.usage import read_entries, read_usage
 
 LATEST_CHECKOUTS = 10
@@ -30,7 +30,7 @@ async def wallet(request: ConsoleRequest) -> web.Response:
         usage=await read_usage(database, user_id, request.now),
         lots=await customer_reports.spendable_lots(database, user_id, request.now),
         findings=await findings.page(database, Filter(None, user_id, FindingState.OPEN), PAGE_SIZE),
-        unpaid=await renewal_reports.unpaid(request.ctx, Wanted(PAGE_SIZE, user_id)),
+        unpaid=await renewal_reports.unpaid(request.ctx, RenewalFilter(PAGE_SIZE, user_id)),
         checkouts=await customer_reports.checkouts_of(database, user_id, request.now, LATEST_CHECKOUTS),
         entries=entries,
         older=request.next_url(has_more and entries[-1].id),

@@ -43,7 +43,7 @@ async def show(request: ConsoleRequest) -> web.Response:
         job=job,
         meaning=KINDS.get(job.kind),
         editable=EDITABLE,
-        stakes=await job_reports.stakes_of(request.database, [job]),
+        impact=await job_reports.impact_of(request.database, [job]),
         history=await job_admin.history_of(request.database, job.id),
     )
 

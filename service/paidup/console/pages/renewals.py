@@ -7,19 +7,21 @@ from paidup.console.render import url
 from paidup.console.request import PAGE_SIZE, ConsoleRequest, required
 from paidup.dunning.policy import Status
 from paidup.reports import renewals as renewal_reports
-from paidup.reports.renewals import MAX_LISTED, Wanted
+from paidup.reports.renewals import MAX_LISTED, RenewalFilter
 
 DAYS_AHEAD = 31
 
 
 async def show(request: ConsoleRequest) -> web.Response:
     status = request.choice("status", Status)
-    wanted = Wanted(PAGE_SIZE, request.id("user"), [status] if status else [])
+    wanted = RenewalFilter(PAGE_SIZE, request.id("user"), [status] if status else [])
     return request.page(
         "renewals",
         unpaid=await renewal_reports.unpaid(request.ctx, wanted),
         # Capped, because adding up every estimate would block a serving replica for a second.
-        coming=None if status else await renewal_reports.coming(request.ctx, wanted, DAYS_AHEAD, MAX_LISTED),
+        upcoming=None
+        if status
+        else await renewal_reports.upcoming(request.ctx, wanted, DAYS_AHEAD, MAX_LISTED),
         statuses=[it for it in Status if it is not Status.CLOSED],
     )
 
@@ -28,7 +30,7 @@ async def approve(request: ConsoleRequest) -> web.Response:
     """The form names the previewed invoices, so only those are approved."""
     apply, by, status = request.should_apply(), request.repair_by(), request.choice("status", Status)
     named = [found for index in range(PAGE_SIZE) if (found := request.id(f"invoice-{index}"))]
-    wanted = Wanted(PAGE_SIZE, request.id("user"), [status] if status else [])
+    wanted = RenewalFilter(PAGE_SIZE, request.id("user"), [status] if status else [])
     which = required(named or None, "the invoices") if apply else named or wanted
     approval = await renewal_admin.approve(request.ctx, which, by, apply=apply)
     if apply:
