@@ -104,6 +104,13 @@ async def test_what_cannot_run_says_why(variables, arguments, broken, words):
     assert (status, words in output + errors) == (2, True)
 
 
+async def test_status_needs_only_the_database_and_redis(world, database_url, redis_url):
+    given = {"DATABASE_URL": database_url, "REDIS_URL": redis_url}
+    status, output, errors = await paidup("status", "--json", variables=given)
+    checks = {check["name"]: check["status"] for check in json.loads(output)["checks"]}
+    assert (status < 2, errors, checks["postgres"], checks["redis"]) == (True, "", "healthy", "healthy")
+
+
 async def test_a_preview_does_not_migrate(variables, empty_database_url):
     variables["PAIDUP_DATABASE_URL"] = empty_database_url
     status, _, errors = await paidup("replay", "--stuck", variables=variables)

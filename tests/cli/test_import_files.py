@@ -9,6 +9,7 @@ import pytest
 from paidup.cli.files.balances import read_balances
 from paidup.cli.files.columns import Named
 from paidup.cli.files.tables import Source, read_source
+from paidup.cutover import imports
 from paidup.infra.errors import PaidupError
 from tests.support.books import assert_wallets_add_up
 
@@ -24,6 +25,8 @@ def read(text, **named):
     [
         "user_id,Available Credits,Valid Through\nu1,5,30-Jan-57\n",
         "id,user_id,Customer,credits,Good until,created_at\n7,u1,A,5,2057-01-31,2020-01-01\n",
+        "user_id,credits,expires,last_login,Visited\nu1,5,2057-01-31,3/4/21,2020-01-01\n",
+        "Users:,1\nExported,2020-01-01\nuser_id,credits,expires\nu1,5,2057-01-31\n",
         " user_id | credits | expires_at\n----+----+----\n u1 | 5 | 2057-01-31 00:00:00+00\n(1 row)\n",
         "+--+\n| user_id | balance | expires |\n+--+\n| u1 | 5 | 2057-01-31 |\n+--+\n1 row in set (0.00 sec)",
         "| user_id | credits | expiry |\n| --- | --: | :-- |\n| u1 | 5 | 2057-01-31 |\n",
@@ -50,6 +53,13 @@ def test_these_read_like_a_clean_file(text):
         ("user_id,credits,End Date\nu1,5,2057-01-31", "expiry", "End Date", LATER),
         ("user_id,credits,Ablauf\nu1,5,31.01.2057", "expiry", "Ablauf", LATER),
         ("user_id,credits,Next billing\nu1,5,2057-01-31", "expiry", "none", None),
+        ("user_id,credits,Last Day\nu1,5,2057-01-30", "expiry", "Last Day", LATER),
+        ("user_id,credits,Last Day\nu1,5,2020-01-30", "expiry", "none", None),
+        ("user_id,credits,Lasts\nu1,5,2057-01-31T00:00:00Z", "expiry", "Lasts", LATER),
+        ("user_id,credits,Assigned to\nu1,5,31-Jan-57", "expiry", "Assigned to", LATER),
+        ("user_id,credits,Cut-off date\nu1,5,20570131", "expiry", "Cut-off date", LATER),
+        ("user_id,credits,Note\nu1,5,good until 31 January 2057", "expiry", "none", None),
+        ("user_id,credits,expires,Extended to\nu1,5,,2057-01-31", "expiry", "Extended to", LATER),
         ("Kunde;Guthaben\nu1;5", "user", "Kunde", None),
     ],
 )
@@ -70,12 +80,48 @@ def test_what_is_no_id_is_refused_unless_it_is_marked(cell):
     assert read(f"user_id,credits\n'{cell},11\n") == [(cell, 11, None)]
 
 
-def workbook(tmp_path, **sheets):
+def test_a_future_date_is_noticed_below_any_number_of_past_ones():
+    rows = "".join(f"u{number},5,2020-01-01\n" for number in range(200))
+    assert len(read(f"user_id,credits,Last seen\n{rows}")) == 200
+    with pytest.raises(PaidupError, match="--expiry-column"):
+        read(f"user_id,credits,Last seen\n{rows}last,5,2057-01-31")
+
+
+@pytest.mark.parametrize("below", ["", "zoe,7\n"])
+def test_rows_above_the_header_are_refused(below):
+    with pytest.raises(PaidupError, match="line 2 looks like data, but is above the header on line 3"):
+        read(f"Balances\nann,5\nuser_id,credits\n{below}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "user,credits,note\nu1,1,200",
+        "user,credits,note\nu1,-1,200.00\nu2,5,vip\nu3,5,",
+        "user,credits,spent\nu1,1,200,\nu2,5,4",
+    ],
+)
+def test_an_unquoted_thousands_separator_is_refused(text):
+    with pytest.raises(PaidupError, match=r"(?s)1 bad row.*line 2: -?1,200(\.00)? may be one number"):
+        read(text, credits="credits")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["user,credits,spent\nu1,1,200", "user,credits,seats\nu1,1,200\nu2,5,4", "user;credits;note\nu1;1;200"],
+)
+def test_three_digits_that_are_no_part_of_the_credits_are_left_alone(text):
+    assert read(text, credits="credits")[0] == ("u1", 1, None)
+
+
+def workbook(tmp_path, merged=(), **sheets):
     book = openpyxl.Workbook()
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
         for row in rows:
             sheet.append(row)
+        for cells in merged:
+            sheet.merge_cells(cells)
     book.save(tmp_path / "f.xlsx")
     return str(tmp_path / "f.xlsx")
 
@@ -96,6 +142,22 @@ def test_a_workbook_reads_like_its_csv(tmp_path):
 def test_a_workbook_s_numbers_are_not_guessed(tmp_path, row, cause):
     with pytest.raises(PaidupError, match=cause):
         read_balances(read_source(workbook(tmp_path, Balances=[["user_id", "credits"], row])))
+
+
+def test_an_expiry_that_is_merged_over_rows_holds_for_each(tmp_path):
+    rows = [
+        ["Balances"],
+        [],
+        ["user", "credits", "expires"],
+        ["a", 1, LATER.date()],
+        ["b", 2],
+        ["c", 3],
+        ["d", 4],
+    ]
+    found = read_balances(read_source(workbook(tmp_path, ["A1:C2", "C4:C6"], May=rows))).rows
+    assert [row.expires_at for row in found] == [LATER, LATER, LATER, None]
+    with pytest.raises(PaidupError, match="B4:B5 is merged"):
+        read_source(workbook(tmp_path, ["B4:B5"], May=rows))
 
 
 def test_an_expiry_far_down_the_file_is_noticed():
@@ -154,6 +216,24 @@ async def test_ids_are_compared_with_chargebee_s(world, control, run, tmp_path):
     assert (status, "2 bad rows" in output) == (2, True)
     status, output = await run(*command, "--apply", "--allow-unknown-ids")
     assert (status, "but 'old-2' is" in output, await world.balance("old-1")) == (2, True, 0)
+
+
+@pytest.mark.parametrize(("customer", "most_listed"), [("Old-1", 10), ("old-1", 0)])
+async def test_letter_case_is_compared_with_customers_that_the_mirror_lacks(
+    world, control, run, tmp_path, monkeypatch, customer, most_listed
+):
+    monkeypatch.setattr(imports, "MAX_CUSTOMERS_LISTED", most_listed)
+    # A full page, so that the customer is beyond a listing that is cut short.
+    for number in range(0 if most_listed else 100):
+        await control.create_customer(f"early-{number}")
+    await control.advance_clock(1)
+    await control.create_customer(customer)
+    file = tmp_path / "f.csv"
+    file.write_text("user_id,credits\nOLD-1,5\nnew-1,5\n")
+    command = ("import-balances", str(file), "--allow-unknown-ids")
+    assert ("Not checked" in (await run(*command))[1]) == (not most_listed)
+    status, output = await run(*command, "--apply")
+    assert (status, "1 bad row" in output, f"but '{customer}' is" in output) == (2, True, True)
 
 
 async def test_an_export_is_not_imported_where_it_came_from(world, run, tmp_path):

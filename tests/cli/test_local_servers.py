@@ -1,17 +1,67 @@
-import os
+"""With no DATABASE_URL, commands use the data of `paidup serve --local`."""
 
-from paidup.cli import local_servers
+import asyncio
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+
+from paidup.devtools.demo.replica import Replica
+from paidup.devtools.servers.folders import temporary_folder
+from paidup.devtools.servers.processes import stop
+from tests.support.processes import paidup
 
 
-def test_commands_find_local_servers_only_while_they_run(servers, tmp_path, monkeypatch):
-    monkeypatch.setattr(local_servers.folders, "cache_dir", lambda: tmp_path)
+@pytest.fixture
+def folder():
+    # Not tmp_path, which `nobody` cannot enter when the tests run as root.
+    with temporary_folder() as path:
+        yield path
 
-    def found(**variables):
-        monkeypatch.setattr(os, "environ", variables)
-        local_servers.use_unless_configured()
-        return variables.get("PAIDUP_DATABASE_URL")
 
-    with local_servers.announced(servers):
-        assert found() == servers.database_url
-        assert found(DATABASE_URL="postgresql://elsewhere") is None
-    assert found() is None
+@pytest.fixture
+def local(variables):
+    return {name: it for name, it in variables.items() if not name.endswith(("DATABASE_URL", "REDIS_URL"))}
+
+
+@asynccontextmanager
+async def serving(variables, data_dir):
+    replica = Replica(variables, data_dir.with_suffix(".log"), "--local", "--data-dir", str(data_dir))
+    try:
+        await replica.wait_until_ready()
+        yield
+    finally:
+        await asyncio.to_thread(stop, replica.process, 30)
+
+
+async def test_the_advice_of_a_refused_start_can_be_followed(control, local, folder):
+    invoice = await control.create_invoice("user-1", "topup-USD")
+    await control.create_payment(invoice["id"], "user-1", 1000, webhook=False)
+    status, _, errors = await paidup("serve", "--local", "--data-dir", str(folder / "a"), variables=local)
+    assert (status, "`paidup cutover`" in errors) == (2, True)
+
+    assert (await paidup("cutover", "--help", variables=local))[2] == ""
+    status, output, errors = await paidup("cutover", variables=local)
+    assert (status, output.startswith("Stage: new"), str(folder / "a") in errors) == (1, True, True)
+    assert not (folder / "a/postgres/postmaster.pid").exists()
+
+
+async def test_a_command_never_chooses_between_two_data_folders(control, local, folder, variables):
+    def in_folder(name):
+        return {"PAIDUP_LOCAL_DATA_DIR": str(folder / name)}
+
+    async with serving(local, folder / "a"):
+        assert (await paidup("queues", "pause", "renewals", "--reason", "test"))[0] == 0
+        async with serving(local, folder / "b"):
+            status, _, errors = await paidup("queues")
+            assert (status, f"={folder / 'a'}" in errors, f"={folder / 'b'}" in errors) == (2, True, True)
+            assert "PAUSED" in (await paidup("queues", variables=in_folder("a")))[1]
+            assert "open" in (output := (await paidup("queues", variables=in_folder("b")))[1])
+            assert "PAUSED" not in output
+        assert (await paidup("queues"))[0] == 2
+
+    assert (await paidup("queues", variables=variables))[::2] == (0, "")
+    status, _, errors = await paidup("migrate", variables=in_folder("c"))
+    assert (status, "has kept no data" in errors, (folder / "c").exists()) == (2, True, False)
+    shutil.rmtree(folder / "b")
+    assert "PAUSED" in (await paidup("queues"))[1]

@@ -213,7 +213,7 @@ async def test_an_old_payment_that_turns_up_later_waits_for_a_decision(
     payment_id = await Business(control).buy("user-1")
     await control.advance_clock(100 * DAY)
     world = await make_world()
-    await cutover._note_old_system(world.database)
+    await world.database.execute("UPDATE poller SET had_an_old_system = true, is_moving_in = true")
     await world.run_saga(payment_id)
     assert (await world.findings(), await world.balance()) == (["undecided_payment"], 0)
     assert (await run("cutover", "decide", payment_id, decision, "--apply"))[0] == 0

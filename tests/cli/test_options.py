@@ -4,16 +4,19 @@ from typer.testing import CliRunner
 
 from paidup.cli.main import commands
 
-GROUPS = [group.typer_instance for group in commands.registered_groups]
+GROUPS = [it for it in get_command(commands).commands.values() if hasattr(it, "commands")]
 
 
-@pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.info.name)
+def test_the_groups_are_found():
+    assert {"jobs", "customers"} <= {group.name for group in GROUPS}
+
+
+@pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.name)
 def test_an_option_before_a_subcommand_is_refused(group):
-    last = group.registered_commands[-1]
-    name = last.name or last.callback.__name__
-    result = CliRunner().invoke(commands, [group.info.name, "--json", name])
+    name = list(group.commands)[-1]
+    result = CliRunner().invoke(commands, [group.name, "--json", name])
     # A group with no options of its own is refused by the parser.
-    refusal = f"options go after `{name}`" if group.registered_callback else "No such option: --json"
+    refusal = f"options go after `{name}`" if group.callback else "No such option: --json"
     assert (result.exit_code, refusal in result.output) == (2, True), result.output
 
 

@@ -50,6 +50,8 @@ def test_lists_and_exports_give_the_same_users(text):
         ("user-1\tAnn\nuser-2\tBo", "several columns"),
         ("Customer Id,customer_id\na,b", "mean the same"),
         ("Customer Id\n", "names no user"),
+        ("ann\nCustomer Id\nzoe", "line 1 looks like data, but is above the header on line 2"),
+        ("ann,a@example.com\nCustomer Id,Email\nzoe,z@example.com", "above the header"),
         ("a\n1.23457E+15\n..", "(?s)line 2: a spreadsheet has rounded.*line 3"),
         ('Customer Id,Note\na,"open\nb,x', "line 2 has a quotation mark"),
         ("Name,Customer Id\nAcme, Inc,a", "line 2: has more cells"),

@@ -26,8 +26,8 @@ SLEEPER = [sys.executable, "-c", "import time; time.sleep(120)"]
 
 OWNER = """
 import signal, sys, time
-from paidup.demo.processes import spawn
-from paidup.demo.servers import LocalServers
+from paidup.devtools.servers.processes import spawn
+from paidup.devtools.servers.local import LocalServers
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with LocalServers() as servers:
     spawn([sys.executable, "-c", "import time; time.sleep(120)"])
@@ -220,7 +220,7 @@ def test_an_unfinished_install_is_redone_once_however_many_ask(tmp_path, monkeyp
         installs.append(name)
         time.sleep(0.2)  # Long enough for the others to queue on the lock.
 
-    monkeypatch.setattr(binaries, "_install", install)
+    monkeypatch.setattr(binaries, "install", install)
     (tmp_path / "valkey/bin").mkdir(parents=True)
     (tmp_path / "valkey/bin/valkey-server").touch()
     with ThreadPoolExecutor(3) as pool:

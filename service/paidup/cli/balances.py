@@ -4,7 +4,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from shutil import copyfileobj, copymode
 from typing import Annotated, Any, TextIO
@@ -23,7 +23,7 @@ from paidup.cli.output import moment, say, table
 from paidup.cli.runner import nothing_changed, print_json, with_database
 from paidup.cutover import balances, imports
 from paidup.cutover.balances import Summary
-from paidup.cutover.imports import Review, Undoing
+from paidup.cutover.imports import Review, UndoSummary
 from paidup.infra import audit
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database
@@ -67,7 +67,7 @@ def import_balances(
         )
 
     async def work(_: Database, settings: DatabaseSettings) -> tuple[Summary, Review, PaidupError | None]:
-        review = await _with_chargebee_s_word(await imports.review(settings, given.rows))
+        review = await _checked_with_chargebee(await imports.review(settings, given.rows), allows_unknown)
         refusal = imports.refusal_of(review, given.rows, allows_unknown=allows_unknown, adds=adds)
         if refusal and apply and not settings.read_only:
             raise refusal
@@ -91,28 +91,24 @@ def import_balances(
             }
         )
     else:
-        say([*_file_lines(given, review), *_summary_lines(summary, apply)])
+        say([*_file_lines(given, review, allows_unknown), *_summary_lines(summary, apply)])
         if summary.users and not apply:
             print(f"--apply would be refused. {refusal}" if refusal else nothing_changed())
     raise typer.Exit(LEFT_TO_LOOK_AT if summary.users and not apply else ALL_WELL)
 
 
-async def _with_chargebee_s_word(review: Review) -> Review:
-    """The command runs on the database alone too. Then it knows only the customers in the mirror."""
+async def _checked_with_chargebee(review: Review, compares_case: bool) -> Review:
+    """Ask Chargebee about the unknown ids, if the providers' settings are present."""
     try:
         settings = load(Settings)
     except SettingsError:
         return review
     async with App(settings) as app:
-        known = await imports.known_to_chargebee(app.chargebee, review.unknown_ids)
-    return replace(
-        review,
-        unknown_ids=[it for it in review.unknown_ids if it not in known],
-        misspelt_ids={given: meant for given, meant in review.misspelt_ids.items() if given not in known},
-    )
+        review = await imports.without_chargebee_customers(app.chargebee, review)
+        return await imports.with_case_mismatches(app.chargebee, review) if compares_case else review
 
 
-def _file_lines(given: BalanceFile, review: Review) -> Iterator[str]:
+def _file_lines(given: BalanceFile, review: Review, allows_unknown: bool) -> Iterator[str]:
     yield "Columns: " + ", ".join(f"{ours} from {quoted(theirs)}" for ours, theirs in given.columns.items())
     if given.ignored_columns:
         yield f"Columns not read: {', '.join(map(quoted, given.ignored_columns))}"
@@ -133,6 +129,8 @@ def _file_lines(given: BalanceFile, review: Review) -> Iterator[str]:
         if ids:
             shown = ", ".join(map(quoted, ids[:_SHOWN_IDS])) + ", ..." * (len(ids) > _SHOWN_IDS)
             yield f"{title}: {len(ids):,} ({shown})"
+    if review.unknown_ids and not review.is_case_compared_with_all and allows_unknown:
+        yield "Not checked: the unknown ids' letter case against all of Chargebee's customers"
 
 
 def _summary_lines(summary: Summary, applied: bool) -> list[str]:
@@ -165,17 +163,17 @@ def undo_import(
             raise typer.BadParameter("give the import's number", param_hint="--apply")
         return _list_imports(as_json)
 
-    async def work(database: Database, settings: DatabaseSettings) -> Undoing:
+    async def work(database: Database, settings: DatabaseSettings) -> UndoSummary:
         if apply and settings.read_only:
             raise ReadOnly
         return await imports.undo(database, number, by, Clock().now(), apply=apply)
 
-    undoing = with_database(work)
+    undone = with_database(work)
     if as_json:
-        print_json({"applied": apply, **asdict(undoing)})
+        print_json({"applied": apply, **asdict(undone)})
     else:
-        print(f"Users: {undoing.users:,}\n  credits taken back: {undoing.credits:,}")
-        print(f"  users left in debt: {undoing.users_left_in_debt:,}")
+        print(f"Users: {undone.users:,}\n  credits taken back: {undone.credits:,}")
+        print(f"  users left in debt: {undone.users_left_in_debt:,}")
         print("The import is undone." if apply else nothing_changed())
     raise typer.Exit(ALL_WELL if apply else LEFT_TO_LOOK_AT)
 
@@ -186,21 +184,25 @@ def _list_imports(as_json: bool) -> None:
     if as_json:
         print_json({"imports": found})
     else:
-        say(table([("N", "IMPORTED", "BY", "USERS", "FILE"), *rows]) if rows else ["No import stands."])
+        say(
+            table([("N", "IMPORTED", "BY", "USERS", "FILE"), *rows])
+            if rows
+            else ["There is no import to undo."]
+        )
 
 
 def export_balances(
     file: Annotated[str, typer.Argument(help="Where to write.", show_default="standard output")] = "-",
 ) -> None:
-    with plain_errors(), _whole_or_not_at_all(file) as stream:
+    with plain_errors(), _atomic_output(file) as stream:
         write_csv(stream, HEADER, [])
 
         def write(rows: list[balances.Balance]) -> None:
-            with _writing(file):  # Else a full disk would pass for an outage of Postgres.
+            with _writing(file):  # Or a full disk would be reported as an outage of Postgres.
                 write_balances(stream, rows)
 
         async def work(database: Database, settings: DatabaseSettings) -> int:
-            # So that an import can know the file. A standby, which takes no writes, has no imports.
+            # Audited, so that importing this file here is refused. A read-only standby cannot record it.
             if not await database.fetchval("SELECT current_setting('transaction_read_only')::boolean"):
                 by = operator_of(None, "export-balances")
                 await audit.record(
@@ -214,8 +216,8 @@ def export_balances(
 
 
 @contextmanager
-def _whole_or_not_at_all(file: str) -> Iterator[TextIO]:
-    """Half an export would import as if it were whole, so it is gathered in a temporary file first."""
+def _atomic_output(file: str) -> Iterator[TextIO]:
+    """Write to a temporary file first, because half an export would import as if it were whole."""
     target = Path(file)
     is_stream = file == "-" or (target.exists() and not target.is_file())
     with (
@@ -244,7 +246,7 @@ def _writing(file: str) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        raise  # The reader has seen enough, as `head` does. Typer ends quietly.
+        raise  # The reader closed the pipe, as `head` does. Typer exits quietly.
     except OSError as error:
         name = "the export" if file == "-" else printable(file)
         raise PaidupError(f"{name} cannot be written: {error.strerror}") from None

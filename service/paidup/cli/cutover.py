@@ -1,4 +1,4 @@
-"""`paidup cutover`: the stage of moving in, a preview of the next step, and the steps that take a person."""
+"""`paidup cutover`: the current stage, a preview of the next step, and the operator's decisions."""
 
 import sys
 from collections import Counter
@@ -83,7 +83,7 @@ def status(context: typer.Context, at: At = None, as_json: Json = False) -> None
         lines = [f"Stage: {stage}"]
         if when and stage is Stage.COPIED:
             lines += [
-                f"With the cut-over at {_iso(when)}, for what Chargebee shows since: {_in_sum(credits)}."
+                f"With the cut-over at {_iso(when)}, for what Chargebee shows since: {_totals(credits)}."
             ]
         elif when:
             lines += [f"The cut-over is fixed at {_iso(when)}."]
@@ -116,7 +116,7 @@ def would_have_granted(
         write_csv(sys.stdout, ("user_id", "credits", "paid"), rows)
     else:
         listed = [("USER", "CREDITS", "PAID"), *((user, f"{count:,}", paid) for user, count, paid in rows)]
-        say([*(table(listed) if rows else ()), f"Since {_iso(start)}: {_in_sum(credits)}."])
+        say([*(table(listed) if rows else ()), f"Since {_iso(start)}: {_totals(credits)}."])
 
 
 @cutover.command()
@@ -161,7 +161,7 @@ def decide(
     if as_json:
         print_json({"applied": apply, "was_credited": was_credited, "payments": wanted, "credits": credits})
     else:
-        money = _money(_added({it.currency: it.amount} for it in wanted))
+        money = _money(_sum_by_currency({it.currency: it.amount} for it in wanted))
         effect = (
             f"To record in Chargebee: {len(wanted):,} payment(s) of {money}. To grant: {credits:,} credits."
         )
@@ -219,7 +219,7 @@ def _iso(at: datetime) -> str:
     return f"{at.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _added(amounts: Iterable[Mapping[str, int]]) -> Counter[str]:
+def _sum_by_currency(amounts: Iterable[Mapping[str, int]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for each in amounts:
         total.update(each)
@@ -230,8 +230,8 @@ def _money(amounts: Mapping[str, int]) -> str:
     return ", ".join(show(amount, currency) for currency, amount in sorted(amounts.items()))
 
 
-def _in_sum(credits: list[UserCredits]) -> str:
-    paid = _money(_added(it.paid for it in credits)) or "nothing"
+def _totals(credits: list[UserCredits]) -> str:
+    paid = _money(_sum_by_currency(it.paid for it in credits)) or "nothing"
     return f"{sum(it.credits for it in credits):,} credits for {len(credits):,} user(s), who paid {paid}"
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from paidup.cli import local_servers
 from paidup.cli.exits import ALL_WELL, COULD_NOT_RUN, LEFT_TO_LOOK_AT, plain_errors
 from paidup.cli.options import Json
 from paidup.cli.runner import print_json, run, until_signalled
@@ -26,7 +27,8 @@ Probe = Annotated[
 
 
 def doctor(probe: Probe = False, as_json: Json = False) -> None:
-    logs.configure("critical", sys.stderr)  # The report says it all, and has its secrets hidden.
+    logs.configure("critical", sys.stderr)  # Only the report is printed, because it hides secrets.
+    local_servers.use_unless_configured()
     with plain_errors():
         diagnosis = run(until_signalled(examine(Clock(), with_probe=probe)))
         if diagnosis is None:

@@ -1,7 +1,4 @@
-"""`paidup explain`.
-
-Shows an explanation to a person or to a program.
-"""
+"""`paidup explain`."""
 
 import textwrap
 from dataclasses import asdict
@@ -65,7 +62,7 @@ def _verdict_document(verdict: Verdict) -> dict[str, object]:
 
 
 def as_lines(answer: Answer) -> list[str]:
-    """The verdict comes last, where the eye is when the command ends."""
+    """Return the text, with the verdict last so that it stays on screen."""
     lines = []
     if len(answer.explanations) > 1:
         lines += [
@@ -73,7 +70,7 @@ def as_lines(answer: Answer) -> list[str]:
             "",
         ]
     for explanation in answer.explanations:
-        lines += [*_story(explanation), *_verdicts(explanation), ""]
+        lines += [*_timeline_lines(explanation), *_verdicts(explanation), ""]
     if answer.problems:
         lines += [
             "INCOMPLETE. Where something could not be read, this shows paidup's copy, which may be behind."
@@ -85,7 +82,7 @@ def as_lines(answer: Answer) -> list[str]:
     ]
 
 
-def _story(explanation: Explanation) -> list[str]:
+def _timeline_lines(explanation: Explanation) -> list[str]:
     if explanation.kind is Kind.UNKNOWN:
         return []
     title = f"{explanation.kind.capitalize()} {explanation.id}"

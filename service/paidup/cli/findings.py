@@ -1,7 +1,4 @@
-"""`paidup findings` and `paidup audit`.
-
-Shows findings, attachments and the audit log to a person.
-"""
+"""`paidup findings` and `paidup audit`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -103,7 +100,7 @@ def show(
 
 @findings.command()
 def resolve(numbers: Numbers, reason: Reason, operator: OperatorName = None, as_json: Json = False) -> None:
-    """Say that you have put it right. Acts at once. It opens again if the gap is seen again."""
+    """Mark a finding as fixed. Acts at once. It opens again if the gap is seen again."""
     _close(numbers, FindingState.RESOLVED, operator_of(operator, reason), as_json)
 
 
@@ -122,7 +119,7 @@ def dismiss(
     operator: OperatorName = None,
     as_json: Json = False,
 ) -> None:
-    """Say that a gap may stay. It opens again only if its amount changes.
+    """Accept a gap as it is. It opens again only if its amount changes.
 
     By numbers it acts at once. By --kind or --user it previews first.
     """
@@ -307,7 +304,7 @@ def audit_lines(entries: Sequence[AuditEntry]) -> list[str]:
 
 
 def _differences(entry: AuditEntry) -> Iterator[str]:
-    """What changed, in short. --json has the rest."""
+    """Yield a short line for each changed field. --json has the full values."""
     before, after = dict(_flattened(entry.before)), dict(_flattened(entry.after))
     for name in before | after:
         if name in before and name in after and before[name] != after[name]:

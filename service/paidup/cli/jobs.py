@@ -1,7 +1,4 @@
-"""`paidup jobs`.
-
-Shows jobs, previews and queues to a person.
-"""
+"""`paidup jobs`."""
 
 import sys
 from collections.abc import Sequence
@@ -49,7 +46,7 @@ _WHEN = "When it ended, or else was made: ISO 8601, or an age such as 2h."
 JobId = Annotated[int, typer.Argument(metavar="ID", min=1, max=MAX_NUMBER, help="The job's id.")]
 InQueue = Annotated[Queue | None, typer.Option("--queue", case_sensitive=False, help="Only this queue's.")]
 Kind = Annotated[str | None, typer.Option("--kind", help="Only this kind, such as advance_payment.")]
-DiedOf = Annotated[
+DeadReasonOption = Annotated[
     DeadReason | None, typer.Option("--dead-reason", case_sensitive=False, help="Only those dead for this.")
 ]
 Family = Annotated[
@@ -70,7 +67,7 @@ class WantedState(StrEnum):
 
 
 def _filter_of(context: typer.Context, ids: Sequence[int] = (), states: Sequence[JobState] = ()) -> Filter:
-    """From the options that listing and acting share."""
+    """Build the filter from the options that listing and acting share."""
     given = context.params
     return Filter(
         ids,
@@ -92,7 +89,7 @@ def list_jobs(
     state: Annotated[WantedState, typer.Option(case_sensitive=False)] = WantedState.DEAD,
     queue: InQueue = None,
     kind: Kind = None,
-    dead_reason: DiedOf = None,
+    dead_reason: DeadReasonOption = None,
     family: Family = None,
     user: User = None,
     since: Since = None,
@@ -140,7 +137,7 @@ def edit(
     operator: OperatorName = None,
     as_json: Json = False,
 ) -> None:
-    """Edit a dead letter and requeue it, in one step. What it was is kept."""
+    """Edit a dead letter and requeue it, in one step. The audit log keeps its old values."""
     by = operator_of(operator, reason) if apply else None
     done = with_database(
         lambda database, _: job_admin.edit_and_requeue(
@@ -173,7 +170,7 @@ def act(
     ] = None,
     queue: InQueue = None,
     kind: Kind = None,
-    dead_reason: DiedOf = None,
+    dead_reason: DeadReasonOption = None,
     family: Family = None,
     user: User = None,
     since: Since = None,
@@ -216,10 +213,10 @@ def act(
     if by and preview:
         _apply(action, preview, shown, by, per_second, confirm, as_json)
     if shown:
-        _offer(shown, per_second, as_json)
+        _show_next_step(shown, per_second, as_json)
 
 
-def _offer(shown: Preview, per_second: float, as_json: bool) -> None:
+def _show_next_step(shown: Preview, per_second: float, as_json: bool) -> None:
     if as_json:
         print_json({"preview": shown, "applied": None})
     elif shown.id:

@@ -7,12 +7,11 @@ import traceback
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import import_module
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from paidup.cli import local_servers
 from paidup.cli.exits import COULD_NOT_RUN, require_devtools
 
 # gRPC's C core reads this when it is imported, and would otherwise write plain text among the JSON logs.
@@ -103,8 +102,9 @@ class _LazyCommands(Mapping[str, Any]):
 
 class _LazyGroup(TyperGroup):
     def __init__(self, **options: Any) -> None:
-        options["commands"] = _LazyCommands()
         super().__init__(**options)
+        _hide_flag_types(self)  # Before it has commands, which this would import.
+        self.commands = cast(Any, _LazyCommands())
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
@@ -146,12 +146,9 @@ def _print_version(wanted: bool) -> None:
 
 @commands.callback()
 def _paidup(
-    context: typer.Context,
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Whoever paid gets their credits, exactly once."""
-    if context.invoked_subcommand not in ("serve", *DEVTOOLS_COMMANDS):
-        local_servers.use_unless_configured()
 
 
 @cache

@@ -56,7 +56,7 @@ def moment_of(text: str | None, option: str, time_of_day: time) -> datetime | No
 
 
 def refuse_options_before_the_command(context: typer.Context) -> None:
-    """They would be ignored, and someone who typed a filter before an action is counting on it."""
+    """Refuse options before a subcommand. They would be ignored, and one may be a filter on an action."""
     sources = map(context.get_parameter_source, context.params)
     if any(source and source.name == "COMMANDLINE" for source in sources):
         raise typer.BadParameter(f"options go after `{context.invoked_subcommand}`")

@@ -1,7 +1,4 @@
-"""Small pieces of text for a terminal.
-
-Progress bars on standard error, shown only on a terminal.
-"""
+"""Tables, times and progress bars for a terminal."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -30,6 +27,8 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 class Bars:
+    """Progress bars on standard error, shown only on a terminal."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._progress = Progress(
@@ -55,7 +54,7 @@ class Bars:
 
     def advance(self, stage: str, done: int, total: int | None = None) -> None:
         if stage not in self._stages:
-            for task in self._progress.tasks:  # The earlier stages have ended, whatever was expected of them.
+            for task in self._progress.tasks:  # Earlier stages are complete, whatever was estimated.
                 self._progress.update(task.id, total=task.completed, completed=task.completed)
             self._stages[stage] = self._progress.add_task(stage, total=total)
         self._progress.update(self._stages[stage], completed=done, total=total)

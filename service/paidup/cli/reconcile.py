@@ -1,7 +1,4 @@
-"""`paidup reconcile`.
-
-Shows a reconciliation: as tables, as JSON, or as CSV.
-"""
+"""`paidup reconcile`."""
 
 import math
 import os
@@ -57,11 +54,11 @@ _TOTALS = {
 }
 _MAX_ERRORS_SHOWN = 20
 _WIDEST_ID_COLUMN = 44
-# What the last two columns and the table's rules need, for sentences to be readable.
-_ROOM_FOR_WORDS = 64
+# The least width of the two columns of sentences, with the table's rules.
+_SENTENCE_COLUMNS_WIDTH = 64
 
 
-class _Shown(Bars):
+class _Progress(Bars):
     per_minute = 1
 
     def expect(self, chargebee_requests: int) -> None:
@@ -109,10 +106,10 @@ def reconcile(
         end = _not_after(app.clock.now(), last)
         start = first or (None if user_id else end - DEFAULT_WINDOW)
         grace_seconds = app.settings.poll_settle_seconds if grace is None else grace
-        with _Shown() as shown:
-            shown.per_minute = background_share(app.settings.chargebee_requests_per_minute)
+        with _Progress() as progress:
+            progress.per_minute = background_share(app.settings.chargebee_requests_per_minute)
             request = Request(start, end, user_id, deep, grace_seconds)
-            return await reconciliation.reconcile_and_keep(app, request, by, apply=apply, progress=shown)
+            return await reconciliation.reconcile_and_keep(app, request, by, apply=apply, progress=progress)
 
     result = with_app(work, writes=apply)
     if as_json:
@@ -154,7 +151,7 @@ def _totals(result: Reconciliation) -> dict[str, dict[str, int]]:
 
 def write_csv(stream: TextIO, result: Reconciliation) -> None:
     rows = [_row(gap) for gap in result.gaps]
-    # So that the file alone never reads as clean.
+    # Errors are rows too, so that an incomplete run does not look clean.
     rows += [{"kind": "incomplete", "evidence": error} for error in result.errors]
     csv_export.write_csv(stream, _CSV_COLUMNS, ([row.get(name) for name in _CSV_COLUMNS] for row in rows))
 
@@ -200,7 +197,7 @@ def _gap_table(gaps: list[Gap], width: int) -> Table:
         rows.append([[printable(line) for line in lines] for lines in cells])
     table = Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False, expand=True)
     facts, words = ["Gap", "Whose", "Money"], {"Evidence": 3, "Repair": 2}
-    if sum(_width_of(rows, at, name) for at, name in enumerate(facts)) + _ROOM_FOR_WORDS > width:
+    if sum(_width_of(rows, at, name) for at, name in enumerate(facts)) + _SENTENCE_COLUMNS_WIDTH > width:
         facts, words = ["Gap"], {"Evidence and repair": 1}
         rows = [
             [kind + whose + money, [*evidence, f"Repair: {repair}"]]
@@ -216,7 +213,7 @@ def _gap_table(gaps: list[Gap], width: int) -> Table:
 
 
 def _width_of(rows: list[list[list[str]]], at: int, name: str) -> int:
-    """Wide enough that an id can be pasted."""
+    """Return a width at which ids do not wrap, so that they can be copied."""
     return min(_WIDEST_ID_COLUMN, max([len(name), *(len(line) for row in rows for line in row[at])]))
 
 

@@ -1,7 +1,4 @@
-"""`paidup renewals`.
-
-Shows renewals, approvals and releases to a person.
-"""
+"""`paidup renewals`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -88,7 +85,7 @@ def list_renewals(
     if as_json:
         print_json({"complete": is_complete, "unpaid": unpaid, "upcoming": coming})
     else:
-        say(survey_lines(unpaid, coming))
+        say(_listing_lines(unpaid, coming))
     raise typer.Exit(
         COULD_NOT_RUN if not is_complete else LEFT_TO_LOOK_AT if unpaid.needs_a_person else ALL_WELL
     )
@@ -115,7 +112,7 @@ def approve(
         raise typer.BadParameter("--user, --status and --limit go with --all")
     if status and status not in APPROVABLE:
         raise typer.BadParameter(f"give {' or '.join(APPROVABLE)}", param_hint="--status")
-    by, named = _acting(operator, reason, apply), list(dict.fromkeys(map(checked_id, invoices or ())))
+    by, named = _operator_for(operator, reason, apply), list(dict.fromkeys(map(checked_id, invoices or ())))
     which = named or Wanted(limit, id_or_none(user), [status] if status else [])
     done = with_app(lambda app: renewal_admin.approve(app, which, by, apply=apply), writes=apply)
     if as_json:
@@ -139,7 +136,7 @@ def release(
     as_json: Json = False,
 ) -> None:
     """Say that a charge whose outcome stays unknown took no money. The invoice is then CHARGED again."""
-    by, invoice = _acting(operator, reason, apply), checked_id(invoice)
+    by, invoice = _operator_for(operator, reason, apply), checked_id(invoice)
     done = with_app(
         lambda app: renewal_admin.release(app, invoice, by, apply=apply, even_if_received=even_if_received),
         writes=apply,
@@ -151,12 +148,12 @@ def release(
     raise typer.Exit(ALL_WELL if apply else LEFT_TO_LOOK_AT)
 
 
-def _acting(name: str | None, reason: str, apply: bool) -> Operator:
-    """A preview changes nothing, so it needs no reason."""
+def _operator_for(name: str | None, reason: str, apply: bool) -> Operator:
+    """Require a reason only with --apply, because a preview changes nothing."""
     return operator_of(name, reason) if apply else SERVICE
 
 
-def survey_lines(unpaid: Unpaid, coming: Coming | None) -> Iterator[str]:
+def _listing_lines(unpaid: Unpaid, coming: Coming | None) -> Iterator[str]:
     if unpaid.on_since:
         yield f"Renewals are on, since {moment(unpaid.on_since)} UTC."
     else:
@@ -175,7 +172,7 @@ def _unpaid_lines(unpaid: Unpaid) -> Iterator[str]:
         yield "No unpaid invoices."
         return
     yield "Unpaid invoices, the longest due first (UTC)"
-    yield from _prospect_table(unpaid.prospects, "STATUS" if unpaid.on_since else "ONCE ON")
+    yield from _unpaid_table(unpaid.prospects, "STATUS" if unpaid.on_since else "ONCE ON")
     if unpaid.not_listed:
         yield f"And {unpaid.not_listed:,} more; raise --limit, or filter."
     yield from _total_lines(unpaid.totals)
@@ -187,15 +184,15 @@ def _unpaid_lines(unpaid: Unpaid) -> Iterator[str]:
         yield "For a charge that stays unknown: `paidup renewals release INVOICE`."
 
 
-def _prospect_table(prospects: Sequence[UnpaidRenewal], status: str = "STATUS") -> list[str]:
+def _unpaid_table(renewals: Sequence[UnpaidRenewal], status: str = "STATUS") -> list[str]:
     headings = ("INVOICE", "USER", "AMOUNT", "DUE", "FOR", status, "METHOD", "LAST DECLINE", "NEXT ATTEMPT")
-    return table([headings, *map(_row_of, prospects)])
+    return table([headings, *map(_row_of, renewals)])
 
 
 def _row_of(it: UnpaidRenewal) -> tuple[str, ...]:
-    standing, attempt = it.once_on or it.standing, ""
-    if standing.next_attempt_at:
-        attempt = moment(standing.next_attempt_at)
+    status, attempt = it.once_on or it.standing, ""
+    if status.next_attempt_at:
+        attempt = moment(status.next_attempt_at)
     elif it.once_approved and it.once_approved.next_attempt_at:
         attempt = f"{moment(it.once_approved.next_attempt_at)} if approved"
     return (
@@ -204,15 +201,15 @@ def _row_of(it: UnpaidRenewal) -> tuple[str, ...]:
         show(it.amount, it.currency),
         f"{it.due_at:%Y-%m-%d}",
         it.billing_reason,
-        _label(standing),
+        _label(status),
         it.has_saved_method or "",
         it.last_decline or "",
         attempt,
     )
 
 
-def _label(standing: RenewalStatus) -> str:
-    return f"{standing.status} ({standing.reason})" if standing.reason else standing.status
+def _label(status: RenewalStatus) -> str:
+    return f"{status.status} ({status.reason})" if status.reason else status.status
 
 
 def _total_lines(totals: Sequence[Total]) -> Iterator[str]:
@@ -254,7 +251,7 @@ def _upcoming_row(it: Upcoming) -> tuple[str, ...]:
 def approval_lines(approval: Approval, applied: bool) -> Iterator[str]:
     count = len(approval.prospects)
     if count:
-        yield from (*_prospect_table(approval.prospects), "")
+        yield from (*_unpaid_table(approval.prospects), "")
         money = " and ".join(show(amount, currency) for currency, amount in approval.to_charge.items())
         verbs = ("Approved", "will") if applied else ("Would approve", "would")
         yield f"{verbs[0]} {count:,}. The service {verbs[1]} charge {money or 'nothing for now'}."

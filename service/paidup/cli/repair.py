@@ -1,7 +1,4 @@
-"""`paidup wallet-recovery-collect` and `paidup replay`.
-
-Shows what a repair found and did, to a person or to a program.
-"""
+"""`paidup wallet-recovery-collect` and `paidup replay`."""
 
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence

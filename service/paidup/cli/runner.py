@@ -1,4 +1,4 @@
-"""How every command runs and ends."""
+"""Runs a command's work with the settings and connections that it needs."""
 
 import asyncio
 import signal
@@ -10,6 +10,7 @@ import msgspec
 import uvloop
 
 from paidup.app import App
+from paidup.cli import local_servers
 from paidup.cli.exits import plain_errors
 from paidup.infra import logs, migrations
 from paidup.infra.database import Database
@@ -27,9 +28,10 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 def with_app(work: Callable[[App], Awaitable[T]], *, writes: bool, only_mirrors: bool = False) -> T:
-    """For a command that reaches the providers. One that `writes` may fix the cut-over, as a start does.
+    """Run work that reaches the providers.
 
-    That cannot be undone, so check the command's arguments first. One that `only_mirrors` never fixes it.
+    With `writes`, and unless `only_mirrors`, this may store the cut-over as a first start does. That cannot
+    be undone, so check the command's arguments first.
     """
 
     async def session(settings: Settings) -> T:
@@ -46,14 +48,14 @@ def with_app(work: Callable[[App], Awaitable[T]], *, writes: bool, only_mirrors:
             return await work(app)
 
     with plain_errors():
-        settings = quietly(load(Settings))
+        settings = load_settings(Settings)
         if writes and settings.read_only and not only_mirrors:
             raise ReadOnly
         return run(session(settings))
 
 
 def with_database(work: Callable[[Database, DatabaseSettings], Awaitable[T]]) -> T:
-    """For a command that needs only Postgres."""
+    """Run work that needs only Postgres."""
 
     async def session(settings: DatabaseSettings) -> T:
         async with Database(settings) as database:
@@ -61,18 +63,15 @@ def with_database(work: Callable[[Database, DatabaseSettings], Awaitable[T]]) ->
             return await work(database, settings)
 
     with plain_errors():
-        return run(session(quietly(load(DatabaseSettings))))
+        return run(session(load_settings(DatabaseSettings)))
 
 
-def quietly(settings: S) -> S:
+def load_settings(kind: type[S], **overrides: object) -> S:
+    """Load a command's settings, and log only errors unless LOG_LEVEL is set."""
+    local_servers.use_unless_configured()
+    settings = load(kind, **overrides)
     logs.configure(settings.log_level if "log_level" in settings.model_fields_set else "error", sys.stderr)
     return settings
-
-
-async def _is_cut_over(settings: Settings) -> bool:
-    await migrations.migrate(settings)
-    async with Database(settings) as database:
-        return await cutover.start_from(database) is not None
 
 
 async def check_schema(database: Database) -> None:
@@ -81,7 +80,7 @@ async def check_schema(database: Database) -> None:
 
 
 def nothing_changed(advice: str = "add --apply to act") -> str:
-    """The last words of a preview whose --apply would be refused while paidup is read-only."""
+    """Return a preview's last line. While paidup is read-only, it does not recommend --apply."""
     if load(DatabaseSettings).read_only:
         advice = "paidup is read-only, so this waits until it may write"
     return f"Nothing was changed; {advice}."
@@ -98,3 +97,9 @@ async def until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
         asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     await asyncio.wait([task])
     return None if task.cancelled() else task.result()
+
+
+async def _is_cut_over(settings: Settings) -> bool:
+    await migrations.migrate(settings)
+    async with Database(settings) as database:
+        return await cutover.start_from(database) is not None

@@ -16,7 +16,7 @@ import typer
 from paidup.app import App
 from paidup.cli import local_servers
 from paidup.cli.exits import plain_errors, require_devtools
-from paidup.cli.runner import run, until_signalled
+from paidup.cli.runner import load_settings, run, until_signalled
 from paidup.infra import logs, migrations
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import PaidupError, describe
@@ -44,7 +44,7 @@ def serve(
             # Placeholders, so that the other settings are checked before any server is started.
             os.environ.update(PAIDUP_DATABASE_URL="postgresql://", PAIDUP_REDIS_URL="redis://")
             load(ServeSettings)
-            data_dir = stack.enter_context(local_servers.running(data_dir))
+            data_dir = stack.enter_context(local_servers.serving(data_dir))
         settings = load(ServeSettings)
         logs.configure(settings.log_level, sys.stdout, is_final=True)
         if local:
@@ -57,22 +57,22 @@ async def _serve(settings: ServeSettings) -> None:
     from paidup.serving import exporting, serving
 
     async with exporting(settings) as exporters, App(settings, telemetry=exporters.telemetry) as app:
-        await _while_postgres_starts()(app.start)
+        await _retry_while_postgres_starts()(app.start)
         if not settings.read_only:
             await backfill.schedule_unless_finished(app.database, app.clock.now())
         async with serving(app, settings, exporters):
-            _spare_the_collector()
+            _tune_garbage_collection()
             await asyncio.Event().wait()
 
 
-def _spare_the_collector() -> None:
-    """What is loaded by now stays, and a call's objects die by themselves. Looking at either is a pause."""
+def _tune_garbage_collection() -> None:
+    """Shorten the collector's pauses: freeze what is loaded by now, and collect less often."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
-def _while_postgres_starts() -> tenacity.AsyncRetrying:
+def _retry_while_postgres_starts() -> tenacity.AsyncRetrying:
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(_is_starting_up),
         stop=tenacity.stop_after_delay(WAIT_FOR_DATABASE_SECONDS),
@@ -82,8 +82,8 @@ def _while_postgres_starts() -> tenacity.AsyncRetrying:
 
 
 def _is_starting_up(error: BaseException) -> bool:
-    lasting = (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError, ValueError)
-    if isinstance(error, DatabaseUnavailable) and not isinstance(error.__cause__, lasting):
+    permanent = (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError, ValueError)
+    if isinstance(error, DatabaseUnavailable) and not isinstance(error.__cause__, permanent):
         log.warning("waiting_for_database", cause=describe(error))
         return True
     return False
@@ -91,7 +91,7 @@ def _is_starting_up(error: BaseException) -> bool:
 
 def migrate() -> None:
     with plain_errors():
-        settings = load(DatabaseSettings)
+        settings = load_settings(DatabaseSettings)
         logs.configure("warning", sys.stderr)
-        applied: list[str] = run(_while_postgres_starts()(migrations.migrate, settings))
+        applied: list[str] = run(_retry_while_postgres_starts()(migrations.migrate, settings))
     print("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")

@@ -11,27 +11,34 @@ from paidup.cli.exits import ALL_WELL, LEFT_TO_LOOK_AT, plain_errors
 from paidup.cli.options import Json
 from paidup.cli.output import say, table
 from paidup.cli.queues import queue_lines
-from paidup.cli.runner import check_schema, print_json, quietly, run
+from paidup.cli.runner import check_schema, load_settings, print_json, run
 from paidup.infra.database import DatabaseUnavailable
-from paidup.infra.settings import Settings, load
+from paidup.infra.settings import Settings
 from paidup.monitoring.backlog import Backlog, Collections
 from paidup.monitoring.health import WEBHOOK_MINUTES, duration
 from paidup.monitoring.heartbeat import Replica
 from paidup.monitoring.monitor import Overview
 from paidup.providers.currencies import show
 
+# The providers' state comes from the replicas' heartbeats, so their clients are built but never called.
+_NO_PROVIDERS = {
+    "chargebee_url": "https://unused.invalid/api/v2",
+    "chargebee_api_key": "unused",
+    "primer_url": "https://unused.invalid",
+    "primer_api_key": "unused",
+}
+
 
 def status(as_json: Json = False) -> None:
-
-    # Not `with_app`: a server that is down is an answer here.
-    async def read() -> Overview:
-        async with App(quietly(load(Settings))) as app:
+    # Not `with_app`, because a server that is down must be reported rather than raised.
+    async def read(settings: Settings) -> Overview:
+        async with App(settings) as app:
             with suppress(DatabaseUnavailable):
                 await check_schema(app.database)
             return await app.monitor.overview()
 
     with plain_errors():
-        overview = run(read())
+        overview = run(read(load_settings(Settings, **_NO_PROVIDERS)))
     vitals = overview.vitals
     if as_json:
         print_json(

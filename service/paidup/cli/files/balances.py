@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from datetime import MAXYEAR, datetime, time, timedelta
 from typing import TextIO
 
-from paidup.cli.files import cells as file_cells
-from paidup.cli.files.cells import DateOrder, DecimalMark
-from paidup.cli.files.columns import Named, find_columns
+from paidup.cli.files.cells import NUMBER, DateOrder, DecimalMark, expiry, id_mistake, read_id, whole_number
+from paidup.cli.files.columns import Named, find_columns, is_numeric
 from paidup.cli.files.csv_export import Marked, write_rows
-from paidup.cli.files.tables import BadCell, Source, quoted, would_be_refused
+from paidup.cli.files.tables import BadCell, Source, Table, quoted
 from paidup.cutover.balances import MAX_BALANCE, BadRows, Balance, Row
 
 HEADER = ("user_id", "credits", "expires_at")
@@ -19,12 +18,13 @@ _TOTAL_WORDS = (
 )
 # Alone, or as a word among others: "Total credits", and Excel's "u1 Total".
 _TOTAL = re.compile(rf"(?!')(.*\s)?{_TOTAL_WORDS}:?(\s.*)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}(\.\d+)?")
 
 
 @dataclass(frozen=True)
 class BalanceFile:
     rows: list[Row]
-    # The file's name for each of `HEADER` that it has.
+    # The file's own name for each column of `HEADER` that it has.
     columns: dict[str, str]
     ignored_columns: list[str]
 
@@ -35,67 +35,71 @@ def read_balances(
     mark: DecimalMark | None = None,
     named: Named | None = None,
 ) -> BalanceFile:
-    table, columns = find_columns(source, named or Named())
-    user_at, credits_at, expiry_at = places = astuple(columns)
-    rows, problems, seen = [], [], _Seen()
+    table, user_at, credits_at, expiry_at = find_columns(source, named or Named())
+    table.refuse_rows_above_header(lambda cells: _is_data(cells[user_at], cells[credits_at]))
+    places = (user_at, credits_at, expiry_at)
+    ignored = [at for at in range(len(table.header)) if at not in places]
+    has_text_next = credits_at + 1 in ignored and not is_numeric(table, credits_at + 1)
+    rows, problems = [], []
+    by_user: dict[str, dict[datetime | None, Row]] = {}
     for line, cells in table.rows():
         try:
             table.check_width(cells)
+            if has_text_next or len(cells) > len(table.header):
+                _check_for_split_number(table, cells, credits_at)
             if _TOTAL.fullmatch(cells[user_at]):
                 raise BadCell(f"looks like a total; remove it, or for a user write '{cells[user_at]}")
             row = Row(
                 line,
-                source.user_id(cells[user_at]),
-                file_cells.whole_number(cells[credits_at], mark),
+                read_id(cells[user_at], source.is_unicode),
+                whole_number(cells[credits_at], mark),
                 None if expiry_at is None else _expiry(cells[expiry_at], table.header[expiry_at], order),
             )
-            seen.check(row)
+            _add(row, by_user.setdefault(row.user_id, {}))
             rows.append(row)
         except BadCell as problem:
             problems.append((line, str(problem)))
     if problems:
         raise BadRows(problems, len(problems))
     chosen = {ours: table.header[at] for ours, at in zip(HEADER, places, strict=True) if at is not None}
-    return BalanceFile(
-        rows, chosen, [name for at, name in enumerate(table.header) if name and at not in places]
-    )
-
-
-def _expiry(cell: str, column: str, order: DateOrder | None) -> datetime | None:
-    """Credits that are valid through a day last until its end."""
-    moment = file_cells.expiry(cell, order)
-    is_a_day = moment and moment.time() == time.min and ":" not in cell and moment.year < MAXYEAR
-    return moment + timedelta(days=1) if moment and is_a_day and "thr" in column.lower() else moment
-
-
-class _Seen:
-    """Refuses rows that a wallet could not hold, or that may be in the file twice by mistake."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, Row] = {}
-        self._later: dict[tuple[str, datetime | None], Row] = {}
-
-    def check(self, row: Row) -> None:
-        if abs(row.credits) > MAX_BALANCE:
-            raise BadCell(f"{row.credits} is more than a wallet can hold")
-        if row.credits < 0 and row.expires_at:
-            raise BadCell("a negative balance cannot expire")
-        first = self._first.setdefault(row.user_id, row)
-        if first is row:
-            return
-        twin = first
-        if first.expires_at != row.expires_at:
-            twin = self._later.setdefault((row.user_id, row.expires_at), row)
-        if twin is not row:
-            raise BadCell(f"{quoted(row.user_id)} is also on line {twin.line}; give one row for each expiry")
-        if min(first.credits, row.credits) < 0:
-            raise BadCell(f"{quoted(row.user_id)} is also on line {first.line}; a debt must be its only row")
+    return BalanceFile(rows, chosen, [table.header[at] for at in ignored if table.header[at]])
 
 
 def write_balances(stream: TextIO, rows: Iterable[Balance]) -> None:
-    write_rows(stream, ((_readable(user_id), *rest) for user_id, *rest in rows))
+    """Write the rows, and mark the ids that reading would otherwise refuse as mistakes."""
+    marked = ((Marked(it) if _TOTAL.fullmatch(it) or id_mistake(it) else it, *rest) for it, *rest in rows)
+    write_rows(stream, marked)
 
 
-def _readable(user_id: str) -> str:
-    """Marks the ids that reading would otherwise refuse as mistakes."""
-    return Marked(user_id) if _TOTAL.fullmatch(user_id) or would_be_refused(user_id) else user_id
+def _is_data(user: str, credits: str) -> bool:
+    is_label = user.endswith(":") or _TOTAL.fullmatch(user)
+    return bool(user and not is_label and NUMBER.fullmatch(credits))
+
+
+def _check_for_split_number(table: Table, cells: list[str], at: int) -> None:
+    if table.separator == "," and _THOUSANDS.fullmatch(joined := ",".join(cells[at : at + 2])):
+        raise BadCell(
+            f"{joined} may be one number or two cells; write the credits without a thousands separator, "
+            f"or remove the column after {quoted(table.header[at])}"
+        )
+
+
+def _expiry(cell: str, column: str, order: DateOrder | None) -> datetime | None:
+    """Read the expiry. Under "valid through" or "last day", a date means the end of that day."""
+    moment = expiry(cell, order)
+    if moment and moment.time() == time.min and ":" not in cell and moment.year < MAXYEAR:
+        return moment + timedelta(days=1) if re.search("thr|last.*da", column.lower()) else moment
+    return moment
+
+
+def _add(row: Row, earlier: dict[datetime | None, Row]) -> None:
+    """Add the row to its user's, unless a wallet could not hold it or it may be there twice by mistake."""
+    if abs(row.credits) > MAX_BALANCE:
+        raise BadCell(f"{row.credits} is more than a wallet can hold")
+    if row.credits < 0 and row.expires_at:
+        raise BadCell("a negative balance cannot expire")
+    if twin := earlier.get(row.expires_at):
+        raise BadCell(f"{quoted(row.user_id)} is also on line {twin.line}; give one row for each expiry")
+    if (first := next(iter(earlier.values()), None)) and min(first.credits, row.credits) < 0:
+        raise BadCell(f"{quoted(row.user_id)} is also on line {first.line}; a debt must be its only row")
+    earlier[row.expires_at] = row

@@ -1,4 +1,4 @@
-"""Whole numbers and dates as people and spreadsheets spell them. What could mean two things is refused."""
+"""Reads ids, whole numbers and dates as spreadsheets spell them, and refuses what is ambiguous."""
 
 import re
 from contextlib import suppress
@@ -8,8 +8,10 @@ from functools import lru_cache
 
 from dateutil import parser
 
+from paidup.cli.files.csv_export import unmarked
 from paidup.cli.files.tables import BadCell, quoted
 from paidup.infra.clock import as_utc, from_unix
+from paidup.infra.limits import id_problem
 
 
 class DateOrder(StrEnum):
@@ -22,6 +24,20 @@ class DecimalMark(StrEnum):
     COMMA = "comma"
 
 
+# These two only tell what kind of cell it is.
+NUMBER = re.compile(r"[-+(\u2212]?[\s.,']*\d[\d\s.,']*[-)]?")
+DATE = re.compile(
+    r"\b(\d{1,4}([-/.]) ?\d\d?\2 ?\d{1,4}|20\d\d[01]\d[0-3]\d"
+    r"|(\d\d?(th|st|nd|rd)?\W+[^\W\d]{3,}|[^\W\d]{3,}\W+\d\d?(th|st|nd|rd)?)\W+\d{2,4})(?!\d)"
+)
+_UNIX_TIME = re.compile(r"\d{10}(\d{3})?")
+_ID_MISTAKES = {
+    re.compile(r"\d[.,]\d+E\+\d+"): "a spreadsheet has rounded the id {}; format the column as text",
+    re.compile(r"\d+[.,]0+"): "the id {} has been given decimals; format the column as text",
+    re.compile(r"(?i)#[A-Z][A-Z/0-9_ ]*[!?]?|null|none|nil|nan|n/?a|undefined|\(?blank\)?|\\N|-+"): (
+        "{} stands for a missing id; if it is a real one, put an apostrophe before it"
+    ),
+}
 _PLAIN = re.compile(r"[-+]?\d{1,30}")
 _EXPONENT = re.compile(r"[-+]?\d([.,]\d+)?[eE][-+]?\d+")
 _SIGNED = re.compile(r"[-\u2212\u2013]\s?(.+)|\((.+)\)|(.+)-")
@@ -35,6 +51,24 @@ _NUMBERS = {
 _NEVER = {"", "never", "none", "null", "n/a", "-", "\\n"}
 _EARLIEST_YEAR = 2000
 _LONGEST_CELL = 60
+
+
+def read_id(cell: str, is_unicode: bool) -> str:
+    user_id = unmarked(cell)
+    if problem := id_problem(user_id):
+        raise BadCell(f"the id {quoted(user_id)} {problem}")
+    if not cell.startswith("'") and (mistake := id_mistake(cell)):
+        raise BadCell(mistake.format(quoted(cell)))
+    if "\ufffd" in user_id or not (is_unicode or user_id.isascii()):
+        raise BadCell(f"the letters of the id {quoted(user_id)} are uncertain; save the file as UTF-8")
+    return user_id
+
+
+def id_mistake(cell: str) -> str | None:
+    """Return a message template if the cell looks like an id that a program has lost or damaged."""
+    if not cell.isprintable():
+        return "the id {} holds an invisible character; type it again"
+    return next((message for pattern, message in _ID_MISTAKES.items() if pattern.fullmatch(cell)), None)
 
 
 def whole_number(cell: str, mark: DecimalMark | None) -> int:
@@ -62,7 +96,7 @@ def whole_number(cell: str, mark: DecimalMark | None) -> int:
 
 @lru_cache(maxsize=4096)
 def expiry(cell: str, order: DateOrder | None) -> datetime | None:
-    """A date alone is its first moment, and a time without a zone is in UTC."""
+    """Read an expiry. A date alone means the start of that day, and a time without a zone is in UTC."""
     text = cell.removeprefix("'")
     if text.lower() in _NEVER:
         return None
@@ -78,13 +112,28 @@ def expiry(cell: str, order: DateOrder | None) -> datetime | None:
     return moment
 
 
+def may_be_after(cell: str, moment: datetime) -> bool:
+    """Whether the cell holds a date that some reading puts after the moment."""
+    if _UNIX_TIME.fullmatch(cell):
+        return moment.timestamp() < int(cell[:10]) < 5e9
+    if not (date := DATE.search(cell[: 10 * _LONGEST_CELL])):
+        return False
+    if (year := re.search(r"(19|20|99)\d\d", date[0])) and int(year[0]) != moment.year:
+        return int(year[0]) > moment.year
+    readings = []
+    for order in DateOrder:
+        with suppress(BadCell):
+            readings.append(expiry(date[0], order) or moment)
+    return not readings or max(readings) > moment
+
+
 def _moment(text: str, order: DateOrder | None) -> datetime:
-    if re.fullmatch(r"\d{10}(\d{3})?", text):
+    if _UNIX_TIME.fullmatch(text):
         return from_unix(int(text) / (1000 if len(text) == 13 else 1))
     with suppress(ValueError):
         return datetime.fromisoformat(text)
     if len(text) > _LONGEST_CELL or re.fullmatch(r"\d+([.,]\d+)?", text):
-        raise ValueError(text)  # Such as a spreadsheet's day number, whose epoch we cannot know.
+        raise ValueError(text)  # Such as a spreadsheet's day number, whose epoch is unknown.
     if re.match(r"\d{4}\D", text):
         return _parse(text, day_first=False)
     if re.match(r"\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?!\d)", text):  # As spreadsheets write it: 31-Jan-27.
@@ -109,7 +158,7 @@ def _in_order(text: str, order: DateOrder) -> datetime:
 def _parse(text: str, *, day_first: bool) -> datetime:
     # dateutil reads GMT+2 as POSIX does, two hours behind.
     text = re.sub(r"(?:UTC|GMT)\s?(?=[-+]\d)", "", text)
-    # It also fills in what is missing, so a date is whole only if the filling makes no difference.
+    # It also fills in missing parts, so a date is complete only if two defaults give the same result.
     first, second = (
         parser.parse(text, default=datetime(*filling, tzinfo=UTC), dayfirst=day_first, tzinfos=_offset)
         for filling in ((2000, 1, 1), (2004, 3, 2))

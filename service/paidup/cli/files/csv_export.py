@@ -1,4 +1,4 @@
-"""CSV in which text stays text when a spreadsheet opens it, and the way back from that."""
+"""Writes CSV for spreadsheets. Text that they would run or convert is marked with an apostrophe."""
 
 import csv
 import re
@@ -8,26 +8,25 @@ from decimal import Decimal
 from typing import TextIO
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
-# What a spreadsheet would run, or turn into a number, a date or a truth value. Our own mark is among
-# them, so that reading can take exactly one off.
-_NOT_LEFT_ALONE = re.compile(
+# Formulas, numbers, dates and booleans. A leading apostrophe is marked too, so reading removes exactly one.
+_NEEDS_MARK = re.compile(
     rf"""[\s'=+\-@\uff1d\uff0b\uff0d\uff20]
        | (?:true|false)\Z
        | (?=\D*\d)(?:[\d\s.,:/()%$€£¥+\-]|(?<=\d)[etz]|[ap]m|{_MONTH})+\Z""",
     re.IGNORECASE | re.VERBOSE,
 )
-# Readers trim a cell, so a space at the end is closed in by a mark too.
+# Readers trim a cell, so a trailing space is protected by an apostrophe after it.
 _OPEN_END = re.compile(r"\s'*\Z")
 _CLOSED_END = re.compile(r"\s'+\Z")
 _QUOTED_FORMULA = re.compile(r'="([^"]*)"')
 
 
 class Marked(str):
-    """Text that gets the mark whatever it looks like."""
+    """Text that always gets the apostrophe."""
 
 
 def write_csv(stream: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Numbers stay numbers, None is empty, and a datetime is ISO 8601 in UTC. All else is text."""
+    """Write a header and rows. None is an empty cell, and a datetime is ISO 8601 in UTC."""
     write_rows(stream, [header])
     write_rows(stream, rows)
 
@@ -46,12 +45,12 @@ def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
     text = str(value)
-    start = "'" if isinstance(value, Marked) or _NOT_LEFT_ALONE.match(text) else ""
+    start = "'" if isinstance(value, Marked) or _NEEDS_MARK.match(text) else ""
     return start + text + ("'" if _OPEN_END.search(text) else "")
 
 
 def unmarked(cell: str) -> str:
-    """The text that a trimmed cell stands for. Other programs write ="007" where we write '007."""
+    """Return a trimmed cell's text without its marks: '007 and ="007" are both 007."""
     if formula := _QUOTED_FORMULA.fullmatch(cell):
         return formula[1]
     text = cell.removeprefix("'")

@@ -1,44 +1,28 @@
-"""Reads a table as people save it: any usual separator, a title above the header, empty rows."""
+"""Reads a table from CSV or xlsx, with any usual separator, a title above the header, and empty rows."""
 
 import csv
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from paidup.cli.files.csv_export import unmarked
 from paidup.infra.errors import PaidupError, printable
-from paidup.infra.limits import id_problem
 
 MAX_BYTES = 200 * 2**20
 # As many as a spreadsheet has.
 MAX_LINES = 2**20
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_ROWS = 50
-# Spelled as `key_of` leaves them: "Customer Id", customerId, customer[id], customers.id, and so on.
-USER_COLUMN = re.compile(r"(chargebee|primer|subscriptions?|invoices?|transactions?)?(customer|user)s?id")
-VAGUE_USER_COLUMN = re.compile(r"(customer|user)s?")
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
-# What programs put where an id is missing, or make of one that is a number.
-_NO_ID = re.compile(
-    r"#[A-Z][A-Z/0-9_ ]*[!?]?|null|none|nil|nan|n/?a|undefined|\(?blank\)?|\\N|-+", re.IGNORECASE
-)
-_ID_WITH_DECIMALS = re.compile(r"\d+[.,]0+")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 # The rules and the row count that psql, mysql and Markdown put around a table.
 _FRAME = re.compile(r"[-+=:|\s]*--[-+=:|\s]*|\(\d+ \w+\)|\d+ rows? in set.*")
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-_ZIP = b"PK\x03\x04"
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an xls workbook, or has a password",
-    b"\x1f\x8b": "compressed",
-    b"%PDF": "a PDF",
-}
 
+# A line number, and the cells of the row that starts on it.
 Record = tuple[int, list[str]]
 
 
@@ -50,40 +34,22 @@ class BadCell(ValueError):
 class Source:
     name: str
     text: str
-    # Otherwise the encoding is a guess, which is safe only for ASCII.
+    # If not, the encoding is a guess, which is safe only for ASCII.
     is_unicode: bool = True
 
     def records(self, separator: str, *, strict: bool = True) -> Iterator[Record]:
-        """Each row that is not empty, with the line on which it starts."""
-        lines = (match[0] for match in _LINE.finditer(self.text))
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-        line = 1
+        """Yield the rows that are not empty, with their cells trimmed."""
+        lines = io.StringIO(self.text, newline="")
+        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 1
         try:
             for row in reader:
-                cells = [cell.strip() for cell in row]
-                if any(cells):
+                if any(cells := [cell.strip() for cell in row]):
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
             if strict:
                 cause = "has a quotation mark out of place, or a cell that is too long"
                 raise PaidupError(f"{self.name}: line {line} {cause} ({error})") from None
-
-    def user_id(self, cell: str) -> str:
-        user_id = unmarked(cell)
-        if problem := id_problem(user_id):
-            raise BadCell(f"the id {quoted(user_id)} {problem}")
-        if _ROUNDED_ID.fullmatch(cell):
-            raise BadCell(f"a spreadsheet has rounded the id {quoted(cell)}; format the column as text")
-        if _NO_ID.fullmatch(cell):
-            raise BadCell(f"{quoted(cell)} stands for a missing id; if it is a real one, write '{cell}")
-        if _ID_WITH_DECIMALS.fullmatch(cell):
-            raise BadCell(f"the id {quoted(cell)} has been given decimals; format the column as text")
-        if not user_id.isprintable() and not cell.startswith("'"):
-            raise BadCell(f"the id {quoted(user_id)} holds an invisible character; type it again")
-        if "\ufffd" in user_id or not (self.is_unicode or user_id.isascii()):
-            raise BadCell(f"the letters of the id {quoted(user_id)} are uncertain; save the file as UTF-8")
-        return user_id
 
 
 @dataclass(frozen=True)
@@ -94,34 +60,84 @@ class Table:
     header: list[str]
 
     def rows(self) -> Iterator[Record]:
-        """At least as wide as the header. A header that is repeated, as in joined files, is left out."""
+        """Yield the rows below the header, padded to its width. Repeats of the header are skipped."""
         for line, cells in self.source.records(self.separator):
-            if line > self.header_line and cells != self.header and not _is_frame(cells):
-                yield line, cells + [""] * (len(self.header) - len(cells))
+            is_frame = _FRAME.fullmatch("|".join(filter(None, cells)))
+            if line > self.header_line and cells != self.header and not is_frame:
+                yield line, self._padded(cells)
 
-    def column(self, *patterns: re.Pattern[str]) -> int | None:
-        """The place of the column that fits the earliest of these patterns."""
-        for pattern in patterns:
-            places = [place for place, name in enumerate(self.header) if pattern.fullmatch(key_of(name))]
-            if len(places) > 1:
-                names = " and ".join(quoted(self.header[place]) for place in places)
-                raise PaidupError(f"{self.source.name}: the columns {names} mean the same; keep only one")
-            if places:
-                return places[0]
-        return None
+    def refuse_rows_above_header(self, is_data: Callable[[list[str]], object]) -> None:
+        records = self.source.records(self.separator)
+        for line, cells in takewhile(lambda record: record[0] < self.header_line, records):
+            if is_data(self._padded(cells)):
+                raise PaidupError(
+                    f"{self.source.name}: line {line} looks like data, but is above the header on line "
+                    f"{self.header_line}, as after sorting a sheet with its header. Move the header to the "
+                    "top, or delete the line if it is a title."
+                )
 
     def check_width(self, cells: list[str]) -> None:
         if any(cells[len(self.header) :]):
             raise BadCell(f"has more cells than the header; quote a value that holds {self.separator!r}")
 
+    def columns_like(self, pattern: str) -> list[int]:
+        return [at for at, name in enumerate(self.header) if re.fullmatch(pattern, key_of(name))]
 
-def _is_frame(cells: list[str]) -> bool:
-    return bool(_FRAME.fullmatch("|".join(filter(None, cells))))
+    def column_named(self, name: str) -> int:
+        exact = [at for at, header in enumerate(self.header) if header.casefold() == name.strip().casefold()]
+        found = exact or self.columns_like(re.escape(key_of(name)))
+        if len(found) != 1:
+            how_many = "more than one" if found else "no"
+            raise PaidupError(f"{self.source.name} has {how_many} column {quoted(name)}")
+        return found[0]
+
+    def names(self, columns: list[int] | None = None) -> str:
+        names = self.header if columns is None else [self.header[at] for at in columns]
+        return ", ".join(map(quoted, names[:20]))
+
+    def _padded(self, cells: list[str]) -> list[str]:
+        return cells + [""] * (len(self.header) - len(cells))
 
 
-def would_be_refused(user_id: str) -> bool:
-    """Whether reading takes this id for a mistake, unless it is marked."""
-    return not user_id.isprintable() or any(it.fullmatch(user_id) for it in (_NO_ID, _ID_WITH_DECIMALS))
+def read_source(path: str, sheet: str | None = None) -> Source:
+    """Read a text file or a workbook. `-` is standard input."""
+    name = "standard input" if path == "-" else printable(path)
+    data = _read_bytes(path, name)
+    if data.startswith(b"PK\x03\x04"):
+        from paidup.cli.files.xlsx import sheet_as_csv  # Slow to import.
+
+        data = sheet_as_csv(data, name, sheet).encode()
+    if not data.strip():
+        raise PaidupError(f"{name} is empty")
+    # With no sample to score, the first encoding that fits every byte wins. Scoring misreads short files.
+    decoded = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise PaidupError(f"{name} is not text; save it as CSV in UTF-8, or as xlsx with no password")
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise PaidupError(f"{name} has more than {MAX_LINES:,} lines; split it")
+    return Source(name, text, decoded.encoding.startswith("utf"))
+
+
+def find_table(source: Source, is_header: Callable[[list[str]], object]) -> Table | None:
+    """Take the first row whose keys pass as the header, with the separator that gives it most columns."""
+    found = [
+        Table(source, separator, line, cells)
+        for separator in SEPARATORS
+        for line, cells in islice(source.records(separator, strict=False), HEADER_WITHIN_ROWS)
+        if is_header([key_of(cell) for cell in cells])
+    ]
+    return min(found, key=lambda table: (table.header_line, -len(table.header)), default=None)
+
+
+def key_of(name: str) -> str:
+    """Return a column's name without its case, spaces and punctuation. Name patterns match these keys."""
+    return re.sub(r"[^\w,;\t|]|_", "", name.casefold())
+
+
+def quoted(text: str) -> str:
+    return f"'{printable(text[:60])}{'...' if len(text) > 60 else ''}'"
 
 
 def _read_bytes(path: str, name: str) -> bytes:
@@ -135,50 +151,4 @@ def _read_bytes(path: str, name: str) -> bytes:
         raise PaidupError(f"{name} cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise PaidupError(f"{name} is larger than {MAX_BYTES // 2**20} MB; split it")
-    for signature, what in _OTHER_FORMATS.items():
-        if data.startswith(signature):
-            raise PaidupError(f"{name} is {what}; unpack it, or save it as CSV")
     return data
-
-
-def read_source(path: str, sheet: str | None = None) -> Source:
-    """`-` is standard input."""
-    name = "standard input" if path == "-" else printable(path)
-    data = _read_bytes(path, name)
-    if not data:
-        raise PaidupError(f"{name} is empty")
-    if data.startswith(_ZIP):
-        from paidup.cli.files.xlsx import sheet_as_csv
-
-        data = sheet_as_csv(data, name, sheet).encode() or b" "
-    # No sample is scored, so the first encoding that fits every byte wins. Scoring misreads short files.
-    decoded = from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if decoded is None or "\0" in (text := str(decoded)):
-        raise PaidupError(f"{name} is not text; save it as CSV in UTF-8")
-    if not text.strip():
-        raise PaidupError(f"{name} is empty")
-    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
-        raise PaidupError(f"{name} has more than {MAX_LINES:,} lines; split it")
-    return Source(name, text, decoded.encoding.startswith("utf"))
-
-
-def find_table(source: Source, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """The header is the first row whose keys pass, under whichever separator gives it most columns."""
-    found = [
-        Table(source, separator, line, cells)
-        for separator in SEPARATORS
-        for line, cells in islice(source.records(separator, strict=False), HEADER_WITHIN_ROWS)
-        if is_header([key_of(cell) for cell in cells])
-    ]
-    return min(found, key=lambda table: (table.header_line, -len(table.header)), default=None)
-
-
-def key_of(name: str) -> str:
-    """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[^\w,;\t|]|_", "", name.casefold())
-
-
-def quoted(text: str) -> str:
-    return f"'{printable(text[:60])}{'...' if len(text) > 60 else ''}'"

@@ -72,12 +72,12 @@ def _fetch(name: str, spec: str) -> Path:
     with locked(prefix.with_suffix(".lock"), wait_seconds=_FETCH_SECONDS, busy=busy) as lock:
         if not complete.exists():
             print(f"Fetching {name} from conda-forge into {prefix} (once)", file=sys.stderr, flush=True)
-            _install(name, spec, prefix, lock)
+            install(name, spec, prefix, lock)
             complete.touch()
     return prefix / "bin"
 
 
-def _install(name: str, spec: str, prefix: Path, lock: int) -> None:
+def install(name: str, spec: str, prefix: Path, lock: int) -> None:
     shutil.rmtree(prefix, ignore_errors=True)  # What an interrupted install left.
     downloads = prefix / ".downloads"
     log = prefix.with_suffix(".log")
