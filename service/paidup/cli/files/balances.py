@@ -13,11 +13,6 @@ from paidup.cli.files.tables import BadCell, Source, Table, quoted
 from paidup.cutover.balances import MAX_BALANCE, BadRows, Balance, Row
 
 HEADER = ("user_id", "credits", "expires_at")
-_TOTAL_WORDS = (
-    "(grand|sub)?-?(totals?|totale|totaal|totalt|sum|summe|summa|somme|suma|gesamt\\w*|insgesamt|ergebnis)"
-)
-# Alone, or as a word among others: "Total credits", and Excel's "u1 Total".
-_TOTAL = re.compile(rf"(?!')(.*\s)?{_TOTAL_WORDS}:?(\s.*)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}(\.\d+)?")
 
 
@@ -47,8 +42,6 @@ def read_balances(
             table.check_width(cells)
             if has_text_next or len(cells) > len(table.header):
                 _check_for_split_number(table, cells, credits_at)
-            if _TOTAL.fullmatch(cells[user_at]):
-                raise BadCell(f"looks like a total; remove it, or for a user write '{cells[user_at]}")
             row = Row(
                 line,
                 read_id(cells[user_at], source.is_unicode),
@@ -67,12 +60,11 @@ def read_balances(
 
 def write_balances(stream: TextIO, rows: Iterable[Balance]) -> None:
     """Write the rows, and mark the ids that reading would otherwise refuse as mistakes."""
-    marked = ((Marked(it) if _TOTAL.fullmatch(it) or id_mistake(it) else it, *rest) for it, *rest in rows)
-    write_rows(stream, marked)
+    write_rows(stream, ((Marked(it) if id_mistake(it) else it, *rest) for it, *rest in rows))
 
 
 def _is_data(user: str, credits: str) -> bool:
-    is_label = user.endswith(":") or _TOTAL.fullmatch(user)
+    is_label = user.endswith(":") or id_mistake(user)
     return bool(user and not is_label and NUMBER.fullmatch(credits))
 
 

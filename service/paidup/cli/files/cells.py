@@ -31,7 +31,14 @@ DATE = re.compile(
     r"|(\d\d?(th|st|nd|rd)?\W+[^\W\d]{3,}|[^\W\d]{3,}\W+\d\d?(th|st|nd|rd)?)\W+\d{2,4})(?!\d)"
 )
 _UNIX_TIME = re.compile(r"\d{10}(\d{3})?")
+_TOTAL = (
+    r"(grand|sub)?-?(totals?|totale|totaal|totalt|sum|summe|summa|somme|suma|gesamt\w*|insgesamt|ergebnis)"
+)
 _ID_MISTAKES = {
+    # Alone, or among other words: "Total credits", and Excel's "u1 Total".
+    re.compile(rf"(?i)(.*\s)?{_TOTAL}:?(\s.*)?"): (
+        "{} looks like a total; remove it, or if it is a user, put an apostrophe before it"
+    ),
     re.compile(r"\d[.,]\d+E\+\d+"): "a spreadsheet has rounded the id {}; format the column as text",
     re.compile(r"\d+[.,]0+"): "the id {} has been given decimals; format the column as text",
     re.compile(r"(?i)#[A-Z][A-Z/0-9_ ]*[!?]?|null|none|nil|nan|n/?a|undefined|\(?blank\)?|\\N|-+"): (
@@ -65,7 +72,7 @@ def read_id(cell: str, is_unicode: bool) -> str:
 
 
 def id_mistake(cell: str) -> str | None:
-    """Return a message template if the cell looks like an id that a program has lost or damaged."""
+    """Return a message template if the cell looks like a total, or a lost or damaged id."""
     if not cell.isprintable():
         return "the id {} holds an invisible character; type it again"
     return next((message for pattern, message in _ID_MISTAKES.items() if pattern.fullmatch(cell)), None)

@@ -19,8 +19,8 @@ MAX_LINES = 2**20
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_ROWS = 50
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-# The rules and the row count that psql, mysql and Markdown put around a table.
-_FRAME = re.compile(r"[-+=:|\s]*--[-+=:|\s]*|\(\d+ \w+\)|\d+ rows? in set.*")
+# The rules, fences and row count that psql, mysql and Markdown put around a table.
+_FRAME = re.compile(r"[-+=:|\s]*--[-+=:|\s]*|\(\d+ \w+\)|\d+ rows? in set.*|```\w*")
 
 # A line number, and the cells of the row that starts on it.
 Record = tuple[int, list[str]]
