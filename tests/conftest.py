@@ -33,6 +33,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "long: run by scripts/test-long, and not by scripts/test")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_local_data(tmp_path_factory):
+    """Hide the developer's own `serve --local` data from commands that have no database URL."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in long_tests(items):

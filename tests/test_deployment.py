@@ -73,6 +73,8 @@ def image(tmp_path_factory) -> Path:
             copy_into(app, arguments)
         elif instruction == "RUN" and arguments.startswith("uv "):
             output_of(uv, *arguments.split()[1:], cwd=app, env=env)
+        elif instruction == "RUN" and arguments.startswith("rm "):
+            output_of(*arguments.split(), cwd=app)
     for entry in app.iterdir():  # The second stage takes the environment alone.
         if entry.name != ".venv":
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
@@ -138,6 +140,7 @@ def test_the_image_holds_the_migrations_and_no_tools(image):
     shipped = {path.name for path in packages.glob("paidup/migrations/*.sql")}
     assert shipped == {path.name for path in ROOT.glob("migrations/*.sql")}
     assert [tool for tool in ("pytest", "mypy", "grpc_tools", "rattler") if (packages / tool).exists()] == []
+    assert not (packages / "paidup/devtools").exists()
 
 
 def test_the_default_command_names_its_missing_settings(image):

@@ -12,7 +12,7 @@ from paidup.infra.audit import Operator
 from paidup.infra.telemetry import CallOutcome
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import APPLY_EVENT, SWEEP, Queue
-from paidup.monitoring import monitor
+from paidup.monitoring import heartbeat, monitor
 from paidup.monitoring.health import of_provider
 from paidup.providers.errors import ProviderError
 from paidup.providers.metrics import Condition
@@ -70,12 +70,12 @@ async def test_a_server_that_hangs_without_closing_is_unhealthy_and_recovers(san
         addresses = (private.database_url, private.redis_url)
         async with World.started(sandbox, control, *addresses, metrics_token=METRICS_TOKEN) as world:
             private.postgres.freeze()
-            private.redis._process.send_signal(signal.SIGSTOP)
+            private.redis.process.send_signal(signal.SIGSTOP)
             try:
                 checks, lag = await asyncio.gather(health(world), metric(world, "paidup_poller_lag_seconds"))
             finally:
                 private.postgres.thaw()
-                private.redis._process.send_signal(signal.SIGCONT)
+                private.redis.process.send_signal(signal.SIGCONT)
             assert (checks["postgres"]["status"], checks["redis"]["status"], lag) == (
                 "unhealthy",
                 "unhealthy",
@@ -132,6 +132,17 @@ async def test_workers_are_judged_by_their_heartbeats(world, make_world):
     world.app.workers.polled_at[Queue.PAYMENTS] -= 60
     await world.app.heartbeat.beat()
     assert await ailing(world) == {"workers": "unhealthy"}
+
+
+async def test_heartbeats_are_kept_for_a_day(world):
+    await world.app.heartbeat.beat()
+    await world.database.execute(
+        """INSERT INTO activity (minute, name, count)
+           VALUES (now() - interval '25 hours', 'old', 1), (now() - interval '23 hours', 'recent', 1)"""
+    )
+    await heartbeat.delete_old_rows(world.database)
+    assert (await heartbeat.recent_activity(world.database, 48 * 60)).keys() & {"old", "recent"} == {"recent"}
+    assert len(await heartbeat.replicas(world.database)) == 1
 
 
 async def test_a_paused_queue_and_a_silent_poller_worsen_with_time(world):

@@ -10,12 +10,6 @@ from paidup.infra import logs
 from tests.support.client import TOKEN
 
 
-@pytest.fixture(autouse=True)
-def _no_local_data(monkeypatch, tmp_path_factory):
-    """Hide the developer's own `serve --local` data from commands that have no database URL."""
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-
-
 @pytest.fixture
 def variables(sandbox, database_url, redis_url):
     return environment_for(sandbox, database_url, redis_url, TOKEN)

@@ -116,7 +116,7 @@ async def test_the_cut_over_and_the_cursor(doctor, database, database_url):
     await cursor.begin(database, None, now)  # As a read-only start does.
     assert (await seen("cut-over")).saw == "None is stored yet"
     assert "paidup backfill" in (await seen("cut-over", START_FROM="2020-01-01")).advice
-    await cutover.fix(database, None, now)
+    await cutover.store(database, None, now)
     assert (await seen("cut-over", START_FROM=now.isoformat())).verdict == "ok"
     differs = await seen("cut-over", START_FROM="2020-01-01")
     assert (differs.verdict, "2020-01-01T00:00:00Z" in differs.saw) == ("fault", True)

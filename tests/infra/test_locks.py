@@ -115,10 +115,10 @@ async def test_without_redis_holders_are_told_and_others_wait(monkeypatch, froze
             locks = Locks(redis, 0.3)
             try:
                 async with locks.hold("a") as renewal:
-                    server._process.send_signal(signal.SIGSTOP) if frozen else server.stop()
+                    server.process.send_signal(signal.SIGSTOP) if frozen else server.stop()
                     await eventually(renewal.done)
                 with pytest.raises(RedisUnavailable):
                     await is_free(locks, "b")
             finally:
-                server._process.send_signal(signal.SIGCONT) if frozen else server.start()
+                server.process.send_signal(signal.SIGCONT) if frozen else server.start()
             await eventually(lambda: is_free(locks, "b"))

@@ -76,7 +76,8 @@ def _fork_on_request():
 
 def _main():
     before = dict(os.environ)
-    importlib.import_module("paidup.cli.main")
+    for module in ("main", "runner", "output"):
+        importlib.import_module(f"paidup.cli.{module}")
     set_by_imports = dict(os.environ.items() - before.items())
     gc.freeze()
     request, _, output, errors = _fork_on_request()

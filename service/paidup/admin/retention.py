@@ -36,8 +36,6 @@ async def delete_old_records(ctx: Context) -> None:
         ),
     }
     await delete_old_previews(database, clock.now())
-    await database.execute("DELETE FROM activity WHERE minute < now() - interval '1 day'")
-    await database.execute("DELETE FROM replicas WHERE seen_at < now() - interval '1 day'")
     if any(deleted.values()):
         log.info("old_records_deleted", **deleted)
 

@@ -14,7 +14,7 @@ from paidup.infra.errors import PaidupError, describe
 from paidup.infra.limits import is_checkout_id, is_id
 from paidup.invoices import mirror, sync
 from paidup.invoices import repository as invoice_repository
-from paidup.invoices.cutover import fix
+from paidup.invoices.cutover import store as store_cutover
 from paidup.orders import repository as orders
 from paidup.payments import facts as payment_facts
 from paidup.payments import repository as payments
@@ -220,7 +220,7 @@ async def _add_plan(ctx: Context, reading: Reading) -> None:
             if payment.is_recorded:
                 await invoice_repository.put_tender(transaction, payment.tender())
         # Lock the cut-over after the tenders, in the same order as the saga.
-        await fix(transaction, ctx.settings.start_from, now)
+        await store_cutover(transaction, ctx.settings.start_from, now)
         await sync.post_at(transaction, batch, now, also=scope.invoices.keys())
         reading.invoice_states = await repository.invoice_states(transaction, scope.invoices)
         reading.notes = await mirror.notes_of(transaction, list(scope.invoices))

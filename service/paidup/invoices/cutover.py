@@ -30,7 +30,7 @@ async def finish_moving_in(transaction: Sql) -> None:
     await transaction.execute("UPDATE poller SET is_moving_in = false")
 
 
-async def fix(
+async def store(
     transaction: Sql, configured: datetime | None, now: datetime, *, has_old_system: bool = False
 ) -> None:
     if start_from := await _store_start(transaction, configured, now):

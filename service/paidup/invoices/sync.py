@@ -89,7 +89,7 @@ async def poll_invoice(ctx: Context, invoice_id: str) -> Invoice | None:
 async def cut_over(ctx: Context, configured: datetime | None, *, has_old_system: bool = False) -> None:
     """Store the cut-over if this is the first start that may write, and post what has happened since."""
     async with ctx.database.transaction() as transaction:
-        await cutover.fix(transaction, configured, ctx.clock.now(), has_old_system=has_old_system)
+        await cutover.store(transaction, configured, ctx.clock.now(), has_old_system=has_old_system)
     while invoice_ids := await repository.unfrozen_ids(ctx.database, _INVOICES_AT_ONCE):
         await commit(ctx, await gather(ctx), also=invoice_ids)
 

@@ -17,6 +17,7 @@ from paidup.providers.metrics import Condition
 # A replica that died is reported for this long.
 _REPORT_DEAD_FOR = "5 minutes"
 _LONGEST_INTERVAL_SECONDS = 3
+_BEATS_BETWEEN_DELETIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ class Heartbeat:
 
     async def run(self) -> None:
         while True:
-            await self.beat()
-            await asyncio.sleep(self._interval_seconds)
+            await delete_old_rows(self._ctx.database)
+            for _ in range(_BEATS_BETWEEN_DELETIONS):
+                await self.beat()
+                await asyncio.sleep(self._interval_seconds)
 
     async def beat(self) -> None:
         conditions = {it.provider.lower(): it.condition() for it in self._transports}
@@ -85,6 +88,11 @@ class Heartbeat:
                 "DELETE FROM replicas WHERE name = $1", self._ctx.telemetry.replica_name
             )
             await self._add_activity()
+
+
+async def delete_old_rows(sql: Sql) -> None:
+    await sql.execute("DELETE FROM activity WHERE minute < now() - interval '1 day'")
+    await sql.execute("DELETE FROM replicas WHERE seen_at < now() - interval '1 day'")
 
 
 async def replicas(sql: Sql) -> list[Replica]:

@@ -15,7 +15,7 @@ from paidup.invoices import mirror, sync, unpriced
 from paidup.invoices import repository as invoice_repository
 from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
 from paidup.invoices.credits import SOURCE_KIND
-from paidup.invoices.cutover import fix
+from paidup.invoices.cutover import store as store_cutover
 from paidup.invoices.snapshots import SnapshotBatch
 from paidup.orders.repository import Checkout, CheckoutKind
 from paidup.payments import decisions, refunds
@@ -252,7 +252,7 @@ async def _post(
         if not payment.is_recorded:  # The saga may have added a tender that it will not record.
             await invoice_repository.remove_tender(transaction, payment.id)
     # Lock the cut-over after the tenders, in the same order as a read-only saga.
-    await fix(transaction, ctx.settings.start_from, now)
+    await store_cutover(transaction, ctx.settings.start_from, now)
     await wallets.lock(transaction, user_id)
     plan.balance_before = await wallet.balance(transaction, user_id, now)
     before = await ledger.given_by_part(transaction, SOURCE_KIND, invoice_ids)

@@ -23,6 +23,7 @@ from paidup.payments import repository as payments
 from paidup.payments.model import Payment
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.records import Invoice
+from paidup.providers.errors import Unreadable
 from paidup.providers.retry import with_retries
 from paidup.reconciliation import plan as plans
 from paidup.reconciliation import scope as scopes
@@ -68,9 +69,12 @@ async def replay(ctx: Context, any_id: str, *, apply: bool, by: Operator = SERVI
 
 async def replay_stuck(ctx: Context, *, apply: bool, by: Operator = SERVICE) -> list[Report]:
     """Repair every subscription that is paid for but still parked."""
+    candidates = set(await watchdog.stuck_in_mirror(ctx))
     with spending(Priority.EVENTS, _BUDGET_WAIT_SECONDS):
-        candidates = {found.id async for found, _ in watchdog.paid_and_parked_at_chargebee(ctx)}
-    candidates.update(await watchdog.stuck_in_mirror(ctx))
+        async for found in watchdog.paid_and_parked_at_chargebee(ctx):
+            if isinstance(found, Unreadable):
+                raise found
+            candidates.add(found[0].id)
     reports = []
     for subscription_id in sorted(candidates):
         report = await _read_and_run(ctx, "subscription", subscription_id, False, by)

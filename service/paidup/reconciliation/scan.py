@@ -189,13 +189,11 @@ class Scan:
                 self._suspects.resources += [
                     (kind, row.id) for row in await sources.newer_than_mirror(self._ctx, page)
                 ]
-        async for _, invoice in watchdog.paid_and_parked_at_chargebee(
-            self._ctx, self._add_error, self._lists.of_user
-        ):
-            self._flagged.add(invoice.id)
-
-    async def _add_error(self, error: Unreadable) -> None:
-        self._result.errors.append(describe(error))
+        async for found in watchdog.paid_and_parked_at_chargebee(self._ctx, self._lists.of_user):
+            if isinstance(found, Unreadable):
+                self._result.errors.append(describe(found))
+            else:
+                self._flagged.add(found[1].id)
 
     async def _screen(self, order_ids: list[str], invoices: list[Invoice]) -> None:
         """Add each order to the totals if it agrees, or else to the suspects."""

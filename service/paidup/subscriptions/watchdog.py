@@ -1,8 +1,7 @@
 """Finds paid subscriptions that are still parked, and keeps the findings about starts up to date."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import timedelta
-from functools import partial
 
 from paidup.context import Context
 from paidup.entitlements.model import CreditStatus
@@ -18,7 +17,7 @@ from paidup.jobs.kinds import ACTIVATE_SUBSCRIPTION, SURVEY_PARKED, handles
 from paidup.providers import writes
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.client import IDS_IN_A_FILTER
-from paidup.providers.chargebee.records import Invoice, R, Subscription
+from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.providers.errors import Unreadable
 from paidup.providers.writes import IntentState
 from paidup.subscriptions import activation
@@ -27,7 +26,6 @@ from paidup.subscriptions.activation import is_parked
 RETRY_REFUSED_START_AFTER = timedelta(hours=1)
 # If a start's reply was lost, its second invoice comes through the poller, well within this.
 _WATCH_STARTS_FOR = timedelta(hours=1)
-OnUnreadable = Callable[[Unreadable], Awaitable[None]]
 
 
 async def run(ctx: Context) -> None:
@@ -95,38 +93,35 @@ async def _close_settled_findings(ctx: Context, stuck: set[str]) -> None:
 async def survey(ctx: Context) -> None:
     """Mirror the paid, parked subscriptions from before the cut-over, or whose events never came."""
     with spending(Priority.BACKGROUND, patience_seconds=300):
-        async for subscription, invoice in paid_and_parked_at_chargebee(ctx, partial(_dead_letter, ctx)):
+        async for found in paid_and_parked_at_chargebee(ctx):
             try:
-                await sync.apply(ctx, hints=[subscription, invoice])
+                if isinstance(found, Unreadable):
+                    raise found
+                await sync.apply(ctx, hints=found)
             except Unreadable as error:
-                await _dead_letter(ctx, error)
+                cause = describe(error)
+                await jobs.dead_letter(ctx.database, SURVEY_PARKED, cause, cause, ctx.clock.now())
     await run(ctx)
 
 
 async def paid_and_parked_at_chargebee(
-    ctx: Context, on_unreadable: OnUnreadable | None = None, where: Mapping[str, Sequence[str]] | None = None
-) -> AsyncIterator[tuple[Subscription, Invoice]]:
+    ctx: Context, where: Mapping[str, Sequence[str]] | None = None
+) -> AsyncIterator[tuple[Subscription, Invoice] | Unreadable]:
     """Yield each with its paid invoice. It takes three requests for a hundred parked subscriptions."""
-    days = ctx.settings.parked_after_days
     async for page in ctx.chargebee.listed(Subscription, {"status": ["future"], **(where or {})}):
-        parked = {row.id: row for row in await _readable(page, on_unreadable) if is_parked(row, days)}
+        parked = {}
+        for row in page:
+            if isinstance(row, Unreadable):
+                yield row
+            elif is_parked(row, ctx.settings.parked_after_days):
+                parked[row.id] = row
         ids = list(parked)
         for at in range(0, len(ids), IDS_IN_A_FILTER):
             paid = {"subscription_id": ids[at : at + IDS_IN_A_FILTER], "status": ["paid"]}
             async for invoices in ctx.chargebee.listed(Invoice, paid):
-                for invoice in await _readable(invoices, on_unreadable):
+                for invoice in invoices:
+                    if isinstance(invoice, Unreadable):
+                        yield invoice
+                        continue
                     for subscription_id in parked.keys() & invoice.plan_subscription_ids:
                         yield parked[subscription_id], invoice
-
-
-async def _dead_letter(ctx: Context, error: Unreadable) -> None:
-    await jobs.dead_letter(ctx.database, SURVEY_PARKED, describe(error), describe(error), ctx.clock.now())
-
-
-async def _readable(rows: list[R | Unreadable], on_unreadable: OnUnreadable | None) -> list[R]:
-    for row in rows:
-        if isinstance(row, Unreadable):
-            if on_unreadable is None:
-                raise row
-            await on_unreadable(row)
-    return [row for row in rows if not isinstance(row, Unreadable)]

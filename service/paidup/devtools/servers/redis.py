@@ -18,7 +18,7 @@ class Redis:
 
     def __init__(self) -> None:
         self._password = secrets.token_hex(16)
-        self._process: subprocess.Popen[bytes] | None = None
+        self.process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         self._program = find_redis()
@@ -40,24 +40,24 @@ class Redis:
 
     def start(self) -> None:
         """Start on the same port as before, unless already running."""
-        if self._process and self._process.poll() is None:
+        if self.process and self.process.poll() is None:
             return
         # In a file, because every user can read a command line.
         config = self._folder / "redis.conf"
         folders.write_private(
             config, f'bind {HOST}\nport {self.port}\nrequirepass {self._password}\nsave ""\nappendonly no\n'
         )
-        self._process = spawn([self._program, config], env={"LC_ALL": "C"}, log=self.log, cwd=self._folder)
-        await_ready(self._program.name, self._process, self._is_ready, self.log)
+        self.process = spawn([self._program, config], env={"LC_ALL": "C"}, log=self.log, cwd=self._folder)
+        await_ready(self._program.name, self.process, self._is_ready, self.log)
 
     def stop(self) -> None:
-        if self._process:
-            stop(self._process)
-            self._process = None
+        if self.process:
+            stop(self.process)
+            self.process = None
 
     def crash(self) -> None:
-        if self._process:
-            self._process.kill()
+        if self.process:
+            self.process.kill()
         self.stop()
 
     def _is_ready(self) -> bool:
