@@ -16,10 +16,8 @@ from paidup.entitlements.allocation import allocate
 from paidup.entitlements.grants import entitlements
 from paidup.entitlements.model import AccountFacts, Reversal, Tender
 from paidup.entitlements.periods import periods_covered
-from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
-from paidup.invoices.facts import invoice_facts
-from paidup.invoices.model import MirroredInvoice, became_paid_at
-from paidup.invoices.terms import earning_lines, terms_of
+from paidup.invoices.catalog import InvalidCreditMetadata, offer_of, terms_of
+from paidup.invoices.model import MirroredInvoice, became_paid_at, earning_lines, invoice_facts
 from paidup.providers.chargebee.records import CreditNote, Invoice, ItemPrice
 from paidup.providers.chargebee.responses import read_resource
 

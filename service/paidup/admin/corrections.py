@@ -223,7 +223,7 @@ async def _gather_evidence(sql: Sql, chargebee: Chargebee, user_id: str) -> Evid
     if closed_ids or await mirror.has_invoices_elsewhere(sql, user_id):
         await batch.add_customer(user_id)
     user_ids = {user_id}
-    for found in batch.surveys.values():
+    for found in batch.owner_checks.values():
         user_ids |= {found.user_id, found.into or found.user_id}
     marked = await corrections.marked_ids(sql, user_ids)
     for invoice in await mirror.get_each(sql, Invoice, marked):

@@ -23,9 +23,8 @@ from paidup.invoices import backfill, cursor, mirror, sync
 from paidup.invoices import credits as invoice_credits
 from paidup.invoices import cutover as invoice_cutover
 from paidup.invoices import repository as invoice_repository
-from paidup.invoices.catalog import InvalidCreditMetadata
-from paidup.invoices.model import MirroredInvoice, became_paid_at
-from paidup.invoices.terms import earning_lines, terms_of
+from paidup.invoices.catalog import InvalidCreditMetadata, terms_of
+from paidup.invoices.model import MirroredInvoice, became_paid_at, earning_lines
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.payments import cutover

@@ -7,11 +7,16 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from paidup.entitlements.allocation import Allocation, allocate, recorded_on_other_invoices
-from paidup.entitlements.free_lines import unclaimed_shares
-from paidup.entitlements.history import account_at
-from paidup.entitlements.model import AccountFacts, CreditStatus, Grant, InvoiceFacts, InvoiceState
+from paidup.entitlements.model import (
+    AccountFacts,
+    CreditStatus,
+    Grant,
+    InvoiceFacts,
+    InvoiceState,
+    account_at,
+)
 from paidup.entitlements.refund_matching import Match, match_refunds
-from paidup.entitlements.schedule import period_of, schedule
+from paidup.entitlements.schedule import period_of, schedule, unclaimed_shares
 
 
 class RecordedRefunds(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -10,8 +10,7 @@ from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding, FindingState, StoredFinding
 from paidup.infra.clock import from_unix
 from paidup.infra.errors import ErrorFamily
-from paidup.invoices.model import became_paid_at
-from paidup.invoices.terms import earning_lines
+from paidup.invoices.model import became_paid_at, earning_lines
 from paidup.jobs.kinds import RENEW_INVOICE
 from paidup.payments.model import Payment, State
 from paidup.providers.chargebee.records import Invoice, Subscription

@@ -16,9 +16,8 @@ from paidup.entitlements.model import CreditStatus, Terms
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
-from paidup.invoices.catalog import InvalidCreditMetadata
-from paidup.invoices.model import MirroredInvoice, cost_of
-from paidup.invoices.terms import earning_lines, price_id_of, starting_at, terms_of
+from paidup.invoices.catalog import InvalidCreditMetadata, starting_at, terms_of
+from paidup.invoices.model import MirroredInvoice, cost_of, earning_lines, price_id_of
 from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Line, Subscription
 from paidup.wallet import history
 from paidup.wallet.history import LotHistory

@@ -14,18 +14,23 @@ from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
 from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
-from paidup.invoices import corrections, cutover, mirror, repository, subscription_terms, unpriced
-from paidup.invoices.catalog import InvalidCreditMetadata
-from paidup.invoices.facts import invoice_facts, money_facts
-from paidup.invoices.model import MirroredInvoice, cost_of, has_free_lines
-from paidup.invoices.subscription_terms import Term
-from paidup.invoices.terms import (
-    earning_lines,
-    price_id_of,
+from paidup.invoices import corrections, cutover, mirror, repository, unpriced
+from paidup.invoices.catalog import (
+    InvalidCreditMetadata,
     starting_at,
     terms_of,
     terms_paid_in_advance,
     with_term_end,
+)
+from paidup.invoices.mirror import Term
+from paidup.invoices.model import (
+    MirroredInvoice,
+    cost_of,
+    earning_lines,
+    has_free_lines,
+    invoice_facts,
+    money_facts,
+    price_id_of,
 )
 from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Subscription
 from paidup.wallet import ledger
@@ -81,7 +86,7 @@ async def sync_account(
             unreadable[mirrored.invoice.id] = price_id
 
     subscriptions = await subscriptions_of(transaction, invoices)
-    terms_by_id = await subscription_terms.load(transaction, subscriptions.values())
+    terms_by_id = await mirror.terms_of_subscriptions(transaction, subscriptions.values())
     invoices = [_with_term_ends(mirrored, subscriptions, terms_by_id) for mirrored in invoices]
     earned = entitlements(await account_facts(transaction, invoices, subscriptions), to_unix(now), start_from)
     earned = {it.invoice.id: earned[it.invoice.id] for it in invoices}

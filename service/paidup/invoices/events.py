@@ -13,7 +13,7 @@ from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import describe
 from paidup.invoices import jobs as invoice_jobs
 from paidup.invoices import mirror, repository, sync
-from paidup.invoices.subscription_terms import shows_an_earlier_term
+from paidup.invoices.mirror import shows_an_earlier_term
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import APPLY_EVENT, handles
 from paidup.providers.budget import Priority, spending

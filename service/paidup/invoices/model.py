@@ -1,13 +1,29 @@
-"""A mirrored invoice, with everything that paidup holds about it."""
+"""A mirrored invoice with everything that paidup holds about it, and its facts for the money model."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import msgspec
 
-from paidup.entitlements.model import CreditStatus, Tender, Terms
-from paidup.providers.chargebee.records import CreditNote, Document, Invoice, Line
+from paidup.entitlements.model import (
+    Application,
+    CreditStatus,
+    InvoiceFacts,
+    InvoiceState,
+    LineFacts,
+    NoteFacts,
+    Refund,
+    Tender,
+    Terms,
+    TransactionFacts,
+    Transfer,
+)
+from paidup.entitlements.refund_matching import reference_digests
+from paidup.providers.chargebee.records import CreditNote, Document, Invoice, Line, Transaction
+
+_EARNING_TYPES = ("plan_item_price", "addon_item_price", "charge_item_price", "plan", "addon")
 
 
 class PaidInterval(msgspec.Struct, frozen=True, array_like=True):
@@ -99,6 +115,26 @@ class MirroredInvoice:
         return became_paid_at(self.invoice, self.notes)
 
 
+def earning_lines(invoice: Invoice) -> dict[str, int]:
+    """Return the position of each line that can earn, by a key that survives changes to the invoice.
+
+    Line ids are optional, so the key is the item price and a count.
+    """
+    seen: Counter[str] = Counter()
+    positions = {}
+    lines = invoice.line_items
+    for position in sorted(range(len(lines)), key=lambda at: (lines[at].date_from, lines[at].id or "")):
+        line = lines[position]
+        if line.entity_id and line.entity_type in _EARNING_TYPES and not line.metered:
+            seen[line.entity_id] += 1
+            positions[f"{line.entity_id}#{seen[line.entity_id]}"] = position
+    return positions
+
+
+def price_id_of(key: str) -> str:
+    return key.rpartition("#")[0]
+
+
 def has_free_lines(invoice: Invoice) -> bool:
     return any(
         line.is_recurring and not (invoice.total and cost_of(line, invoice)) for line in invoice.line_items
@@ -129,3 +165,87 @@ def became_paid_at(invoice: Invoice, notes: Iterable[CreditNote] = ()) -> int:
         *(link.cn_date for link in invoice.adjustment_credit_notes),
         *(note.entered_at for note in notes if note.is_live and note.type == "adjustment"),
     )
+
+
+# Translation into the money model's facts
+
+
+def invoice_facts(mirrored: MirroredInvoice) -> InvoiceFacts:
+    invoice = mirrored.invoice
+    state = InvoiceState.VOID if invoice.deleted or invoice.status == "voided" else InvoiceState.UNPAID
+    keys = {position: key for key, position in earning_lines(invoice).items()}
+    lines = [
+        LineFacts(
+            value,
+            keys.get(position),
+            mirrored.terms.get(keys.get(position, "")),
+            invoice.subscription_of(line),
+            line.is_plan,
+            line.is_recurring,
+            line.date_from,
+            line.date_to,
+        )
+        for position, (line, value) in enumerate(zip(invoice.line_items, values_of(invoice), strict=True))
+    ]
+    return InvoiceFacts(
+        invoice.id,
+        InvoiceState.PAID if mirrored.is_paid else state,
+        invoice.total or 0,
+        0 if mirrored.is_paid else invoice.amount_due or 0,
+        invoice.raised_at,
+        invoice.first_invoice,
+        tuple(lines),
+        tuple(Application(it.txn_id, it.applied_amount, it.applied_at) for it in invoice.successful_payments),
+        tuple(Application(it.cn_id, it.applied_amount, it.applied_at) for it in invoice.applied_credits),
+        tuple(_note_facts(note, mirrored) for note in mirrored.notes),
+        bool(mirrored.paid_before_start),
+        mirrored.vanished,
+        invoice.currency_code,
+    )
+
+
+def money_facts(mirrored: MirroredInvoice) -> InvoiceFacts:
+    """Return the facts of another wallet's invoice: money passes through it, but it earns nothing."""
+    facts = invoice_facts(mirrored)
+    return replace(facts, lines=(), notes=tuple(replace(note, line_values=()) for note in facts.notes))
+
+
+def transaction_facts(transaction: Transaction) -> TransactionFacts:
+    return TransactionFacts(
+        transaction.payment_method, reference_digests(transaction.references), transaction.refunded_txn_id
+    )
+
+
+def _note_facts(note: CreditNote, mirrored: MirroredInvoice) -> NoteFacts:
+    line_values: list[tuple[int, Fraction]] = []
+    for line, value in zip(note.line_items, values_of(note), strict=True):
+        if (position := _line_named_by(line, mirrored.invoice.line_items)) is not None:
+            line_values.append((position, value))
+    refunds = [Refund(it.txn_id, it.applied_amount, it.applied_at) for it in note.paid_out]
+    if (unlisted := note.amount_refunded - sum(refund.amount for refund in refunds)) > 0:
+        refunds.append(Refund(note.id, unlisted))
+    # An adjustment is allocated to the very invoice that it lowers.
+    spent = () if note.type == "adjustment" else note.allocations
+    return NoteFacts(
+        note.id,
+        note.total or 0,
+        note.type,
+        mirrored.entered_at(note),
+        None if mirrored.is_live(note) else note.voided_at or note.updated_at or 0,
+        tuple(line_values),
+        tuple(Transfer(it.invoice_id, it.allocated_amount, it.allocated_at) for it in spent),
+        tuple(refunds),
+    )
+
+
+def _line_named_by(note_line: Line, lines: Sequence[Line]) -> int | None:
+    by_reference = [
+        at for at, line in enumerate(lines) if line.id and line.id == note_line.reference_line_item_id
+    ]
+    by_price = [
+        at
+        for at, line in enumerate(lines)
+        if line.entity_id
+        and (line.entity_type, line.entity_id) == (note_line.entity_type, note_line.entity_id)
+    ]
+    return next((found[0] for found in (by_reference, by_price) if len(found) == 1), None)

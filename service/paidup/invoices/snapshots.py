@@ -14,10 +14,9 @@ from paidup.customers import service as customers
 from paidup.customers.repository import former_owners
 from paidup.infra.database import Sql
 from paidup.invoices import corrections, mirror, ownership, repository
-from paidup.invoices.model import has_free_lines
+from paidup.invoices.mirror import shows_an_earlier_term
+from paidup.invoices.model import earning_lines, has_free_lines
 from paidup.invoices.ownership import OwnerCheck
-from paidup.invoices.subscription_terms import shows_an_earlier_term
-from paidup.invoices.terms import earning_lines
 from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.chargebee.records import (
     CreditNote,
@@ -52,7 +51,7 @@ class SnapshotBatch:
         # The customers who turned out to be deleted, and by when.
         self.deleted_customers: dict[str, datetime] = {}
         # For the customers that were deleted, or have lost a record to another.
-        self.surveys: dict[str, OwnerCheck] = {}
+        self.owner_checks: dict[str, OwnerCheck] = {}
         # Refunds that staff recorded, and the payments that they may belong to.
         self.transactions: dict[str, Transaction] = {}
         # Snapshots older than the mirror's that show how an earlier term ended.
@@ -245,10 +244,10 @@ class SnapshotBatch:
         await self._reread_hints_of_merged()
         while True:
             left = await ownership.customers_left(self._sql, list(self._found.values()))
-            unchecked = {user_id for user_id in left if user_id not in self.surveys} | {
+            unchecked = {user_id for user_id in left if user_id not in self.owner_checks} | {
                 user_id
                 for user_id in self.deleted_customers
-                if user_id not in self.surveys or not self.surveys[user_id].is_deleted
+                if user_id not in self.owner_checks or not self.owner_checks[user_id].is_deleted
             }
             if not unchecked:
                 return
@@ -272,7 +271,7 @@ class SnapshotBatch:
 
     async def _check_owner(self, user_id: str, *, is_deleted: bool) -> None:
         check = await ownership.check_owner(self._sql, self._chargebee, user_id, is_deleted=is_deleted)
-        self.surveys[user_id] = check
+        self.owner_checks[user_id] = check
         for resource in check.gone:
             known = self._found.get((resource.COLLECTION, resource.id))
             if known is None or known.version <= resource.version:

@@ -11,8 +11,8 @@ from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import ReadOnly, RetryLater
 from paidup.invoices import credits as invoice_credits
-from paidup.invoices import customer_changes, cutover, mirror, ownership, repository, subscription_terms
-from paidup.invoices.facts import transaction_facts
+from paidup.invoices import customer_changes, cutover, mirror, ownership, repository
+from paidup.invoices.model import transaction_facts
 from paidup.invoices.snapshots import SnapshotBatch
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.records import CreditNote, Invoice, Resource, Subscription
@@ -41,7 +41,7 @@ async def gather(
 async def commit(
     ctx: Context, batch: SnapshotBatch, *, also: Collection[str] = (), reprice: Collection[str] = ()
 ) -> None:
-    has_outcome = any(check.outcome for check in batch.surveys.values())
+    has_outcome = any(check.outcome for check in batch.owner_checks.values())
     if batch.results() or batch.outdated or batch.deleted_customers or has_outcome or also:
         await batch.add_old_evidence(also)
         async with ctx.database.transaction() as transaction:
@@ -128,7 +128,7 @@ async def post_at(
         invoice_ids.update(owners)
         users.update(owners.values())
 
-    for check in batch.surveys.values():
+    for check in batch.owner_checks.values():
         users |= {check.user_id, check.into or check.user_id}
 
     for user_id in sorted(users):
@@ -161,21 +161,23 @@ async def _catch_up_with_merges(
             is_unheard = invoice.id not in held and invoice.raised_at <= to_unix(merged_at[user_id])
             if is_unheard or ownership.was_bought_before(invoice, merged_at[user_id]):
                 doubtful.add(user_id)
-    for user_id in sorted(doubtful - batch.surveys.keys()):
+    for user_id in sorted(doubtful - batch.owner_checks.keys()):
         await customer_changes.follow_later(transaction, user_id, now)
 
 
 async def _store(transaction: Sql, batch: SnapshotBatch, now: datetime) -> set[str] | None:
     """Store the batch. Returns the invoices of merged or closed wallets, or None if there were none."""
     # Merges come before closures, which would forfeit what a merge should carry over.
-    results = [await customer_changes.merge_if_due(transaction, it, now) for it in batch.surveys.values()]
+    results = [
+        await customer_changes.merge_if_due(transaction, it, now) for it in batch.owner_checks.values()
+    ]
     for user_id, deleted_at in batch.deleted_customers.items():
         results.append(await customer_changes.close(transaction, user_id, deleted_at, now))
     for resource, is_fresh in batch.results():
         await mirror.store(transaction, resource, is_fresh=is_fresh)
     current = [it for it, _ in batch.results() if isinstance(it, Subscription)]
     for subscription in sorted(current + batch.outdated, key=lambda it: (it.id, it.version)):
-        await subscription_terms.store(transaction, subscription)
+        await mirror.store_term(transaction, subscription)
     for transaction_id, found in sorted(batch.transactions.items()):
         await repository.add_transaction(transaction, transaction_id, transaction_facts(found))
     for user_id, deleted_at in batch.deleted_customers.items():

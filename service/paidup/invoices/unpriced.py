@@ -9,8 +9,7 @@ from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
 from paidup.infra.database import Sql
 from paidup.invoices import repository
-from paidup.invoices.model import MirroredInvoice, values_of
-from paidup.invoices.terms import earning_lines, price_id_of
+from paidup.invoices.model import MirroredInvoice, earning_lines, price_id_of, values_of
 
 _MAX_CUSTOMERS_LISTED = 1000
 

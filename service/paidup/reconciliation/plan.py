@@ -298,7 +298,7 @@ async def _add_endings(ctx: Context, transaction: Sql, scope: Scope, forecast: F
 
 async def _merge_steps(transaction: Sql, batch: SnapshotBatch) -> list[Step]:
     steps = []
-    for found in batch.surveys.values():
+    for found in batch.owner_checks.values():
         made = await transfers.latest(transaction, found.user_id) if found.into else None
         if made and made != found.last_transfer and made.from_user_id == found.user_id:
             remedy = f"move its wallet, with a balance of {made.credits}"

@@ -14,8 +14,8 @@ from paidup.infra.database import Sql
 from paidup.infra.errors import ErrorFamily, PaidupError
 from paidup.infra.limits import is_id
 from paidup.invoices import credits as invoice_credits
-from paidup.invoices.catalog import InvalidCreditMetadata
-from paidup.invoices.terms import earning_lines, terms_of
+from paidup.invoices.catalog import InvalidCreditMetadata, terms_of
+from paidup.invoices.model import earning_lines
 from paidup.jobs.kinds import KINDS, SETTLE_RETURNS
 from paidup.jobs.repository import DeadReason
 from paidup.payments.repository import of_orders
