@@ -103,8 +103,8 @@ def _proto_comment(documented: object) -> str:
 def _commands() -> Iterator[str]:
     yield (
         "Run each as `paidup COMMAND`, or in a checkout as `scripts/paidup COMMAND`. `--help` explains its "
-        "options. One that has `--apply` only previews without it. Most take `--json`, and those that act "
-        "take `--reason` and `--operator` for the audit log."
+        "options. One that has `--apply` only previews without it, except `findings dismiss N`. "
+        "Most take `--json`, and those that act take `--reason` and `--operator` for the audit log."
     )
     yield "Exit status: 0 all is well; 1 something is left to do or look at; 2 refused, or could not run."
     yield _table(("Command", "Does"), _command_rows(typer.main.get_command(commands), []))

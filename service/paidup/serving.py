@@ -43,7 +43,7 @@ async def serving(
         loops["gauges"] = partial(gauges.keep_fresh, app.monitor, app.telemetry)
     tasks: list[asyncio.Task[None]] = []
     try:
-        await dunning.set_switch(app)
+        await dunning.store_setting(app)
         await servers.start()
         tasks += [asyncio.create_task(supervise(name, loop)) for name, loop in loops.items()]
         log.info(

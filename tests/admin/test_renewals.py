@@ -121,7 +121,7 @@ async def test_a_subscription_from_before_the_cut_over_is_not_promised_to_go_unc
     world = await make_world(renewals=True)
     await world.raise_renewal(made["subscription"]["id"])
     await world.database.execute("DELETE FROM renewal_switch; DELETE FROM renewals")
-    await dunning.set_switch(world.app)
+    await dunning.store_setting(world.app)
     for has_method, to_charge in (("maybe", {"USD": 1000}), ("no", {})):
         approval = await renewal_admin.approve(world.app, ALL, ON_CALL, apply=False)
         assert (approval.prospects[0].has_saved_method, approval.to_charge) == (has_method, to_charge)

@@ -5,6 +5,7 @@ import pytest
 from paidup.checkout import catalog
 from paidup.devtools.sandbox import SandboxError
 from paidup.invoices import backfill
+from paidup.providers.budget import Priority
 from tests.support.calling import post
 from tests.support.world import DAY
 
@@ -166,6 +167,16 @@ async def test_forty_buyers_in_a_minute_all_get_their_checkout(make_world, contr
     await world.app.redis.flushall()  # The minute is over.
     await world.recover(80)
     assert [await world.balance(user_id) for user_id in users] == [100] * 40
+
+
+async def test_a_user_can_cancel_while_payments_and_checkouts_fill_the_budget(make_world):
+    world = await make_world(chargebee_requests_per_minute=100)
+    subscription_id = await world.subscribe()
+    await world.app.redis.flushall()
+    for priority in [Priority.PAYMENT] * 60 + [Priority.CHECKOUT] * 20:
+        assert await world.app.chargebee.transport.gate.try_enter(priority) == 0
+    answer = await world.call("CancelSubscription", user_id="user-1", subscription_id=subscription_id)
+    assert answer.usage.subscription.status == "non_renewing"
 
 
 async def test_past_the_ceiling_a_buyer_is_told_when_to_come_back_and_status_says_so(make_world, control):

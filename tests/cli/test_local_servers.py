@@ -41,7 +41,10 @@ async def test_the_advice_of_a_refused_start_can_be_followed(control, local, fol
     assert (status, "`paidup cutover`" in errors) == (2, True)
 
     assert (await paidup("cutover", "--help", variables=local))[2] == ""
-    status, output, errors = await paidup("cutover", variables=local)
+    status, _, errors = await paidup("cutover", variables=local)
+    assert (status, f"PAIDUP_LOCAL_DATA_DIR={folder / 'a'}" in errors) == (2, True)
+    named = local | {"PAIDUP_LOCAL_DATA_DIR": str(folder / "a")}
+    status, output, errors = await paidup("cutover", variables=named)
     assert (status, output.startswith("Stage: new"), str(folder / "a") in errors) == (1, True, True)
     assert not (folder / "a/postgres/postmaster.pid").exists()
 
@@ -52,6 +55,9 @@ async def test_a_command_never_chooses_between_two_data_folders(control, local, 
 
     async with serving(local, folder / "a"):
         assert (await paidup("queues", "pause", "renewals", "--reason", "test"))[0] == 0
+        for meant_elsewhere in ({"DATABASE_URL": ""}, {"PAIDUP_REDIS_URL": variables["PAIDUP_REDIS_URL"]}):
+            status, _, errors = await paidup("queues", variables=meant_elsewhere)
+            assert (status, "DATABASE_URL" in errors, "local" in errors) == (2, True, False)
         async with serving(local, folder / "b"):
             status, _, errors = await paidup("queues")
             assert (status, f"={folder / 'a'}" in errors, f"={folder / 'b'}" in errors) == (2, True, True)
@@ -64,4 +70,5 @@ async def test_a_command_never_chooses_between_two_data_folders(control, local, 
     status, _, errors = await paidup("migrate", variables=in_folder("c"))
     assert (status, "has kept no data" in errors, (folder / "c").exists()) == (2, True, False)
     shutil.rmtree(folder / "b")
-    assert "PAUSED" in (await paidup("queues"))[1]
+    assert (await paidup("queues"))[:2] == (2, "")
+    assert "PAUSED" in (await paidup("queues", variables=in_folder("a")))[1]

@@ -22,7 +22,7 @@ async def owing(world, user_id="user-1"):
 
 async def turned_on(make_world):
     world = await make_world(renewals=True)
-    await dunning.set_switch(world.app)
+    await dunning.store_setting(world.app)
     return world
 
 

@@ -18,7 +18,7 @@ async def gauge(world, name, **labels):
 async def test_a_renewal_that_no_job_reaches_is_late_only_while_renewals_are_on(make_world, is_on):
     world = await make_world(renewals=is_on, metrics_token=METRICS_TOKEN)
     await job_admin.change_queue(world.database, Queue.RENEWALS, ON_CALL, world.clock.now(), paused=True)
-    await dunning.set_switch(world.app)
+    await dunning.store_setting(world.app)
     await Subscriber.owing(world)
     await world.collect(after=7200)
     assert await gauge(world, "paidup_oldest_uncharged_seconds") == pytest.approx(7200 * is_on, abs=120)

@@ -4,6 +4,7 @@ import pytest
 
 from paidup.admin import payments as payment_admin
 from paidup.admin.payments import CannotAttach
+from paidup.infra.errors import PaidupError
 from paidup.reconciliation import repair
 from tests.support.books import assert_wallets_add_up
 from tests.support.reconciling import ON_CALL, everything_stored, gaps, provider_writes, reconcile
@@ -252,3 +253,19 @@ async def test_an_unknown_charge_is_a_gap_until_its_payment_is_found(make_world)
         [],
     )
     await assert_at_rest(world)
+
+
+@pytest.mark.parametrize("fault", ["lost_reply", "lost_request"])
+async def test_a_preview_promises_one_plan_while_a_second_is_in_doubt(world, control, fault):
+    await control.configure(session_updates="ignore", webhook_mode="drop")
+    first, second = await world.open_checkout(), await world.open_checkout()
+    await world.pay_checkout(first, webhook=False)
+    await world.advance(5)
+    in_doubt = await world.pay_checkout(second, webhook=False)
+    await control.configure(chargebee_list_lag_seconds=300, event_delay_seconds=300)
+    await control.add_fault("chargebee", fault, path="subscription_for_items", method="POST")
+    with pytest.raises(PaidupError):
+        await world.run_saga(in_doubt)
+    await world.advance(30)
+    preview = await repair.repair_user(world.app, "user-1", apply=False)
+    assert (preview.balance_after, [it.kind for it in preview.findings]) == (100, ["second_subscription"])

@@ -36,8 +36,10 @@ async def a_history(world, chance, user):
         *[world.poll] * 3,
     ]
     for _ in range(chance.randint(0, 5)):
-        is_unheard = chance.random() < 0.5
-        await control.configure(drop_events=is_unheard, webhook_mode="drop" if is_unheard else "deliver")
+        is_from_before = chance.random() < 0.5
+        await control.configure(
+            drop_events=is_from_before, webhook_mode="drop" if is_from_before else "deliver"
+        )
         with suppress(SandboxError, IndexError):  # Not every move is possible in every state.
             await chance.choice(moves)()
         await control.flush_webhooks()

@@ -232,7 +232,7 @@ async def _gather_evidence(sql: Sql, chargebee: Chargebee, user_id: str) -> Evid
             # Deleting either one can delete the other without an event.
             if invoice.deleted != (known is not None and known.deleted):
                 await batch.add_anew(known if invoice.deleted and known else invoice)
-    await batch.add_old_evidence(marked)
+    await batch.add_missing_refund_evidence(marked)
     return Evidence(sorted(user_ids), batch, closed_ids)
 
 

@@ -183,7 +183,7 @@ def _moved(payment: Payment, to: Placement) -> Payment:
 
 async def _check_fit(ctx: Context, moved: Payment, invoice: Invoice, scope: Scope) -> bool:
     """Raise unless the saga would accept the payment on this invoice. Return whether it is on it already."""
-    decision = decide(await payment_facts.read(ctx, moved, invoice, is_fresh=True))
+    decision = decide(await payment_facts.read(ctx, moved, invoice, is_new=True))
     if isinstance(decision, Ending) and decision.reason == FindingKind.CURRENCY_MISMATCH:
         why = f"it is in {moved.currency}, and invoice {invoice.id} is in {invoice.currency_code}"
         raise CannotAttach(moved.id, why)

@@ -34,19 +34,26 @@ def serving(data_dir: Path | None) -> Iterator[Path]:
 
 @plain_errors()
 def use_unless_configured() -> None:
-    """Without a database URL, use `serve --local`'s data, and start its servers if they are stopped."""
-    if any(
-        value for name, value in os.environ.items() if name.upper().removeprefix("PAIDUP_") == "DATABASE_URL"
-    ):
+    """Without a database URL, use the data of a running `serve --local`, or of a stopped one that is named.
+
+    An empty URL, or one for Redis alone, shows that other servers were meant.
+    """
+    if {name.upper().removeprefix("PAIDUP_") for name in os.environ} & {"DATABASE_URL", "REDIS_URL"}:
         return
     if (data_dir := _only_data_dir()) is None:
         return
-    print(f"paidup: DATABASE_URL is not set, so this uses the local data in {data_dir}", file=sys.stderr)
+    notice = f"paidup: DATABASE_URL is not set, so this uses the local data in {data_dir}"
     with suppress(OSError), (data_dir / _URLS).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
+            print(notice, file=sys.stderr)
             return os.environ.update(json.load(file))
+    if not os.environ.get(DATA_DIR):  # It may be a forgotten trial's.
+        raise PaidupError(
+            f"DATABASE_URL is not set. To use the data of `paidup serve --local`, set {DATA_DIR}={data_dir}"
+        )
+    print(notice, file=sys.stderr)
     require_devtools("serve --local")
     stack = ExitStack()
     atexit.register(stack.close)

@@ -34,15 +34,15 @@ from paidup.subscriptions import service as subscriptions
 
 log = structlog.get_logger()
 
-# Primer announces no saved method, so each sweep asks about this many of the invoices that wait for one.
-LOOKS_FOR_A_SWEEP = 60
+# Primer sends no webhook when a method is saved, so each sweep checks this many invoices that lack one.
+METHOD_CHECKS_PER_SWEEP = 60
 # A direct debit that Chargebee itself collects should end within this.
 COLLECT_WITHIN = timedelta(days=14)
 # A checkout that is still open this long after its hold is a finding.
 CLOSE_WITHIN = timedelta(minutes=15)
 
 
-async def set_switch(ctx: Context) -> None:
+async def store_setting(ctx: Context) -> None:
     """Store whether renewals are on. Only a serving replica does: a command may lack the variable."""
     if not ctx.settings.read_only:
         await repository.switch(ctx.database, ctx.clock.now(), on=ctx.settings.renewals)
@@ -51,10 +51,10 @@ async def set_switch(ctx: Context) -> None:
 @handles(SWEEP_RENEWALS)
 async def sweep_renewals(ctx: Context) -> None:
     """Enqueue the invoices that are new, changed or due. It makes no provider request."""
-    await set_switch(ctx)
+    await store_setting(ctx)
     database, now = ctx.database, ctx.clock.now()
     ids = await repository.changed_or_due(database, now)
-    ids += await repository.waiting_on_primer(database, LOOKS_FOR_A_SWEEP)
+    ids += await repository.waiting_on_primer(database, METHOD_CHECKS_PER_SWEEP)
     unattended = await jobs.unattended(database, RENEW_INVOICE, set(ids), now - REVIVE_AFTER)
     await jobs.enqueue_if_absent(database, RENEW_INVOICE, unattended, now)
 
@@ -215,7 +215,7 @@ async def _update_findings(transaction: Sql, facts: RenewalFacts, decision: Deci
 
 
 async def _report_second_invoice(transaction: Sql, facts: RenewalFacts) -> None:
-    """The watchdog reports this only in the hour after a start, which an outage can outlast."""
+    """Report a second first invoice. The watchdog looks only for an hour after a start, so can miss one."""
     kind = FindingKind.SECOND_FIRST_INVOICE
     if all(it.kind is not kind for it, _ in await findings.unresolved(transaction, [facts.invoice.id])):
         second = _finding(facts, kind, facts.invoice.amount_due, subscription_id=facts.subscription_id)

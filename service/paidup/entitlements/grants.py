@@ -1,4 +1,4 @@
-"""The money model's entry point: the credits that each of an account's invoices has earned."""
+"""Works out the credits that each of an account's invoices has earned. No I/O."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class RecordedRefunds(msgspec.Struct, frozen=True, omit_defaults=True):
     by_payment: dict[str, int] = {}
     # The payments that an ambiguous refund may belong to.
     in_doubt: tuple[str, ...] = ()
-    # Refunds of its payments that are on other invoices, and refunds on it of other money.
+    # Refunds of its payments that are on other invoices, and refunds on it of no payment of its own.
     on_other_invoices: int = 0
     of_other_money: int = 0
 
@@ -42,7 +42,7 @@ class Entitlement:
     # See `Allocation.unrecordable`.
     unrecordable: int = 0
     recorded_refunds: RecordedRefunds = field(default_factory=RecordedRefunds)
-    # Of refunds on its notes.
+    # The payment that each refund on its credit notes was matched to.
     matches: Sequence[Match] = ()
     # Its lines that keep some value, and whose price stated no credits.
     unstated_keys: Sequence[str] = ()

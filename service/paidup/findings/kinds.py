@@ -1,7 +1,8 @@
 """Every kind of finding, each declared once.
 
 To add one, add a member to `FindingKind`. Report it with `report` in repository.py, and `clear` it there
-when its cause is gone. Then run scripts/generate-docs. No migration is needed. Never change a stored name.
+when its cause is gone. If it is how a payment ends, return it from `decide` and list it in
+`PAYMENT_FINDINGS` instead. Then run scripts/generate-docs. No migration is needed. Never rename one.
 """
 
 from enum import StrEnum

@@ -80,7 +80,7 @@ class SnapshotBatch:
         await self._follow_all()
         await self._follow_customers()
         found = self._found.values()
-        await self.add_old_evidence(
+        await self.add_missing_refund_evidence(
             [it.id for it in found if isinstance(it, Invoice)]
             + [it.reference_invoice_id or "" for it in found if isinstance(it, CreditNote)]
         )
@@ -112,7 +112,7 @@ class SnapshotBatch:
             if price and price.item_id:
                 await self._catalog_entry(Item, price.item_id)
 
-    async def add_old_evidence(self, invoice_ids: Collection[str]) -> None:
+    async def add_missing_refund_evidence(self, invoice_ids: Collection[str]) -> None:
         """Read the refund evidence that a posting of these invoices needs, and schema 0005 lacked."""
         for note in await corrections.refunded_notes_near(self._sql, invoice_ids):
             if note.paid_out:

@@ -43,7 +43,7 @@ async def commit(
 ) -> None:
     has_outcome = any(check.outcome for check in batch.owner_checks.values())
     if batch.results() or batch.outdated or batch.deleted_customers or has_outcome or also:
-        await batch.add_old_evidence(also)
+        await batch.add_missing_refund_evidence(also)
         async with ctx.database.transaction() as transaction:
             await post(ctx, transaction, batch, also=also, reprice=reprice)
 
@@ -107,7 +107,7 @@ async def post_at(
 ) -> None:
     """Store a batch and post its credits. `also` names unchanged invoices to evaluate too.
 
-    Before the cut-over no wallet changes. After it, a `read_only` posting that would change one raises.
+    Before the cut-over no wallet changes. After it, with `read_only`, a change raises `ReadOnly`.
     """
     cut_over = await cutover.start_from(transaction, hold=read_only)
     invoice_ids, users = set(also), set(batch.deleted_customers)
@@ -158,8 +158,8 @@ async def _catch_up_with_merges(
         held = await mirror.owners_of(transaction, Invoice, [invoice.id for invoice in invoices])
         for invoice in invoices:
             user_id = invoice.customer_id
-            is_unheard = invoice.id not in held and invoice.raised_at <= to_unix(merged_at[user_id])
-            if is_unheard or ownership.was_bought_before(invoice, merged_at[user_id]):
+            is_from_before = invoice.id not in held and invoice.raised_at <= to_unix(merged_at[user_id])
+            if is_from_before or ownership.was_bought_before(invoice, merged_at[user_id]):
                 doubtful.add(user_id)
     for user_id in sorted(doubtful - batch.owner_checks.keys()):
         await customer_changes.follow_later(transaction, user_id, now)

@@ -28,6 +28,7 @@ LIST_LAG = 2 * ADVISED_LIST_LAG
 # So that a repeat reaches Chargebee before it forgets the key.
 _REPEAT_WITHIN = KEY_LIFETIME - timedelta(minutes=5)
 _LOOK_AGAIN_SECONDS = 15
+# No database restore is faster, so a newer payment cannot have lost its intent.
 _QUICKEST_RESTORE = timedelta(minutes=1)
 
 
@@ -39,7 +40,7 @@ class Raised:
     subscription: Subscription | None = None
 
 
-async def may_have_forgotten(ctx: Context, checkout: Checkout, paid_at: datetime | None) -> bool:
+async def may_have_lost_intent(ctx: Context, checkout: Checkout, paid_at: datetime | None) -> bool:
     """Whether a database restore may have lost the intent of a top-up invoice that was raised."""
     if checkout.kind is not CheckoutKind.TOP_UP:
         return False

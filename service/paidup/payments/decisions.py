@@ -100,10 +100,10 @@ class Facts:
     invoice: Invoice | None = None
     # Chargebee's final answer to the write that was decided on.
     refusal: str | None = None
-    # Without an invoice: a Primer account can be shared with another business.
+    # Used if there is no invoice. An unknown customer may be another business's, on the same Primer account.
     is_known_customer: bool = True
 
-    # If its order is a checkout. That names the customer whom it is for after any merge.
+    # Set if it pays a checkout, whose `user_id` already reflects any merge.
     checkout: Checkout | None = None
     is_payers_checkout: bool = True
     may_be_fulfilled_already: bool = False
@@ -182,7 +182,7 @@ def _for_invoice(facts: Facts, invoice: Invoice) -> Decision:
     payment = facts.payment
     if kind := currency_problem(payment, invoice):
         return review(payment, kind, invoice)
-    # Whoever put it on the invoice has decided whose it is, so the customer is compared only after.
+    # A payment that is already on the invoice is accepted, even if the customers differ.
     if facts.record:
         return facts.record
     if not facts.is_payers_invoice:
@@ -245,7 +245,7 @@ def _once_recorded(facts: Facts) -> OnInvoice | Ending | None:
         return _in_review(reopened, overpaid)
     if status is CreditStatus.VOID:
         return review(payment, FindingKind.INVOICE_REOPENED, invoice)
-    if facts.is_overdue:  # This covers the surplus too, which may never arrive.
+    if facts.is_overdue:  # No overpayment finding yet: the surplus may never settle.
         return review(payment, FindingKind.UNSETTLED_PAYMENT, invoice)
     if status is CreditStatus.UNPAID:
         return _in_review(_finding(payment, FindingKind.UNDERPAYMENT, invoice, invoice.amount_due), overpaid)
@@ -386,7 +386,7 @@ def answer_for_payment(facts: Facts) -> Answer:
             return Answer(Status.NEEDS_REVIEW, reason)
         case Ending(State.DECLINED, reason):
             return Answer(Status.DECLINED, reason)
-        case Ending(State.COMPLETED):  # But its invoice shows this caller no credits.
+        case Ending(State.COMPLETED):  # Stored as completed, but its invoice gives this user no credits.
             return Answer(Status.NEEDS_REVIEW, FindingKind.INVOICE_REOPENED)
     return Answer(Status.PROCESSING) if payment.paid_at else Answer(Status.PENDING, "not_settled")
 

@@ -34,13 +34,13 @@ from paidup.subscriptions import service as subscriptions
 
 PAID_STATUSES = {"settled": (SETTLED,), "settling": (SETTLING, SETTLED)}
 # We assume that nobody records a payment by hand this soon after it settled.
-FRESH_FOR = timedelta(minutes=15)
+NEW_FOR = timedelta(minutes=15)
 
 
-async def read(ctx: Context, payment: Payment, invoice: Invoice | None, *, is_fresh: bool = False) -> Facts:
+async def read(ctx: Context, payment: Payment, invoice: Invoice | None, *, is_new: bool = False) -> Facts:
     """Read the facts of a payment in any state. `invoice` is its order, as Chargebee has it now.
 
-    Unless it `is_fresh`, a record of it is looked for on other invoices, which takes two more requests.
+    Unless it `is_new`, a record of it is looked for on other invoices, which takes two more requests.
     """
     facts = Facts(payment, age_of(ctx, payment), invoice)
     if payment.is_recorded:
@@ -50,7 +50,7 @@ async def read(ctx: Context, payment: Payment, invoice: Invoice | None, *, is_fr
     if payment.paid_at is None:
         return await while_unpaid(ctx, payment)
     if invoice:
-        return await _for_invoice(ctx, facts, invoice, is_fresh=is_fresh)
+        return await _for_invoice(ctx, facts, invoice, is_new=is_new)
     if checkout := await checkout_of(ctx, payment):
         history = await ctx.writes.history(checkout.id)
         if checkout.invoice_id or history.in_doubt(Action.RAISE_INVOICE):
@@ -90,7 +90,7 @@ async def stored_for_checkout(ctx: Context, sql: Sql, payment: Payment, checkout
     return facts
 
 
-async def _for_invoice(ctx: Context, facts: Facts, invoice: Invoice, *, is_fresh: bool) -> Facts:
+async def _for_invoice(ctx: Context, facts: Facts, invoice: Invoice, *, is_new: bool) -> Facts:
     payment = facts.payment
     if decisions.currency_problem(payment, invoice):
         return facts
@@ -100,7 +100,7 @@ async def _for_invoice(ctx: Context, facts: Facts, invoice: Invoice, *, is_fresh
     if payment.full_reversal_reason and isinstance(decide(facts), ToRecord):
         others = await _other_payments(ctx, invoice.id, but=payment.id)
         facts = replace(facts, has_other_live_payment=any(not it.full_reversal_reason for it in others))
-    if is_fresh or not isinstance(decide(facts), ToRecord):
+    if is_new or not isinstance(decide(facts), ToRecord):
         return facts
     records = [record for record in await records_of(ctx, payment.id) if not invoice.holds(record.id)]
     if any(link.invoice_id == invoice.id for record in records for link in record.linked_invoices):
@@ -220,7 +220,7 @@ async def is_known_customer(ctx: Context, user_id: str) -> bool:
 # Its records in Chargebee
 
 
-async def is_fresh(ctx: Context, payment: Payment, history: History) -> bool:
+async def is_new(ctx: Context, payment: Payment, history: History) -> bool:
     """Whether the payment is too new for paidup, staff or an older system to have recorded it."""
     if payment.state not in UNDER_WAY or history.unanswered(Action.RECORD_PAYMENT, payment.id):
         return False
@@ -229,7 +229,7 @@ async def is_fresh(ctx: Context, payment: Payment, history: History) -> bool:
         return False
     cut_over = await cutover.start_from(ctx.database)
     is_before_cut_over = cut_over is not None and payment.primer_created_at < cut_over
-    return not is_before_cut_over and _time_since(ctx, payment.paid_at) < FRESH_FOR
+    return not is_before_cut_over and _time_since(ctx, payment.paid_at) < NEW_FOR
 
 
 async def records_of(ctx: Context, payment_id: str) -> list[Transaction]:

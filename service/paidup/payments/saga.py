@@ -77,12 +77,12 @@ async def advance_payment(ctx: Context, payment_id: str) -> None:
         if payment.is_settled or payment.has_failed:
             return
         age = payment_facts.age_of(ctx, payment)
-        if Facts(payment, age).is_overdue:  # The finding `unsettled_payment` has taken over.
+        if Facts(payment, age).is_overdue:  # `unsettled_payment` now replaces `stuck_payment`.
             await stuck.clear(ctx, payment)
         else:
             await stuck.check(ctx, payment)
     if age <= FOLLOW_FOR:
-        # Its webhook may be lost, and the sweep lists only new payments. The older, the less often.
+        # Its webhook may be lost, and the sweep lists only new payments. So poll, less often as it ages.
         soonest, latest = _FOLLOW_EVERY_SECONDS
         raise RetryLater(
             f"it is {payment.primer_status}", min(latest, max(soonest, age.total_seconds() / 10))
@@ -112,7 +112,7 @@ async def advance(ctx: Context, payment: Payment, *, is_repair: bool = False) ->
                 payment, new_invoice = fulfilled
 
             if payment.is_recorded:
-                payment = await _follow_new_record(ctx, payment)
+                payment = await _adopt_staff_record(ctx, payment)
             else:
                 decision = await _record(ctx, payment, new_invoice, is_repair=is_repair)
                 if isinstance(decision, Ending):
@@ -145,7 +145,7 @@ async def store_reading(ctx: Context, seen: Payment) -> Payment:
             await repository.save_facts(transaction, payment, now)
         if held and held.primer_status != payment.primer_status:
             await findings.clear(transaction, [payment.id], _ABOUT_ONE_STATUS, now)
-        if _has_just_paid_a_checkout(seen, held):  # Its session would take further cards.
+        if _has_just_paid_a_checkout(seen, held):  # Close its session, or it could be paid again.
             await jobs.enqueue(transaction, CLOSE_CHECKOUT, [seen.order_id], now, user_id=seen.user_id)
         return payment
 
@@ -162,14 +162,16 @@ def _has_just_paid_a_checkout(seen: Payment, held: Payment | None) -> bool:
 async def _fulfil(
     ctx: Context, payment: Payment, attempt: Attempt
 ) -> tuple[Payment, Invoice | None] | Ending:
-    """Make the checkout's invoice the payment's order. Also returns that invoice, if this call raised it."""
+    """Raise the checkout's invoice if needed, and point the payment at it. Returns an invoice just raised."""
     history, checkout = attempt.history, await payment_facts.checkout_of(ctx, payment)
     if checkout is None:
         return payment, None
     if checkout.invoice_id:
         async with ctx.database.transaction() as transaction:
             return await _set_order(ctx, transaction, payment, checkout.invoice_id), None
-    may_exist = bool(history.intents) or await fulfillment.may_have_forgotten(ctx, checkout, payment.paid_at)
+    may_exist = bool(history.intents) or await fulfillment.may_have_lost_intent(
+        ctx, checkout, payment.paid_at
+    )
     raised = await fulfillment.find_raised(ctx, checkout) if may_exist else Raised()
     if raised.invoice:
         return await _commit_fulfilment(ctx, payment, checkout, raised, is_fresh=False), None
@@ -210,7 +212,7 @@ async def _check_still_to_fulfil(
     facts = await payment_facts.stored_for_checkout(ctx, transaction, payment, checkout)
     if payment.order_id != checkout.id or not isinstance(decide(facts), ToFulfil):
         raise RetryLater("another worker has moved the payment on", retry_in=0)
-    # In this order: the other plan's intent is finished by the commit that mirrors its subscription.
+    # Intents first: one commit ends an intent and stores its subscription, so the reverse could miss both.
     if checkout.kind is CheckoutKind.PLAN and await orders.is_another_plan_being_made(transaction, checkout):
         raise RetryLater("another subscription is being made for this user", retry_in=2)
     if await payment_facts.other_plans(ctx, transaction, checkout) - plan_ids:
@@ -252,8 +254,8 @@ async def _record(
 
     async def step(attempt: Attempt) -> Decision | None:
         invoice = unread.pop() if unread else await payment_facts.invoice_of(ctx, payment)
-        is_fresh = not is_repair and await payment_facts.is_fresh(ctx, payment, attempt.history)
-        facts = await payment_facts.read(ctx, payment, invoice, is_fresh=is_fresh)
+        is_new = not is_repair and await payment_facts.is_new(ctx, payment, attempt.history)
+        facts = await payment_facts.read(ctx, payment, invoice, is_new=is_new)
         if isinstance(decide(facts), ToRecord):
             facts = replace(facts, refusal=attempt.final_refusal())
         match decision := decide(facts):
@@ -263,7 +265,7 @@ async def _record(
                 await _commit_record(ctx, payment, invoice, decision)
             case Ending():
                 if payment.has_failed:
-                    attempt.history.wait_for_any_write()  # Should our record land, it has to be undone.
+                    attempt.history.wait_for_any_write()  # A write in flight may still record it.
                 await _end_unrecorded(ctx, payment, decision, invoice)
         return decision
 
@@ -274,7 +276,7 @@ async def _send_record(
     ctx: Context, payment: Payment, invoice: Invoice, amount: int, attempt: Attempt
 ) -> None:
     date = None
-    # Which dates Chargebee takes is not verified, so the try after a refusal has none.
+    # Chargebee may refuse the date, so omit it after a refusal.
     if payment.paid_at and not attempt.refusals:
         date = min(payment.paid_at, ctx.chargebee.transport.last_answered_at)
     parameters = forms.payment(payment.id, amount, payment.currency, date)
@@ -330,7 +332,7 @@ async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, recor
     log.info("payment_recorded", transaction_id=record.transaction_id, amount=record.amount)
 
 
-async def _follow_new_record(ctx: Context, payment: Payment) -> Payment:
+async def _adopt_staff_record(ctx: Context, payment: Payment) -> Payment:
     """Note it if staff have recorded the payment again by hand."""
     mirrored = await mirror.get(ctx.database, Invoice, payment.order_id)
     if mirrored and decisions.may_be_rerecorded(payment, mirrored):
@@ -345,7 +347,7 @@ async def _follow_new_record(ctx: Context, payment: Payment) -> Payment:
 async def _take_back_credits(ctx: Context, payment: Payment) -> None:
     """Count a recorded payment's refunds and disputes. It takes no user lock, so the credits go at once."""
     batch = await sync.gather(ctx)
-    await batch.add_old_evidence([payment.order_id])
+    await batch.add_missing_refund_evidence([payment.order_id])
     async with ctx.database.transaction() as transaction:
         payment = await repository.lock(transaction, payment.id)
         await invoice_repository.put_tender(transaction, payment.tender())

@@ -54,6 +54,11 @@ def background_share(per_minute: int) -> int:
     return int(per_minute * Priority.BACKGROUND.value)
 
 
+def write_priority() -> Priority:
+    """A write that a user waits for, such as a cancellation, may use what is kept for checkouts."""
+    return Priority.CHECKOUT if _spending.get()[0] is Priority.CHECKOUT else Priority.WRITE
+
+
 def is_patient() -> bool:
     return _spending.get()[1] > 0
 

@@ -1,4 +1,4 @@
-"""Confirms a suspect by planning its repair from records read by id. What still disagrees is a gap."""
+"""Rechecks a flagged order by planning its repair from fresh records. What still disagrees is a gap."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace

@@ -155,7 +155,7 @@ def _add_checkout(facts: Facts, checkout: Checkout, forecast: Forecast) -> Decis
     if checkout.kind is CheckoutKind.PLAN:
         first = forecast.plan_checkout_ids.setdefault(checkout.user_id, checkout.id)
         if first != checkout.id:
-            return decide(replace(facts, other_plan_id=first))
+            return decide(replace(facts, other_plan_id=first, may_be_fulfilled_already=False))
     forecast.checkout_ids.add(checkout.id)
     return decide(facts)
 

@@ -47,7 +47,7 @@ async def paid_invoice_if_parked(ctx: Context, sql: Sql, subscription_id: str) -
         return None
     invoice_id = await invoice_repository.invoice_funding_subscription(sql, subscription_id)
     return (
-        None if known and invoice_id and await _may_be_meant_for_later(sql, known, invoice_id) else invoice_id
+        None if known and invoice_id and await _may_be_a_planned_start(sql, known, invoice_id) else invoice_id
     )
 
 
@@ -105,7 +105,7 @@ async def activate(ctx: Context, subscription_id: str) -> None:
         if (
             subscription is None
             or not is_parked(subscription, ctx.settings.parked_after_days)
-            or await _may_be_meant_for_later(ctx.database, subscription, invoice_id)
+            or await _may_be_a_planned_start(ctx.database, subscription, invoice_id)
         ):
             await _catch_up(ctx, subscription_id, subscription, in_doubt)
         elif refusal := attempt.final_refusal():
@@ -116,8 +116,8 @@ async def activate(ctx: Context, subscription_id: str) -> None:
     await ctx.writes.execute(invoice_id, step)
 
 
-async def _may_be_meant_for_later(sql: Sql, parked: Subscription, invoice_id: str) -> bool:
-    """Whether it was paid outside Primer for a start within a year, a date that the payer may mean."""
+async def _may_be_a_planned_start(sql: Sql, parked: Subscription, invoice_id: str) -> bool:
+    """Whether its start date may be intended: under a year ahead, and paid outside Primer."""
     is_due_within_a_year = (parked.start_date or 0) - (parked.created_at or 0) < _A_YEAR_AHEAD
     return is_due_within_a_year and not await invoice_repository.tenders_of(sql, [invoice_id])
 
@@ -128,7 +128,7 @@ async def _start_in_doubt(ctx: Context, subscription_id: str) -> Intent | None:
 
 
 async def _start(ctx: Context, subscription: Subscription, history: History, *, as_zero: bool) -> None:
-    # Which spelling of "now" Chargebee takes is not verified, so the other follows a refusal.
+    # Send the current time as the start date. If Chargebee refuses that, send 0.
     # A new key each time is safe: only a future subscription takes a start date.
     parameters = {"start_date": 0 if as_zero else to_unix(ctx.chargebee.transport.last_answered_at)}
     async with ctx.database.transaction() as transaction:

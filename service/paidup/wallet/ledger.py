@@ -1,4 +1,4 @@
-"""Posts what sources have earned to a wallet. The caller holds its lock."""
+"""Makes a wallet's lots match what each invoice line has earned. The caller holds its lock."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

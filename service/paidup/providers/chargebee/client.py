@@ -14,7 +14,7 @@ from paidup.infra.database import to_json
 from paidup.infra.errors import ReadOnly, RetryLater
 from paidup.infra.settings import Settings
 from paidup.infra.telemetry import Telemetry
-from paidup.providers.budget import Gate, Priority, spending
+from paidup.providers.budget import Gate, spending, write_priority
 from paidup.providers.chargebee import forms, responses
 from paidup.providers.chargebee.forms import fits_a_path, path_of
 from paidup.providers.chargebee.records import CatalogEntry, CreditNote, Document, Estimate, Event, Invoice, R
@@ -262,7 +262,7 @@ class Chargebee:
     async def _write(self, path: str, parameters: Parameters, key: str) -> WriteResult:
         """Send once, and classify the outcome. A caller must read before sending again."""
         try:
-            with spending(Priority.WRITE):
+            with spending(write_priority()):
                 reply = await self.transport.send(
                     "POST", path, parameters, {"chargebee-idempotency-key": key}
                 )
