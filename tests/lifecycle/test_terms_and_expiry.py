@@ -107,6 +107,21 @@ async def test_so_do_those_of_an_invoice_that_is_reopened_and_paid_again(world):
     assert await balance_after(world, 0) == 100
 
 
+@pytest.mark.parametrize("was_paid_before", [False, True])
+async def test_so_do_those_of_an_advance_invoice_whose_subscription_started_early(world, was_paid_before):
+    await world.control.create_price("plan", metadata=EXPIRING)
+    subscription_id, invoice_id = await world.checkout(price="plan", parked=True)
+    if was_paid_before:
+        await world.pay(invoice_id)
+        await world.settle()
+        await world.remove_payment(invoice_id)
+    else:
+        await world.staff(f"/subscriptions/{subscription_id}/update_for_items", {"start_date": 0})
+    assert await balance_after(world, 45) == 0
+    await world.pay(invoice_id)
+    assert [await balance_after(world, days) for days in (0, 27, 5)] == [100, 100, 0]
+
+
 async def test_an_annual_price_grants_each_month_and_a_refund_cuts_the_future_first(world):
     monthly = {"credits": 100, "credits_interval": "month"}
     _, payment_id = await subscribed(world, monthly, 12_000, period_unit="year")

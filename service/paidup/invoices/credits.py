@@ -5,9 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
+from msgspec import structs
+
 from paidup.customers import service as customers
 from paidup.entitlements.grants import Entitlement, entitlements
 from paidup.entitlements.model import AccountFacts, CreditStatus, ReversalKind, Terms, age_order
+from paidup.entitlements.periods import DAY
 from paidup.entitlements.schedule import period_of
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
@@ -32,7 +35,7 @@ from paidup.invoices.model import (
     money_facts,
     price_id_of,
 )
-from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Subscription
+from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Line, Subscription
 from paidup.wallet import ledger
 from paidup.wallet.ledger import Earning
 
@@ -242,12 +245,14 @@ async def _freeze(
         if key in terms and not is_paid_again:
             continue
         price, item = await catalog_entry(transaction, line.entity_id or "")
+        served = await _as_served(transaction, mirrored, position)
         if key in terms:
-            renewed = starting_at(_paid_again_at(mirrored, payment_id), terms[key], line, price)
+            renewed = starting_at(_paid_again_at(mirrored, payment_id), terms[key], served, price)
             terms[key] = max(terms[key], renewed, key=lambda it: it.expires_at or 0)
             continue
+        promised = terms_paid_in_advance(invoice, line, older)
         try:
-            terms[key] = terms_of(line, price, item, starts_at, terms_paid_in_advance(invoice, line, older))
+            terms[key] = terms_of(line, price, item, starts_at, promised)
         except InvalidCreditMetadata as problem:
             unreadable = line.entity_id or ""
             evidence = {"item_price_id": unreadable, "problem": str(problem)}
@@ -256,11 +261,24 @@ async def _freeze(
             )
             await findings.report(transaction, finding, now)
             continue
+        if served is not line and not promised:
+            terms[key] = starting_at(starts_at, terms[key], served, price)
         if terms[key].is_unstated and (
             mirrored.paid_before_start or not (invoice.total and cost_of(line, invoice))
         ):
             terms[key] = Terms(0, "0")  # Free, or the old system's: nothing to repair.
     return replace(mirrored, terms=terms), unreadable
+
+
+async def _as_served(sql: Sql, mirrored: MirroredInvoice, position: int) -> Line:
+    """Return the line with its real dates. After an early start, an advance invoice may keep the old ones."""
+    invoice, line = mirrored.invoice, mirrored.invoice.line_items[position]
+    if not (invoice.first_invoice and line.date_from > invoice.raised_at + DAY):
+        return line
+    subscription = await mirror.get(sql, Subscription, invoice.subscription_of(line) or "")
+    facts = invoice_facts(mirrored)
+    start, end = period_of(facts.lines[position], facts, subscription.started_at if subscription else None)
+    return structs.replace(line, date_from=start, date_to=end)
 
 
 def _paid_again_at(mirrored: MirroredInvoice, payment_id: str | None) -> int:

@@ -51,7 +51,7 @@ def _check_charges(books, invoice, payments, kept):
             elif earlier["status"] not in FAILED or _time(earlier, "dateUpdated") > made_at:
                 yield "charged_twice", f"{pair}, which had not failed"
             elif _is_hard_decline(earlier) and _token(earlier) == _token(charge):
-                if _has_paid_again(books, earlier, made_at):
+                if _has_paid_again(books, earlier, charge):
                     continue
                 yield "wrong_charge", f"{pair}, a hard decline of the same method"
 
@@ -64,13 +64,14 @@ def _is_hard_decline(payment):
     return payment.get("statusReason", {}).get("declineType") == "HARD_DECLINE"
 
 
-def _has_paid_again(books, decline, before):
+def _has_paid_again(books, decline, retry):
     """A card that was called expired and has paid since was renewed. A stolen one stays stolen."""
     return decline["statusReason"].get("code") == "EXPIRED_CARD" and any(
         it["status"] == "SETTLED"
         and (not is_charge(it) or _time(it, "date") < _time(decline, "date") + AT_ONCE)
         and it["paymentMethod"].get("paymentMethodToken") == _token(decline)
-        and _time(decline, "date") < _time(it, "date") <= before
+        and _time(decline, "date") < _time(it, "date") <= _time(retry, "date")
+        and it["id"] != retry["id"]
         for it in books.payments.values()
     )
 

@@ -1,6 +1,6 @@
 """The guards, and how to switch each off. As a pytest plugin, it does so for `--without-guard NAME`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -38,9 +38,10 @@ async def _in_the_current_term(move, sql, _term, *rest):
     return await move(sql, await sql.fetchval("SELECT term FROM poller"), *rest)
 
 
-async def _with_the_current_token(write, sql, job, *rest):
-    token = await sql.fetchval("SELECT claim_token FROM jobs WHERE id = $1", job.id)
-    return await write(sql, replace(job, claim_token=token or job.claim_token), *rest)
+async def _as_if_still_claimed(write, sql, job, *rest):
+    take_back = "UPDATE jobs SET state = 'running', claim_token = $2, claimed_until = now() WHERE id = $1"
+    await sql.execute(take_back, job.id, job.claim_token)
+    return await write(sql, job, *rest)
 
 
 async def _skipped(*_):
@@ -67,7 +68,7 @@ GUARDS = {
     "trailing-pass": Guard(patches=((Poller, "trailing_pass", _skipped),)),
     "claim-token": Guard(
         patches=tuple(
-            (claims, name, _with_the_current_token)
+            (claims, name, _as_if_still_claimed)
             for name in ("renew_if_claimed", "finish_if_claimed", "reschedule_if_claimed", "bury_if_claimed")
         )
     ),

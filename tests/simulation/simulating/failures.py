@@ -6,6 +6,7 @@ _STORED = {
     "lots": "SELECT id, source_id, source_part, given, remaining, expired, expires_at FROM lots",
     "payments": "SELECT received_at, id, order_id, primer_status, state, reason FROM payments",
     "charges": "SELECT created_at, invoice_id, number, state, payment_id, sent_at, decline FROM charges",
+    "renewals": "SELECT looked_at, invoice_id, status, reason, next_at FROM renewals",
     "findings": "SELECT first_seen_at, kind, subject, state, amount FROM findings",
     "writes": """SELECT created_at, invoice_id, action, subject, state, idempotency_key FROM intents
                  JOIN (SELECT id AS invoice_id, user_id FROM invoices
