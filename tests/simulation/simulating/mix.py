@@ -3,6 +3,7 @@
 import math
 
 from paidup.admin import customers as customer_admin
+from paidup.admin import renewals as renewal_admin
 from paidup.invoices import backfill
 from paidup.reconciliation import repair
 from tests.simulation.simulating import (
@@ -67,6 +68,11 @@ async def _do_what_only_an_operator_can(site):
         for invoice_id in filter(None, [customer.merged_invoice_id, *customer.unannounced_invoice_ids]):
             await repair.replay(app, invoice_id, apply=True)
     await site.rest(700)
+    if site.met["drop_events"]:  # An invoice that was found weeks after it fell due is not charged unasked.
+        waiting = "SELECT invoice_id FROM renewals WHERE status = 'needs_approval' AND reason = 'too_old'"
+        if invoice_ids := [row[0] for row in await site.look_up(waiting)]:
+            await renewal_admin.approve(app, invoice_ids, ON_CALL, apply=True)
+            await site.rest(700)
     # The service asks where a merge looks just like a move. The operator knows which it was.
     asked = "SELECT subject FROM findings WHERE kind = 'customer_emptied' AND state = 'open'"
     gone = {customer.user_id for customer in site.customers if customer.is_gone}
