@@ -106,6 +106,18 @@ async def test_a_second_record_on_an_unrelated_invoice_is_ambiguous(world):
     assert (await world.balance(), await world.findings()) == (170, ["ambiguous_refund"])
 
 
+async def test_a_refund_by_transfer_does_not_take_the_place_of_a_card_refund_s_record(world):
+    await world.control.configure(offline_refund_names_payment=True)
+    (first, payment_id), (other, _) = await world.buy(), await world.buy()
+    await staff_refund(world, first, 400)
+    await world.settle()
+    await world.control.refund_payment(payment_id, 300)
+    await staff_refund(world, other, 300, "other")
+    await world.settle()
+    given = dict(await world.database.fetch("SELECT source_id, given FROM lots"))
+    assert (given, await world.findings()) == ({first: 30, other: 100}, ["ambiguous_refund"])
+
+
 async def test_an_ambiguous_refund_takes_the_less_and_writes_nothing_until_a_person_says(world):
     invoice_id, payment_id = await half_by_transfer(world)
     await staff_refund(world, invoice_id, 500, "check")

@@ -23,7 +23,7 @@ from paidup.entitlements.model import (
     age_order,
     oldest_first,
 )
-from paidup.entitlements.refund_matching import BY_REFERENCE, Match
+from paidup.entitlements.refund_matching import BY_REFERENCE, BY_REMAINDER, Match
 
 NOTHING, EVERYTHING = Fraction(0), Fraction(1)
 
@@ -166,7 +166,8 @@ def _staff_records_of(tender: Tender, matches: Sequence[Match]) -> list[tuple[Ma
     """Return staff's refunds of a payment, each with the part that is a reversal at Primer."""
     found, left = [], tender.reversed
     records = [it for it in matches if it.match.tender_id == tender.payment_id and not it.is_own]
-    records.sort(key=lambda it: (it.match.matched_by != BY_REFERENCE, it.invoice_id != tender.invoice_id))
+    rank = {BY_REFERENCE: -1, BY_REMAINDER: 1}  # The best evidence first.
+    records.sort(key=lambda it: (rank.get(it.match.matched_by, 0), it.invoice_id != tender.invoice_id))
     for record in records:
         if amount := min(left, record.match.amount):
             found.append((record, amount))

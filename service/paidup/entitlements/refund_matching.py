@@ -8,7 +8,7 @@ payment is "offline". The evidence, strongest first:
     2. stored match       an earlier run matched the refund for good
     3. refunded offline   its `refunded_txn_id` is an offline payment
     4. method             it went back by the method of an offline payment behind its invoice
-    5. refunded card      its `refunded_txn_id` is a card, and Primer shows a reversal
+    5. refunded card      its `refunded_txn_id` is a card, its method fits, and Primer shows a reversal
     6. amount             it equals a reversal of a card behind its invoice
     7. amount elsewhere   it equals a recent reversal of any of the account's cards
     8. remainder          cards with unmatched reversals, then offline payments, then the only card
@@ -38,7 +38,7 @@ _BEFORE_SECONDS, _AFTER_SECONDS = 3 * DAY, 45 * DAY
 # Chargebee has no "card" among its offline methods, so a card payment's refund is entered as one of these.
 _CARD_METHODS = ("other", "chargeback")
 _RECORDED_KINDS = (ReversalKind.REFUND, ReversalKind.CHARGEBACK)
-BY_REFERENCE = "reference"
+BY_REFERENCE, BY_REMAINDER = "reference", "payment"
 _UNREAD = TransactionFacts()
 
 
@@ -135,6 +135,8 @@ class _Rules:
 
     def by_refunded_card(self, refund: _Unmatched) -> None:
         """Chargebee fills in `refunded_txn_id` by itself, so Primer has to confirm it."""
+        if refund.facts.method and refund.facts.method not in _CARD_METHODS:
+            return  # A transfer is weaker evidence than another refund's exact amount, so it waits.
         if card := self._cards.get(self._tender_id(refund.facts.refunded_transaction_id) or ""):
             self._add_match(
                 refund, card.payment_id, "refunded_transaction", self._unexplained(card), is_final=True
@@ -166,14 +168,14 @@ class _Rules:
         has_choice = len(refund.cards) + sum(self._unrefunded(it) > 0 for it in refund.offline_ids) > 1
         for card in refund.cards:
             self._add_match(
-                refund, card.payment_id, "payment", self._unexplained(card), is_ambiguous=has_choice
+                refund, card.payment_id, BY_REMAINDER, self._unexplained(card), is_ambiguous=has_choice
             )
         for offline_id in refund.offline_ids:
-            self._add_match(refund, offline_id, "payment", self._unrefunded(offline_id))
+            self._add_match(refund, offline_id, BY_REMAINDER, self._unrefunded(offline_id))
         if len(refund.cards) == 1:
-            self._add_match(refund, refund.cards[0].payment_id, "payment")
+            self._add_match(refund, refund.cards[0].payment_id, BY_REMAINDER)
         elif not refund.cards:  # Such as credit that no payment is behind.
-            self._add_match(refund, "", "payment")
+            self._add_match(refund, "", BY_REMAINDER)
 
     def _add_match(
         self,
