@@ -65,6 +65,19 @@ async def test_a_clawback_takes_its_own_lot_then_others_and_undoing_it_refills_t
     assert (await purse.balance(), await purse.remainders()) == (70, {"a": 40, "b": 30})
 
 
+async def test_undoing_a_clawback_does_not_refill_a_lot_that_has_been_refunded_since(purse):
+    await purse.earn("a", 100, 5)
+    await purse.earn("expiring", 100, 10)
+    await purse.earn("lasting", 100)
+    await purse.spend(100)
+    await purse.earn("a", 0, 5)
+    await purse.earn("expiring", 10, 10)
+    await purse.earn("a", 100, 5)
+    assert await purse.remainders() == {"expiring": 10, "lasting": 100}
+    await purse.earn("expiring", 100, 10)
+    assert await purse.remainders() == {"expiring": 100, "lasting": 100}
+
+
 async def test_a_grant_pays_debt_first(purse):
     await purse.earn("a", 100)
     await purse.spend(50)

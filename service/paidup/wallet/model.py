@@ -67,7 +67,7 @@ class Receipt:
 
 
 class Wallet:
-    """A balance, with the lots being changed and their lenders.
+    """A balance, with the lots being changed, their lenders, and their lenders' lenders.
 
     A clawback or a closure also needs every lot that has a remainder.
     """
@@ -208,9 +208,10 @@ class Wallet:
                 lot.draws.append(msgspec.structs.replace(draw, credits=draw.credits - undone))
             if draw.expired:
                 lot.expired += undone
-            else:
-                # Debt that a later grant has paid off comes back to the lot that caused it.
-                self._add(self.lots[draw.lot_id or lot.id], undone)
+            elif draw.lot_id and draw.lot_id != lot.id:
+                self._refill(self.lots[draw.lot_id], undone, lot)
+            else:  # Debt that a later grant has paid off comes back to the lot that caused it.
+                self._add(lot, undone)
         if self.balance != before:
             self._post(EntryKind.RESTORE, lot.id, self.balance - before)
 

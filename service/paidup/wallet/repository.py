@@ -91,8 +91,10 @@ async def change(
         list(lot_ids),
         takes,
     )
-    lenders = {draw.lot_id for row in rows for draw in _lot_of(row).draws} - {row["id"] for row in rows}
-    if lenders - {None}:
+    for _ in range(2):  # A restore refills its lenders, which first repay their own.
+        lenders = {draw.lot_id for row in rows for draw in _lot_of(row).draws} - {row["id"] for row in rows}
+        if not lenders - {None}:
+            break
         rows += await transaction.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders))
     wallet = Wallet(balance, [_lot_of(row) for row in rows])
     act(wallet)
