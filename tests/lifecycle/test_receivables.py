@@ -257,3 +257,13 @@ async def test_a_reactivation_does_not_revive_the_invoice_from_before_the_cancel
     await world.settle()
     assert (await subscriber.charges(), await world.balance()) == (["DECLINED"], 200)
     assert await subscriber.standing() == ("needs_approval", "was_cancelled")
+
+
+async def test_a_cancelled_trial_that_is_reactivated_is_charged(world):
+    await world.control.save_method("user-1")
+    made = await world.control.create_subscription("user-1", "pro-USD", trial_days=14)
+    await world.cancel(made["subscription"]["id"])
+    await world.advance(5 * DAY)
+    await world.staff(f"/subscriptions/{made['subscription']['id']}/reactivate")
+    await world.settle()
+    assert (await statuses(world), await world.balance(), await overdue(world)) == (["SETTLED"], 100, [])

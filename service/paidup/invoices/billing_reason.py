@@ -83,7 +83,9 @@ def _plan_line(invoice: Invoice, subscription: Subscription) -> Line | None:
 
 def _follows_the_trial(plan: Line, invoice: Invoice, subscription: Subscription) -> bool:
     if subscription.trial_end:
-        return abs(plan.date_from - subscription.trial_end) <= SAME_TERM_SECONDS
+        # After a cancelled trial, the first term begins when it is reactivated.
+        is_reactivated = invoice.first_invoice and plan.date_from > subscription.trial_end
+        return is_reactivated or abs(plan.date_from - subscription.trial_end) <= SAME_TERM_SECONDS
     # The snapshot was stored without `trial_end`. Activation after the start then implies a trial.
     is_at_activation = abs(plan.date_from - (subscription.activated_at or 0)) <= SAME_TERM_SECONDS
     return invoice.first_invoice and is_at_activation and not _is_from_the_start(plan, subscription)
