@@ -1,5 +1,7 @@
 """Upgrades that are not paid, terms that move, late payments, monthly grants and deleted subscriptions."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from paidup.invoices import jobs as invoice_jobs
@@ -185,3 +187,15 @@ async def test_a_month_paid_ahead_does_not_last_for_the_unpaid_year_that_replace
     await world.staff(f"/subscriptions/{subscription_id}/charge_future_renewals", {"terms_to_charge": 1})
     await world.pay_what_is_due()
     assert [await balance_after(world, days) for days in (0, 35, 30)] == [200, 100, 0]
+
+
+@pytest.mark.parametrize("month", [1, 3])
+async def test_an_upgrade_in_a_term_that_began_on_the_31st_gives_what_it_cost(world, month):
+    start = datetime(world.clock.now().year + 1, month, 31, 12, tzinfo=UTC)
+    await world.advance(start.timestamp() - await world.control.now())
+    subscription_id, _ = await subscribed(world, {"credits": 100})
+    await world.advance_through_term(subscription_id, 0.405)
+    await world.change_plan(subscription_id, "max-USD")
+    await world.poll()
+    await world.pay_what_is_due()
+    assert await world.balance() == 40 + 178

@@ -11,6 +11,7 @@ from paidup.entitlements.model import Terms
 from paidup.entitlements.periods import DAY, UNITS, add_periods, periods_covered
 from paidup.infra.errors import PaidupError
 from paidup.infra.limits import MAX_CREDITS
+from paidup.invoices.billing_reason import SAME_TERM_SECONDS
 from paidup.invoices.mirror import Term
 from paidup.invoices.model import MirroredInvoice, earning_lines
 from paidup.providers.chargebee.records import CatalogEntry, Invoice, Item, ItemPrice, Line, Subscription
@@ -100,7 +101,12 @@ _LATE_AFTER_SECONDS = DAY
 
 
 def terms_of(
-    line: Line, price: ItemPrice | None, item: Item | None, paid_at: int, promised: Terms | None = None
+    line: Line,
+    price: ItemPrice | None,
+    item: Item | None,
+    paid_at: int,
+    promised: Terms | None = None,
+    subscription_terms: Iterable[Term] = (),
 ) -> Terms:
     """Return a line's terms. Those `promised` for the same purchase override the catalog."""
     if promised and price:
@@ -118,7 +124,7 @@ def terms_of(
     if has_periods:
         if price.period_unit not in UNITS:
             raise InvalidCreditMetadata(f"its billing period, {price.period_unit!r}, is not known")
-        units *= periods_covered(line.date_from, line.date_to, *_period_of(price, offer.is_monthly))
+        units *= _periods_billed(line, _period_of(price, offer.is_monthly), subscription_terms)
     if offer.credits * units > MAX_CREDITS:
         raise InvalidCreditMetadata(f"one line would earn more than {MAX_CREDITS} credits")
     terms = Terms(
@@ -196,6 +202,15 @@ def _was_replaced_before_it_began(line: Line, mirrored: MirroredInvoice) -> bool
         if note.reason_code == "subscription_change"
         for credited in note.line_items
     )
+
+
+def _periods_billed(line: Line, period: tuple[int, str], subscription_terms: Iterable[Term]) -> Fraction:
+    """Prorate by the line's term if known: one that ends on 28 February may have begun on 31 January."""
+    for term in subscription_terms:
+        is_rest_of_it = term.starts_at + SAME_TERM_SECONDS < line.date_from < line.date_to == term.ends_at
+        if is_rest_of_it and periods_covered(term.starts_at, term.ends_at, *period) == 1:
+            return Fraction(line.date_to - line.date_from, term.ends_at - term.starts_at)
+    return periods_covered(line.date_from, line.date_to, *period)
 
 
 def _quantity(line: Line) -> Fraction:

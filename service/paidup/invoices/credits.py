@@ -251,8 +251,9 @@ async def _freeze(
             terms[key] = max(terms[key], renewed, key=lambda it: it.expires_at or 0)
             continue
         promised = terms_paid_in_advance(invoice, line, older)
+        known_terms = await _subscription_terms(transaction, mirrored, line)
         try:
-            terms[key] = terms_of(line, price, item, starts_at, promised)
+            terms[key] = terms_of(line, price, item, starts_at, promised, known_terms)
         except InvalidCreditMetadata as problem:
             unreadable = line.entity_id or ""
             evidence = {"item_price_id": unreadable, "problem": str(problem)}
@@ -268,6 +269,12 @@ async def _freeze(
         ):
             terms[key] = Terms(0, "0")  # Free, or the old system's: nothing to repair.
     return replace(mirrored, terms=terms), unreadable
+
+
+async def _subscription_terms(sql: Sql, mirrored: MirroredInvoice, line: Line) -> list[Term]:
+    subscription_id = mirrored.invoice.subscription_of(line) if line.is_recurring else None
+    subscription = await mirror.get(sql, Subscription, subscription_id) if subscription_id else None
+    return (await mirror.terms_of_subscriptions(sql, [subscription]))[subscription.id] if subscription else []
 
 
 async def _as_served(sql: Sql, mirrored: MirroredInvoice, position: int) -> Line:
@@ -301,7 +308,9 @@ async def _reprice(
     for key in (key for key, frozen in mirrored.terms.items() if frozen.is_unstated):
         line = mirrored.invoice.line_items[earning_lines(mirrored.invoice)[key]]
         with suppress(InvalidCreditMetadata):
-            stated = terms_of(line, *await catalog_entry(transaction, price_id_of(key)), to_unix(now))
+            price, item = await catalog_entry(transaction, price_id_of(key))
+            known_terms = await _subscription_terms(transaction, mirrored, line)
+            stated = terms_of(line, price, item, to_unix(now), subscription_terms=known_terms)
             if not stated.rate or (
                 is_asked and not await unpriced.is_dismissed(transaction, price_id_of(key))
             ):
