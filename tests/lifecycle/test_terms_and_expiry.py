@@ -199,3 +199,14 @@ async def test_an_upgrade_in_a_term_that_began_on_the_31st_gives_what_it_cost(wo
     await world.poll()
     await world.pay_what_is_due()
     assert await world.balance() == 40 + 178
+
+
+async def test_seats_that_are_added_to_an_extended_term_last_when_it_is_extended_again(world):
+    subscription_id, _ = await subscribed(world)
+    await move_term_end(world, subscription_id, 10)
+    await balance_after(world, 2)
+    await world.change_plan(subscription_id, "plan", 3)
+    await world.pay_what_is_due()
+    bought = await world.balance()
+    await move_term_end(world, subscription_id, 10)
+    assert [await balance_after(world, days) for days in (0, 45, 5)] == [bought, bought, 0]

@@ -168,8 +168,11 @@ def with_term_end(
     billed_at = max(invoice.raised_at, subscription.started_at or 0)
     for term in subscription_terms if terms.ends_with_period else ():
         start, end = term.starts_at, term.ends_at
+        # The rest of a term that was extended can be longer than a period.
+        is_rest_of_it = start + SAME_TERM_SECONDS < period[0] <= billed_at + SAME_TERM_SECONDS
+        is_short = is_rest_of_it or Fraction(terms.units) <= _quantity(line)
         # Months that are paid for are granted even if the term is cut short, so only an extension counts.
-        is_for_one_term = end >= period[1] if terms.is_monthly else Fraction(terms.units) <= _quantity(line)
+        is_for_one_term = end >= period[1] if terms.is_monthly else is_short
         # Excludes a line for the next term, or for the time by which this term was extended.
         has_begun = period[0] == start or period[0] <= billed_at + _LATE_AFTER_SECONDS
         is_since_billed = term.version // 1000 >= invoice.raised_at
