@@ -267,3 +267,31 @@ async def test_a_cancelled_trial_that_is_reactivated_is_charged(world):
     await world.staff(f"/subscriptions/{made['subscription']['id']}/reactivate")
     await world.settle()
     assert (await statuses(world), await world.balance(), await overdue(world)) == (["SETTLED"], 100, [])
+
+
+async def paid_in_advance(world, **start):
+    subscription_id, invoice_id = await world.checkout(**start)
+    payment_id = await world.pay_checkout(await world.open_checkout(invoice_id=invoice_id))
+    await world.settle()
+    await world.advance(DAY)
+    return subscription_id, invoice_id, payment_id
+
+
+async def test_seats_that_are_added_before_an_early_start_are_charged(world):
+    subscription_id, _, _ = await paid_in_advance(world, parked=False, start_in_days=10)
+    await world.change_plan(subscription_id, "pro-USD", 3)
+    await world.staff(f"/subscriptions/{subscription_id}/update_for_items", {"start_date": 0})
+    await world.settle()
+    assert [it["amount"] for it in await world.control.payments()] == [1000, 2000]
+    assert (await world.balance(), await overdue(world)) == (300, [])
+
+
+async def test_the_regenerated_invoice_of_a_subscription_that_was_parked_is_charged(world):
+    subscription_id, first, payment_id = await paid_in_advance(world)
+    await world.remove_payment(first)
+    await world.staff(f"/invoices/{first}/void")
+    await world.control.refund_payment(payment_id)
+    await world.settle()
+    await world.staff(f"/subscriptions/{subscription_id}/regenerate_invoice")
+    await world.settle()
+    assert (await world.balance(), await overdue(world)) == (100, [])

@@ -49,7 +49,9 @@ def billing_reason(
         return BillingReason.SUBSCRIPTION_UPDATE
     if _is_from_the_start(plan, subscription):
         # With no earlier invoice to go by, it may be the second one of an early start.
-        is_change = earlier and not _advance_invoices(plan, subscription, earlier)
+        is_change = earlier and all(
+            _was_superseded(it, invoice) for it in _advance_invoices(plan, subscription, earlier)
+        )
         return BillingReason.SUBSCRIPTION_UPDATE if is_change else BillingReason.SUBSCRIPTION_CREATE
     is_change = is_billed_again or _begins_within_the_term(plan, subscription)
     return BillingReason.SUBSCRIPTION_UPDATE if is_change else BillingReason.SUBSCRIPTION_CYCLE
@@ -112,6 +114,16 @@ def _replaces(plan: Line, earlier: Invoice, subscription: Subscription) -> bool:
 
 def _is_withdrawn(invoice: Invoice) -> bool:
     return invoice.deleted or invoice.status == "voided"
+
+
+def _was_superseded(advance: Invoice, invoice: Invoice) -> bool:
+    """Whether staff withdrew the advance invoice or changed what it sold, so that this one is no repeat."""
+    before, after = (
+        {(line.entity_id, line.quantity) for line in it.line_items if line.is_recurring}
+        for it in (advance, invoice)
+    )
+    was_changed = before != after and bool(advance.issued_credit_notes)
+    return was_changed or (_is_withdrawn(advance) and advance.changed_at <= invoice.raised_at)
 
 
 def _advance_invoices(plan: Line, subscription: Subscription, earlier: Sequence[Invoice]) -> list[Invoice]:
