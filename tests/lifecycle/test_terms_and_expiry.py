@@ -210,3 +210,15 @@ async def test_seats_that_are_added_to_an_extended_term_last_when_it_is_extended
     bought = await world.balance()
     await move_term_end(world, subscription_id, 10)
     assert [await balance_after(world, days) for days in (0, 45, 5)] == [bought, bought, 0]
+
+
+@pytest.mark.parametrize("more", [{}, {"credits_interval": "month"}])
+async def test_credits_that_are_paid_for_ahead_follow_a_postponed_start(world, more):
+    await world.control.create_price("plan", metadata=EXPIRING | more, period=2)
+    subscription_id, invoice_id = await world.checkout(price="plan", parked=False, start_in_days=5)
+    await world.pay(invoice_id)
+    await world.settle()
+    start = int(await world.control.now()) + 70 * DAY
+    await world.staff(f"/subscriptions/{subscription_id}/update_for_items", {"start_date": start})
+    assert [await balance_after(world, days) for days in (0, 68, 58, 8)] == [100, 100, 100, 0]
+    assert "clawback" not in dict(await world.entries())

@@ -206,7 +206,7 @@ class AccountFacts:
     tenders: tuple[Tender, ...] = ()
     transactions: Mapping[str, TransactionFacts] = field(default_factory=dict)
     matches: tuple[RefundMatch, ...] = ()
-    # When each subscription started.
+    # When each subscription started, or is due to.
     started_at: Mapping[str, int] = field(default_factory=dict)
 
     def live_notes(self) -> dict[str, list[NoteFacts]]:

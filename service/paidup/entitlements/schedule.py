@@ -13,12 +13,16 @@ from paidup.entitlements.model import Grant, InvoiceFacts, LineFacts, Terms, old
 from paidup.entitlements.periods import DAY, add_periods, periods_covered
 from paidup.infra.clock import from_unix, to_unix
 
+# How far a first term's line may begin from its subscription's start.
+_SAME_START_SECONDS = 3600
+
 
 def period_of(line: LineFacts, invoice: InvoiceFacts, started_at: int | None) -> tuple[int, int]:
-    """Return the time that a line pays for. After an early start, its invoice may keep the old dates."""
+    """Return the time that a line pays for. If the start has moved, its invoice may keep the old dates."""
     billed_from = min(other.starts_at for other in invoice.lines if other.is_recurring or other is line)
     # The first invoice after a trial is later than the start too, but was not raised in advance.
-    if not (invoice.is_first and started_at and billed_from > max(started_at, invoice.raised_at) + DAY):
+    is_advance = invoice.is_first and billed_from > invoice.raised_at + DAY
+    if not (is_advance and started_at) or -_SAME_START_SECONDS <= billed_from - started_at <= DAY:
         return line.starts_at, line.ends_at
     start, end = (
         to_unix(from_unix(started_at) + relativedelta(from_unix(moment), from_unix(billed_from)))
@@ -75,8 +79,6 @@ def _monthly(key: str, line: LineFacts, terms: Terms, period: tuple[int, int], c
 # when it is left. A free one is not, so switching would mint credits.
 
 _Interval = tuple[int, int]
-# How far a first term's line may begin from its subscription's start.
-_SAME_START_SECONDS = 3600
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ async def account_facts(
     account = AccountFacts(
         facts,
         tuple(tender for it in invoices for tender in it.tenders),
-        started_at={it.id: it.started_at for it in subscriptions.values() if it.started_at},
+        started_at={it.id: it.starts_at for it in subscriptions.values() if it.starts_at},
     )
     refund_ids = {it.id for notes in account.live_notes().values() for note in notes for it in note.refunds}
     if not refund_ids:
@@ -278,13 +278,13 @@ async def _subscription_terms(sql: Sql, mirrored: MirroredInvoice, line: Line) -
 
 
 async def _as_served(sql: Sql, mirrored: MirroredInvoice, position: int) -> Line:
-    """Return the line with its real dates. After an early start, an advance invoice may keep the old ones."""
+    """Return the line with its real dates. If the start has moved, an advance invoice may keep old ones."""
     invoice, line = mirrored.invoice, mirrored.invoice.line_items[position]
     if not (invoice.first_invoice and line.date_from > invoice.raised_at + DAY):
         return line
     subscription = await mirror.get(sql, Subscription, invoice.subscription_of(line) or "")
     facts = invoice_facts(mirrored)
-    start, end = period_of(facts.lines[position], facts, subscription.started_at if subscription else None)
+    start, end = period_of(facts.lines[position], facts, subscription.starts_at if subscription else None)
     return structs.replace(line, date_from=start, date_to=end)
 
 
@@ -328,7 +328,7 @@ def _with_term_ends(
     facts, terms = invoice_facts(mirrored), dict(mirrored.terms)
     for line, record in zip(facts.lines, mirrored.invoice.line_items, strict=True):
         if line.key and line.terms and (subscription := subscriptions.get(line.subscription_id or "")):
-            period = period_of(line, facts, subscription.started_at)
+            period = period_of(line, facts, subscription.starts_at)
             terms[line.key] = with_term_end(
                 line.terms, record, period, mirrored, subscription, terms_by_id[subscription.id]
             )

@@ -119,7 +119,7 @@ async def post_at(
             invoice_ids.add(resource.reference_invoice_id or "")
             invoice_ids.update(spent.invoice_id for spent in resource.allocations)
             users.add(resource.customer_id)
-        elif isinstance(resource, Subscription) and resource.status != "future":
+        elif isinstance(resource, Subscription):
             invoice_ids.update(await repository.ids_affected_by(transaction, resource))
     for subscription in batch.outdated:
         invoice_ids.update(await repository.ids_affected_by(transaction, subscription))

@@ -247,6 +247,11 @@ class Subscription(Resource, frozen=True, kw_only=True):
     plan_id: Id | None = None
 
     @property
+    def starts_at(self) -> int | None:
+        """When it started, or is due to."""
+        return self.started_at or self.start_date
+
+    @property
     def plan_price_id(self) -> str | None:
         plans = (item.item_price_id for item in self.subscription_items if item.item_type == "plan")
         return next(plans, self.plan_id)
