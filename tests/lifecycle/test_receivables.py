@@ -295,3 +295,14 @@ async def test_the_regenerated_invoice_of_a_subscription_that_was_parked_is_char
     await world.staff(f"/subscriptions/{subscription_id}/regenerate_invoice")
     await world.settle()
     assert (await world.balance(), await overdue(world)) == (100, [])
+
+
+async def test_the_second_invoice_of_a_postponed_start_is_not_charged(world):
+    await world.control.configure(early_start="second_invoice")
+    subscription_id, _, _ = await paid_in_advance(world, parked=False, start_in_days=5)
+    start = int(await world.control.now()) + 12 * DAY
+    await world.staff(f"/subscriptions/{subscription_id}/update_for_items", {"start_date": start})
+    await world.advance(13 * DAY)
+    await world.settle()
+    assert (await statuses(world), await overdue(world)) == (["SETTLED"], [])
+    assert (await world.balance(), await world.findings()) == (100, ["second_first_invoice"])

@@ -60,7 +60,7 @@ def billing_reason(
 def repeats_a_paid_term(
     invoice: Invoice, subscription: Subscription | None, invoices: Iterable[Invoice]
 ) -> bool:
-    """Whether an early start raised it for the term that an advance invoice has paid, and still pays."""
+    """Whether a moved start raised it for the term that an advance invoice has paid, and still pays."""
     plan = subscription and _plan_line(invoice, subscription)
     if not subscription or not plan or not _is_from_the_start(plan, subscription):
         return False
@@ -127,12 +127,17 @@ def _was_superseded(advance: Invoice, invoice: Invoice) -> bool:
 
 
 def _advance_invoices(plan: Line, subscription: Subscription, earlier: Sequence[Invoice]) -> list[Invoice]:
-    """Return the first invoices for the same plan that were raised for a later start."""
+    """Return the first invoices for the same plan that were raised ahead, for another start."""
     return [
         it
         for it in earlier
         if it.first_invoice
         and (line := _plan_line(it, subscription))
         and line.entity_id == plan.entity_id
-        and not _is_from_the_start(line, subscription)
+        and (not _is_from_the_start(line, subscription) or _was_postponed(line, it, subscription))
     ]
+
+
+def _was_postponed(plan: Line, invoice: Invoice, subscription: Subscription) -> bool:
+    started_at = subscription.started_at or 0
+    return invoice.raised_at + SAME_TERM_SECONDS < plan.date_from < started_at - SAME_TERM_SECONDS
