@@ -222,3 +222,17 @@ async def test_credits_that_are_paid_for_ahead_follow_a_postponed_start(world, m
     await world.staff(f"/subscriptions/{subscription_id}/update_for_items", {"start_date": start})
     assert [await balance_after(world, days) for days in (0, 68, 58, 8)] == [100, 100, 100, 0]
     assert "clawback" not in dict(await world.entries())
+
+
+@pytest.mark.parametrize("credited", ["difference", "replace"])
+async def test_the_seats_that_are_left_of_a_year_earn_in_each_of_its_months(world, credited):
+    await world.control.configure(quantity_change=credited)
+    monthly = EXPIRING | {"credits_interval": "month"}
+    await world.control.create_price("plan", price=12_000, metadata=monthly, period_unit="year")
+    subscription_id, _ = await world.checkout(price="plan", parked=False, quantity=3)
+    await world.pay_what_is_due()
+    assert await balance_after(world, 100) == 300
+    await world.change_plan(subscription_id, "plan", 1)
+    assert [await balance_after(world, days) for days in (31, 92, 92)] == [100, 100, 100]
+    assert 99 <= await balance_after(world, 31) <= 101
+    assert (await reconcile(world)).gaps == []

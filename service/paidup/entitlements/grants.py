@@ -94,6 +94,7 @@ def _grants(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dic
     paid = [invoice for invoice in account.invoices if allocations[invoice.id].share]
     unclaimed = unclaimed_shares(paid, account.started_at)
     grants: dict[str, list[Grant]] = {invoice.id: [] for invoice in account.invoices}
+    notes = account.live_notes()
     for invoice in account.invoices:
         for position, line in enumerate(invoice.lines):
             if line.key and line.terms:
@@ -101,7 +102,10 @@ def _grants(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dic
                     (invoice.id, position), 1
                 )
                 period = period_of(line, invoice, account.started_at.get(line.subscription_id or ""))
-                grants[invoice.id] += schedule(line.key, line, line.terms, period, share)
+                dropped = [
+                    it for note in notes[invoice.id] for it in note.dropped_seats if it.position == position
+                ]
+                grants[invoice.id] += schedule(line.key, line, line.terms, period, share, dropped)
     return grants
 
 

@@ -90,6 +90,15 @@ class Refund:
 
 
 @dataclass(frozen=True)
+class DroppedSeats:
+    """Part of a line's quantity that was given up for the rest of its time."""
+
+    position: int
+    share_of_quantity: Fraction
+    share_of_time: Fraction
+
+
+@dataclass(frozen=True)
 class NoteFacts:
     id: str
     total: int
@@ -102,6 +111,7 @@ class NoteFacts:
     line_values: tuple[tuple[int, Fraction], ...] = ()
     transfers: tuple[Transfer, ...] = ()
     refunds: tuple[Refund, ...] = ()
+    dropped_seats: tuple[DroppedSeats, ...] = ()
 
     @property
     def unspent(self) -> int:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from dateutil.relativedelta import relativedelta
 
-from paidup.entitlements.model import Grant, InvoiceFacts, LineFacts, Terms, oldest_first
+from paidup.entitlements.model import DroppedSeats, Grant, InvoiceFacts, LineFacts, Terms, oldest_first
 from paidup.entitlements.periods import DAY, add_periods, periods_covered
 from paidup.infra.clock import from_unix, to_unix
 
@@ -32,12 +32,17 @@ def period_of(line: LineFacts, invoice: InvoiceFacts, started_at: int | None) ->
 
 
 def schedule(
-    key: str, line: LineFacts, terms: Terms, period: tuple[int, int], share: Fraction
+    key: str,
+    line: LineFacts,
+    terms: Terms,
+    period: tuple[int, int],
+    share: Fraction,
+    dropped: Sequence[DroppedSeats] = (),
 ) -> list[Grant]:
     """Return the grants for this share of a line, rounded down once."""
     credits = math.floor(terms.credits * share)
     if terms.is_monthly and line.ends_at > line.starts_at:
-        return _monthly(key, line, terms, period, credits)
+        return _monthly(key, line, terms, period, credits, dropped)
     expires_at = terms.expires_at
     if terms.ends_with_period:
         # A one-off charge has no period, and must not expire as it is bought.
@@ -46,7 +51,14 @@ def schedule(
     return [Grant(key, credits, round(line.value), None, expires_at)]
 
 
-def _monthly(key: str, line: LineFacts, terms: Terms, period: tuple[int, int], credits: int) -> list[Grant]:
+def _monthly(
+    key: str,
+    line: LineFacts,
+    terms: Terms,
+    period: tuple[int, int],
+    credits: int,
+    dropped: Sequence[DroppedSeats],
+) -> list[Grant]:
     """Fill the earliest months first, so that a refund cuts what has not been granted yet."""
     months = periods_covered(line.starts_at, line.ends_at, 1, "month")
     count, (start, end) = math.ceil(months), period
@@ -58,7 +70,10 @@ def _monthly(key: str, line: LineFacts, terms: Terms, period: tuple[int, int], c
     grants, granted, valued = [], 0, 0
     for number, (starts_at, ends_at) in enumerate(pairwise([*starts, terms.term_end or end]), 1):
         so_far = 1 - (count - number) / months
-        due, value = min(credits, math.floor(terms.credits * so_far)), round(line.value * so_far)
+        # Seats that were given up make each later month smaller. The last month takes whatever is left.
+        lost = sum(it.share_of_quantity * max(Fraction(0), so_far + it.share_of_time - 1) for it in dropped)
+        most = credits if number == count else max(granted, math.floor(terms.credits * (so_far - lost)))
+        due, value = min(credits, most), round(line.value * so_far)
         own_expiry = ends_at if terms.ends_with_period else None
         if terms.lasts_days:
             own_expiry = starts_at + terms.lasts_days * DAY

@@ -10,6 +10,7 @@ import msgspec
 from paidup.entitlements.model import (
     Application,
     CreditStatus,
+    DroppedSeats,
     InvoiceFacts,
     InvoiceState,
     LineFacts,
@@ -235,7 +236,18 @@ def _note_facts(note: CreditNote, mirrored: MirroredInvoice) -> NoteFacts:
         tuple(line_values),
         tuple(Transfer(it.invoice_id, it.allocated_amount, it.allocated_at) for it in spent),
         tuple(refunds),
+        tuple(_dropped_seats(note, mirrored.invoice.line_items)),
     )
+
+
+def _dropped_seats(note: CreditNote, lines: Sequence[Line]) -> Iterable[DroppedSeats]:
+    for credited in note.line_items if note.reason_code == "subscription_change" else ():
+        if (position := _line_named_by(credited, lines)) is None:
+            continue
+        line, rest = lines[position], credited.date_to - credited.date_from
+        seats, dropped, length = line.quantity or 1, credited.quantity or 1, line.date_to - line.date_from
+        if dropped < seats and rest > 0 and length > 0:
+            yield DroppedSeats(position, Fraction(dropped, seats), Fraction(min(rest, length), length))
 
 
 def _line_named_by(note_line: Line, lines: Sequence[Line]) -> int | None:
