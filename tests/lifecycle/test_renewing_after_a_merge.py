@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.customers import SETTLED
+from tests.support.customers import SETTLED, merge_by_hand
 from tests.support.renewing import Subscriber
 from tests.support.world import DAY
 
@@ -126,3 +126,16 @@ async def test_a_card_that_is_saved_under_the_old_id_after_the_merge_is_not_the_
     await world.subscribe(card="another")
     await world.collect()
     assert await subscriber.charges() == ["DECLINED"]
+
+
+async def test_an_operator_is_asked_about_a_trial_although_its_wallet_is_empty(world):
+    await world.control.save_method("user-1")
+    await world.control.create_subscription("user-1", "pro-USD", trial_days=14)
+    await world.settle()
+    await world.advance(DAY)
+    await merge(world, events="all")
+    assert await world.findings() == ["customer_emptied"]
+    await merge_by_hand(world, "user-1", "user-2")
+    await world.advance(14 * DAY)
+    await world.settle()
+    assert (await world.balance("user-2"), await world.findings()) == (200, [])

@@ -51,7 +51,8 @@ async def merge_if_due(transaction: Sql, check: OwnerCheck, now: datetime) -> se
             # Assume a merge only for a deleted customer without debt: then nobody can lose credits.
             has_debt = balance < 0 or (await closures.loss_of(transaction, user_id)).forgiven > 0
             if not is_deleted or has_debt or await customers.was_only_moved(transaction, user_id):
-                if balance and not is_deleted:
+                # Also for an empty wallet: saved cards and months not yet granted follow only a merge.
+                if not is_deleted:
                     await customers.report_emptied(transaction, user_id, into, balance, now)
                 return None
         case merges.Merged(into):
