@@ -104,3 +104,14 @@ async def test_a_change_to_a_plan_of_one_cycle_is_charged(world):
     invoice = (await world.change_plan(subscription_id, "one-USD"))["invoice"]
     await world.settle()
     assert await Subscriber(world, subscription_id, invoice["id"]).charges() == ["SETTLED"]
+
+
+@pytest.mark.parametrize("price", ["pro-USD", "four-USD"])
+async def test_a_reactivation_for_one_cycle_is_charged(world, price):
+    subscription_id = await world.subscribe(price=price)
+    await world.staff(f"/subscriptions/{subscription_id}/cancel_for_items")
+    await world.advance(40 * DAY)
+    await world.settle()
+    await world.staff(f"/subscriptions/{subscription_id}/reactivate", {"billing_cycles": 1})
+    await world.settle()
+    assert (await world.balance(), list((await world.usage()).overdue)) == (200, [])

@@ -60,7 +60,7 @@ def ends_by_itself(subscription: Subscription, remembered: Remembered, invoiced_
     start, count = subscription.current_term_start or 0, remembered.count
     scheduled_at = subscription.cancel_schedule_created_at
     came_with_the_invoice = scheduled_at is None or abs(scheduled_at - invoiced_at) <= SAME_TERM_SECONDS
-    if count and count.price_id != subscription.plan_price_id and came_with_the_invoice:
+    if count and _was_replaced(count, subscription) and came_with_the_invoice:
         count = None
     if (cycles_left(subscription, count) if count else subscription.remaining_billing_cycles) != 0:
         return False
@@ -83,6 +83,13 @@ async def note_cancel_request(sql: Sql, subscription: Subscription) -> None:
         subscription.id,
         subscription.current_term_start,
     )
+
+
+def _was_replaced(count: Count, subscription: Subscription) -> bool:
+    """Whether a change of plan or a reactivation has brought a count of its own since."""
+    opens_with_activation = subscription.activated_at == subscription.current_term_start
+    is_reactivated = opens_with_activation and count.term != _term_of(subscription)
+    return is_reactivated or count.price_id != subscription.plan_price_id
 
 
 def _term_of(subscription: Subscription) -> int | None:
