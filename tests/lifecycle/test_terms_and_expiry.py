@@ -212,6 +212,27 @@ async def test_seats_that_are_added_to_an_extended_term_last_when_it_is_extended
     assert [await balance_after(world, days) for days in (0, 45, 5)] == [bought, bought, 0]
 
 
+@pytest.mark.parametrize("days", [10, 40])
+async def test_the_credits_of_a_paid_extension_last_when_the_term_is_extended_again(world, days):
+    subscription_id, _ = await subscribed(world)
+    end = (await world.at_chargebee("subscription", subscription_id))["current_term_end"]
+    params = {"term_ends_at": end + days * DAY, "prorate": "true"}
+    await world.staff(f"/subscriptions/{subscription_id}/change_term_end", params)
+    await world.pay_what_is_due()
+    bought = await world.balance()
+    await move_term_end(world, subscription_id, 10)
+    assert bought > 100
+    assert [await balance_after(world, it) for it in (0, 36 + days, 8)] == [bought, bought, 0]
+
+
+async def test_an_upgrade_minutes_into_a_term_gives_the_whole_plan_s_credits(world):
+    subscription_id, _ = await subscribed(world, {"credits": 100})
+    await world.advance(200)
+    await world.change_plan(subscription_id, "plan", 3)
+    await world.pay_what_is_due()
+    assert await world.balance() == 300
+
+
 @pytest.mark.parametrize("more", [{}, {"credits_interval": "month"}])
 async def test_credits_that_are_paid_for_ahead_follow_a_postponed_start(world, more):
     await world.control.create_price("plan", metadata=EXPIRING | more, period=2)

@@ -173,11 +173,15 @@ def with_term_end(
         is_short = is_rest_of_it or Fraction(terms.units) <= _quantity(line)
         # Months that are paid for are granted even if the term is cut short, so only an extension counts.
         is_for_one_term = end >= period[1] if terms.is_monthly else is_short
-        # Excludes a line for the next term, or for the time by which this term was extended.
+        # Excludes a line for the next term.
         has_begun = period[0] == start or period[0] <= billed_at + _LATE_AFTER_SECONDS
         is_since_billed = term.version // 1000 >= invoice.raised_at
         if is_since_billed and is_for_one_term and has_begun and start <= period[0] < end:
             terms = replace(terms, term_end=None if end == period[1] else end)
+        # A paid extension is known by ending with its term. `term_end` remembers that for later moves.
+        is_extension = end == period[1] or (terms.term_end and (end > period[1] or not terms.is_monthly))
+        if is_since_billed and is_extension and not has_begun and start < period[0] < end:
+            terms = replace(terms, term_end=end)
     return terms
 
 
@@ -209,11 +213,12 @@ def _was_replaced_before_it_began(line: Line, mirrored: MirroredInvoice) -> bool
 
 def _periods_billed(line: Line, period: tuple[int, str], subscription_terms: Iterable[Term]) -> Fraction:
     """Prorate by the line's term if known: one that ends on 28 February may have begun on 31 January."""
+    by_dates = periods_covered(line.date_from, line.date_to, *period)
     for term in subscription_terms:
         is_rest_of_it = term.starts_at + SAME_TERM_SECONDS < line.date_from < line.date_to == term.ends_at
         if is_rest_of_it and periods_covered(term.starts_at, term.ends_at, *period) == 1:
-            return Fraction(line.date_to - line.date_from, term.ends_at - term.starts_at)
-    return periods_covered(line.date_from, line.date_to, *period)
+            return max(by_dates, Fraction(line.date_to - line.date_from, term.ends_at - term.starts_at))
+    return by_dates
 
 
 def _quantity(line: Line) -> Fraction:
