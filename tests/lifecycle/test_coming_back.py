@@ -55,10 +55,11 @@ async def test_a_customer_comes_back_and_has_one_subscription(past_due, end):
     assert (running, await past_due.charges()) == ([subscription_id], declined)
 
 
-async def test_the_old_subscription_is_ended_though_the_answer_is_lost(past_due):
+@pytest.mark.parametrize("fault", [{"kind": "lost_reply"}, {"kind": "garbage", "body": "{}"}])
+async def test_the_old_subscription_is_ended_though_the_answer_is_lost(past_due, fault):
     world = past_due.world
     await exhaust(past_due)
-    await world.control.add_fault("chargebee", "lost_reply", path="cancel_for_items")
+    await world.control.add_fault("chargebee", path="cancel_for_items", **fault)
     subscription_id = await world.subscribe(card="second")
     await world.recover()
     running = [it["id"] for it in await world.listed("subscription") if it["status"] != "cancelled"]

@@ -35,6 +35,16 @@ async def test_the_last_cycle_is_charged_and_credited(world):
     assert ((await world.usage()).subscription.status, await world.balance()) == ("cancelled", 400)
 
 
+async def test_a_replaced_last_cycle_is_not_charged_even_if_chargebee_will_not_end_it(world):
+    subscription_id = await world.subscribe(price="four-USD")
+    await renew(world, subscription_id, 2)
+    await world.raise_renewal(subscription_id)
+    await world.control.add_fault("chargebee", "error", path="cancel_for_items", status=400, times=None)
+    await world.subscribe(card="second")
+    await world.collect(after=3600)
+    assert (await world.balance(), len((await world.usage()).overdue)) == (400, 1)
+
+
 @pytest.mark.parametrize(("who", "paid_renewals"), [("user", 2), ("user", 1), ("staff", 1)])
 async def test_whoever_asked_to_cancel_is_not_charged_again(world, who, paid_renewals):
     subscription_id = await world.subscribe(price="four-USD")

@@ -16,8 +16,9 @@ from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee import forms
 from paidup.providers.chargebee.records import ItemPrice, Subscription
 from paidup.providers.chargebee.responses import read_snapshots
+from paidup.providers.errors import CallFailed
 from paidup.providers.transport import Parameters
-from paidup.providers.writes import Action, Attempt, IntentState
+from paidup.providers.writes import Action, Attempt, InDoubt, IntentState
 from paidup.subscriptions.activation import is_parked
 
 log = structlog.get_logger()
@@ -96,6 +97,8 @@ async def cancel_at_once(ctx: Context, subscription_id: str) -> Refusal | None:
     async def decide(subscription: Subscription, demanded: Collection[str]) -> Parameters | None:
         if subscription.deleted or subscription.status in _ENDED:
             return None
+        # Stops a last cycle's charges, even if Chargebee refuses.
+        await cycles.note_cancel_request(ctx.database, subscription)
         return forms.cancellation(
             at_once=True, reason=ctx.settings.chargebee_cancel_reason, demanded=demanded
         )
@@ -135,6 +138,8 @@ async def _change(
         async with ctx.database.transaction() as transaction:
             intent = await ctx.writes.claim(transaction, history, action, subscription_id, parameters)
         snapshots = await ctx.writes.send(intent, partial(write, subscription_id), read_snapshots)
+        if not snapshots.subscriptions:
+            raise InDoubt(CallFailed("Chargebee's answer holds no subscription"))
         await writes.close_if_open(ctx.database, intent, IntentState.DONE)
         await sync.apply(ctx, fresh=snapshots.all())
         return None

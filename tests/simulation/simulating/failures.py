@@ -10,6 +10,7 @@ _STORED = {
     "findings": "SELECT first_seen_at, kind, subject, state, amount FROM findings",
     "writes": """SELECT created_at, invoice_id, action, subject, state, idempotency_key FROM intents
                  JOIN (SELECT id AS invoice_id, user_id FROM invoices
+                       UNION SELECT 'subscription:' || id, user_id FROM subscriptions
                        UNION SELECT id, user_id FROM checkouts) owners USING (invoice_id)""",
 }
 
