@@ -11,6 +11,7 @@ from paidup.customers import repository as customer_repository
 from paidup.explain import service as explain_service
 from paidup.invoices import jobs as invoice_jobs
 from paidup.invoices import sync
+from paidup.payments import sweep
 from paidup.providers.chargebee.records import Invoice
 from paidup.v1 import billing_pb2 as api
 from paidup.wallet import service as wallet
@@ -90,6 +91,27 @@ async def test_debt_on_either_side_is_netted(world, owing, spent, left):
     await reverse(world, owing, idempotency_key="a")
     assert await balances(world) == (0, 200)
     await assert_sound(world)
+
+
+@pytest.mark.parametrize("ends_after_the_merge", [False, True])
+async def test_a_payment_that_arrives_before_its_payer_s_merge_is_noticed(world, ends_after_the_merge):
+    await world.buy(OLD)
+    await world.settle()
+    await world.control.configure(drop_events=True)
+    invoice_id = await world.invoice(user_id=OLD)
+    await merge(world)
+    await world.pay(invoice_id, user_id=OLD)
+    await world.work()
+    await world.advance(SETTLED)
+    await world.work()
+    assert (await world.balance(NEW), await world.findings()) == (100, ["customer_mismatch"])
+    if ends_after_the_merge:  # It then stores the invoice's newest revision with its outdated decision.
+        await world.database.execute(
+            "UPDATE payments SET invoice_revision = revision FROM invoices WHERE invoices.id = order_id"
+        )
+    await sweep.run_watchdog(world.app)
+    await world.work()
+    assert (await world.balance(NEW), await world.findings()) == (200, [])
 
 
 async def test_a_later_refund_or_dispute_takes_from_the_survivor(world):

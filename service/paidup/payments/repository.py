@@ -227,14 +227,23 @@ async def under_way(sql: Sql, unchanged_since: datetime) -> list[str]:
 
 
 async def refused_before_a_merge(sql: Sql, merged_since: datetime) -> list[str]:
-    """Return checkout payments that Chargebee refused for a customer later found to have been merged."""
+    """Return payments that we or Chargebee refused for a customer later found to have been merged.
+
+    A decision that was made in the minute after a merge may rest on a reading from before it.
+    """
     rows = await sql.fetch(
         """SELECT payments.id FROM findings
                JOIN payments ON payments.id = subject JOIN checkouts ON checkouts.id = order_id
                JOIN wallet_transfers AS merges ON from_user_id = checkouts.user_id
            WHERE findings.state = 'open' AND findings.kind = 'checkout_not_fulfilled'
              AND merges.created_at > $1
-             AND merges.created_at >= (SELECT max(created_at) FROM intents WHERE invoice_id = order_id)""",
+             AND merges.created_at >= (SELECT max(created_at) FROM intents WHERE invoice_id = order_id)
+           UNION
+           SELECT payments.id FROM findings
+               JOIN payments ON payments.id = subject
+               JOIN wallet_transfers AS merges ON from_user_id = payments.user_id
+           WHERE findings.state = 'open' AND findings.kind = 'customer_mismatch'
+             AND merges.created_at > $1 AND last_seen_at < merges.created_at + interval '1 minute'""",
         merged_since,
     )
     return [row["id"] for row in rows]
