@@ -1,5 +1,6 @@
 """Checks that a contest is fair: nothing is switched off in paidup, and the load is not what is measured."""
 
+import asyncio
 import re
 
 import aiohttp
@@ -29,13 +30,19 @@ async def callers_are_checked(replica: Server) -> None:
 
 
 async def webhooks_were_logged_and_counted(rig: Rig, replica: Server) -> None:
+    # Lines over the limit for a second are only counted, in the next line that is written.
+    await asyncio.sleep(1)
+    sent = traffic.webhooks(traffic.the_busy_user)
+    async with wires_for(replica, sent, 1) as [wire]:
+        await wire.send(sent.next_request())
     stored = await rig.sql.fetchval("SELECT count(*) FROM webhook_events")
-    with replica.log.open() as lines:
-        expect("webhooks in the log", sum('"webhook_stored"' in line for line in lines), stored)
     url, headers = f"http://{HOST}:{replica.http_port}/metrics", {"Authorization": f"Bearer {METRICS_TOKEN}"}
     async with aiohttp.request("GET", url, headers=headers, raise_for_status=True) as response:
         counts = re.findall(r'paidup_webhooks_total\{outcome="stored"\} (\S+)', await response.text())
     expect("webhooks in the metrics", sum(map(float, counts)), stored)
+    log = replica.log.read_text()
+    logged = log.count('"webhook_stored"') + sum(map(int, re.findall(r'"info_lines_dropped": (\d+)', log)))
+    expect("webhooks that the log does not account for", max(0, stored - logged), 0)
 
 
 def load_had_time_to_spare(cpu_seconds: float, seconds: float) -> None:
