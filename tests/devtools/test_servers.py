@@ -18,7 +18,7 @@ from paidup.devtools.servers import binaries, folders
 from paidup.devtools.servers.errors import ServerError
 from paidup.devtools.servers.local import LocalServers
 from paidup.devtools.servers.postgres import Postgres
-from paidup.devtools.servers.processes import children_of, spawn, stop
+from paidup.devtools.servers.processes import children_of, free_port, spawn, stop
 from paidup.devtools.servers.redis import Redis
 from tests.support.pgbouncer import PgBouncer
 
@@ -263,3 +263,10 @@ def test_nothing_is_left_when_the_owner_ends(ending, state):
             owner.wait()
     assert eventually(lambda: not any(map(is_alive, started)))
     assert eventually(lambda: not any(folder.exists() for folder in temporary))
+
+
+def test_a_port_that_is_not_listened_on_yet_is_not_given_to_another_process():
+    port = free_port()
+    asking = f"from paidup.devtools.servers.processes import free_port; free_port([{port}])"
+    other = subprocess.run([sys.executable, "-c", asking], capture_output=True, text=True, check=False)
+    assert "No free port was found" in other.stderr

@@ -32,8 +32,8 @@ HOST = "127.0.0.1"
 # Below the ephemeral range, or an outgoing connection could take the port before the server listens.
 _PORTS = range(12_000, 32_000)
 _START_SECONDS = 60
-# A caller may ask for several ports before it listens on any.
-_recent_ports: deque[int] = deque(maxlen=50)
+_MAX_RESERVATIONS = 100
+_reservations: deque[socket.socket] = deque()
 
 
 class Guard:
@@ -142,14 +142,24 @@ def children_of(pid: int) -> list[int]:
     return children
 
 
-def free_port() -> int:
-    for port in random.SystemRandom().sample(_PORTS, 100):
-        if port in _recent_ports:
+def free_port(among: Sequence[int] = _PORTS) -> int:
+    """Return a TCP port that nothing listens on, and that no other caller gets, in any process.
+
+    Time passes before the caller listens. Holding the UDP port of the same number reserves it meanwhile.
+    """
+    for port in random.SystemRandom().sample(among, min(100, len(among))):
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind((HOST, port))
+            with socket.socket() as probe:
+                probe.bind((HOST, port))
+        except OSError:
+            reservation.close()
             continue
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((HOST, port))
-            _recent_ports.append(port)
-            return port
+        _reservations.append(reservation)
+        if len(_reservations) > _MAX_RESERVATIONS:
+            _reservations.popleft().close()
+        return port
     raise ServerError("No free port was found")
 
 
