@@ -36,7 +36,7 @@ class Call:
 
 class Service:
     def __init__(self, ctx: Context, settings: ServeSettings, submissions: Submissions) -> None:
-        self._ctx = ctx
+        self.ctx = ctx
         self.read_only = settings.read_only
         self._submissions = submissions
         self._estimates = Estimates(ctx)
@@ -54,7 +54,7 @@ class Service:
     async def get_current_usage(
         self, request: api.GetCurrentUsageRequest, _: Call
     ) -> api.GetCurrentUsageResponse:
-        return api.GetCurrentUsageResponse(usage=await self._usage(fields.id_of("user_id", request.user_id)))
+        return api.GetCurrentUsageResponse(usage=await self.usage(fields.id_of("user_id", request.user_id)))
 
     async def spend_credits(self, request: api.SpendCreditsRequest, _: Call) -> api.SpendCreditsResponse:
         spend = Spend(
@@ -76,19 +76,19 @@ class Service:
             raise InvalidArgument("entry_id and idempotency_key are both empty; one is needed")
         entry_id = fields.entry_number(entry, errors.NoSuchSpend) if entry else None
         receipt = await wallet.reverse_spend(
-            self._ctx.database, user_id, entry_id, key, reason, self._ctx.clock.now()
+            self.ctx.database, user_id, entry_id, key, reason, self.ctx.clock.now()
         )
         return api.ReverseSpendResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
 
     async def grant_credits(self, request: api.GrantCreditsRequest, _: Call) -> api.GrantCreditsResponse:
         receipt = await wallet.grant(
-            self._ctx.database,
+            self.ctx.database,
             fields.id_of("user_id", request.user_id),
             fields.credits(request.credits),
             fields.id_of("idempotency_key", request.idempotency_key),
             fields.required_text("reason", request.reason),
             fields.moment("expires_at", request.expires_at) if request.HasField("expires_at") else None,
-            self._ctx.clock.now(),
+            self.ctx.clock.now(),
             operator=fields.optional_id("operator", request.operator) or wallet.UNNAMED_OPERATOR,
             user_description=fields.text("description", request.description) or None,
         )
@@ -101,7 +101,7 @@ class Service:
         if request.page_size < 0:
             raise InvalidArgument("page_size is negative")
         before_id = fields.entry_number(request.page_token, UnknownPosition) if request.page_token else None
-        entries, has_more = await read_entries(self._ctx.database, user_id, request.page_size, before_id)
+        entries, has_more = await read_entries(self.ctx.database, user_id, request.page_size, before_id)
         if call.caller.user_id is not None:
             entries = [entry.for_its_user() for entry in entries]
         return api.ListLedgerEntriesResponse(
@@ -115,7 +115,7 @@ class Service:
         user_id = fields.id_of("user_id", request.user_id)
         payment_id = fields.optional_id("payment_id", request.payment_id)
         invoice_id = fields.optional_id("invoice_id", request.invoice_id)
-        limit = self._limit_of(call)
+        limit = self.limit_of(call)
         seconds: float = MAX_SUBMIT_SECONDS
         if call.seconds_left is not None:  # Leave time to read the answer and send it.
             seconds = min(seconds, call.seconds_left * 0.8 - 0.1)
@@ -123,7 +123,7 @@ class Service:
             structlog.contextvars.bound_contextvars(
                 user_id=user_id, payment_id=payment_id, invoice_id=invoice_id
             ),
-            self._ctx.telemetry.span("SubmitPaidInvoice", SpanKind.SERVER) as span,
+            self.ctx.telemetry.span("SubmitPaidInvoice", SpanKind.SERVER) as span,
         ):
             span.set_attributes(
                 {"paidup.payment_id": payment_id or "", "paidup.invoice_id": invoice_id or ""}
@@ -140,11 +140,11 @@ class Service:
             status=api.PaymentStatus.Value(f"PAYMENT_STATUS_{answer.status}"),
             already_processed=answer.already_processed,
             reason=answer.reason,
-            usage=await self._usage(user_id),
+            usage=await self.usage(user_id),
         )
 
     async def list_products(self, request: api.ListProductsRequest, _: Call) -> api.ListProductsResponse:
-        products = await catalog.products(self._ctx, fields.optional_currency(request.currency_code))
+        products = await catalog.products(self.ctx, fields.optional_currency(request.currency_code))
         return api.ListProductsResponse(products=map(messages.of_product, products))
 
     async def create_checkout(
@@ -159,7 +159,7 @@ class Service:
         )
         with structlog.contextvars.bound_contextvars(user_id=user_id):
             checkout = await checkout_service.create_checkout(
-                self._ctx, user_id, key, order, self._estimates, [self._limit_of(call), self._hourly_limit]
+                self.ctx, user_id, key, order, self._estimates, [self.limit_of(call), self._hourly_limit]
             )
         response = api.CreateCheckoutResponse(
             checkout_id=checkout.id,
@@ -188,14 +188,14 @@ class Service:
     ) -> api.Usage:
         user_id = fields.id_of("user_id", request.user_id)
         subscription_id = fields.id_of("subscription_id", request.subscription_id)
-        await self._limit_of(call).admit(user_id)
+        await self.limit_of(call).admit(user_id)
         await self._hourly_limit.admit(user_id)
         with structlog.contextvars.bound_contextvars(user_id=user_id, subscription_id=subscription_id):
-            await change(self._ctx, user_id, subscription_id)
-        return await self._usage(user_id)
+            await change(self.ctx, user_id, subscription_id)
+        return await self.usage(user_id)
 
-    def _limit_of(self, call: Call) -> CallLimit:
+    def limit_of(self, call: Call) -> CallLimit:
         return self._service_limit if call.caller.user_id is None else self._user_limit
 
-    async def _usage(self, user_id: str) -> api.Usage:
+    async def usage(self, user_id: str) -> api.Usage:
         return messages.of_usage(await self._usages.submit(user_id))

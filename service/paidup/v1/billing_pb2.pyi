@@ -547,18 +547,24 @@ class ListProductsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PRODUCTS_FIELD_NUMBER: _builtins.int
+    ADDONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def products(self) -> _containers.RepeatedCompositeFieldContainer[Global___Product]:
-        """All of them."""
+        """The plans and top-ups."""
+
+    @_builtins.property
+    def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___Product]:
+        """What can be added to a plan of the same currency and period."""
 
     def __init__(
         self,
         *,
         products: _abc.Iterable[Global___Product] | None = ...,
+        addons: _abc.Iterable[Global___Product] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["products", b"products"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "products", b"products"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -566,7 +572,7 @@ Global___ListProductsResponse: _TypeAlias = ListProductsResponse  # noqa: Y015
 
 @_typing.final
 class Product(_message.Message):
-    """A plan or a top-up: an active Chargebee item price that gives credits and is marked for sale."""
+    """A plan, an addon or a top-up: an active Chargebee item price that is marked for sale."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -577,20 +583,44 @@ class Product(_message.Message):
     PERIOD_FIELD_NUMBER: _builtins.int
     PERIOD_UNIT_FIELD_NUMBER: _builtins.int
     CREDITS_FIELD_NUMBER: _builtins.int
+    CREDITS_INTERVAL_FIELD_NUMBER: _builtins.int
+    CREDITS_EXPIRE_FIELD_NUMBER: _builtins.int
+    CREDITS_EXPIRE_DAYS_FIELD_NUMBER: _builtins.int
+    TRIAL_PERIOD_FIELD_NUMBER: _builtins.int
+    TRIAL_PERIOD_UNIT_FIELD_NUMBER: _builtins.int
+    TRIAL_CREDITS_FIELD_NUMBER: _builtins.int
+    TRIAL_NEEDS_CARD_FIELD_NUMBER: _builtins.int
+    TAKES_QUANTITY_FIELD_NUMBER: _builtins.int
     item_price_id: _builtins.str
     """What CreateCheckout takes."""
     name: _builtins.str
     """Its external name in Chargebee, or else its name."""
     price: _builtins.int
-    """The list price of one, in minor units. Tax may come on top: CreateCheckout gives what is paid."""
+    """The list price of one, in minor units. Tax may come on top: GetQuote gives what is paid."""
     currency_code: _builtins.str
     """ISO 4217."""
     period: _builtins.int
-    """A plan renews after this many period_units. Zero for a top-up."""
+    """A plan or an addon renews after this many period_units. Zero for a top-up."""
     period_unit: _builtins.str
     """day, week, month or year. Empty for a top-up."""
     credits: _builtins.int
-    """What one gives, for each period."""
+    """What one gives, for each period, or for each month if there is a credits_interval."""
+    credits_interval: _builtins.str
+    """"month" if the credits are granted month by month. Otherwise empty."""
+    credits_expire: _builtins.str
+    """When unspent credits expire: never, period_end (of the month, with a credits_interval) or after_days."""
+    credits_expire_days: _builtins.int
+    """With after_days, how many days after their grant."""
+    trial_period: _builtins.int
+    """A plan's trial lasts this many trial_period_units. Zero if it has none."""
+    trial_period_unit: _builtins.str
+    """day or month. Empty if it has no trial."""
+    trial_credits: _builtins.int
+    """What the trial gives at its start, whatever the quantity."""
+    trial_needs_card: _builtins.bool
+    """The trial starts only for a user who has a saved card."""
+    takes_quantity: _builtins.bool
+    """More than one can be ordered. False for a flat fee, and for what is free."""
     def __init__(
         self,
         *,
@@ -601,18 +631,328 @@ class Product(_message.Message):
         period: _builtins.int = ...,
         period_unit: _builtins.str = ...,
         credits: _builtins.int = ...,
+        credits_interval: _builtins.str = ...,
+        credits_expire: _builtins.str = ...,
+        credits_expire_days: _builtins.int = ...,
+        trial_period: _builtins.int = ...,
+        trial_period_unit: _builtins.str = ...,
+        trial_credits: _builtins.int = ...,
+        trial_needs_card: _builtins.bool = ...,
+        takes_quantity: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "currency_code", b"currency_code", "item_price_id", b"item_price_id", "name", b"name", "period", b"period", "period_unit", b"period_unit", "price", b"price"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "credits_expire", b"credits_expire", "credits_expire_days", b"credits_expire_days", "credits_interval", b"credits_interval", "currency_code", b"currency_code", "item_price_id", b"item_price_id", "name", b"name", "period", b"period", "period_unit", b"period_unit", "price", b"price", "takes_quantity", b"takes_quantity", "trial_credits", b"trial_credits", "trial_needs_card", b"trial_needs_card", "trial_period", b"trial_period", "trial_period_unit", b"trial_period_unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Product: _TypeAlias = Product  # noqa: Y015
 
 @_typing.final
+class OrderLine(_message.Message):
+    """One item price of an order or a subscription."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    item_price_id: _builtins.str
+    """From ListProducts."""
+    quantity: _builtins.int
+    """From 1 to 10,000; 1 if unset."""
+    def __init__(
+        self,
+        *,
+        item_price_id: _builtins.str = ...,
+        quantity: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["item_price_id", b"item_price_id", "quantity", b"quantity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OrderLine: _TypeAlias = OrderLine  # noqa: Y015
+
+@_typing.final
+class BillingDetails(_message.Message):
+    """Who is billed. Fields that are empty stay as they are in Chargebee, except that an address is replaced
+    as a whole.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EMAIL_FIELD_NUMBER: _builtins.int
+    FIRST_NAME_FIELD_NUMBER: _builtins.int
+    LAST_NAME_FIELD_NUMBER: _builtins.int
+    COMPANY_FIELD_NUMBER: _builtins.int
+    COUNTRY_FIELD_NUMBER: _builtins.int
+    LINE1_FIELD_NUMBER: _builtins.int
+    LINE2_FIELD_NUMBER: _builtins.int
+    CITY_FIELD_NUMBER: _builtins.int
+    STATE_CODE_FIELD_NUMBER: _builtins.int
+    POSTAL_CODE_FIELD_NUMBER: _builtins.int
+    VAT_NUMBER_FIELD_NUMBER: _builtins.int
+    email: _builtins.str
+    """At most 70 characters. Chargebee sends its mails there, and Primer needs it for 3-D Secure."""
+    first_name: _builtins.str
+    """At most 150 characters."""
+    last_name: _builtins.str
+    """At most 150 characters."""
+    company: _builtins.str
+    """At most 250 characters."""
+    country: _builtins.str
+    """ISO 3166-1 alpha-2, in any letter case. Required with any other part of the address."""
+    line1: _builtins.str
+    """At most 150 characters."""
+    line2: _builtins.str
+    """At most 150 characters."""
+    city: _builtins.str
+    """At most 50 characters."""
+    state_code: _builtins.str
+    """ISO 3166-2 without the country, such as CA for California."""
+    postal_code: _builtins.str
+    """At most 20 characters."""
+    vat_number: _builtins.str
+    """With or without spaces and the country's prefix. Set it empty to remove it. Unset, it stays unless
+    the country changes.
+    """
+    def __init__(
+        self,
+        *,
+        email: _builtins.str = ...,
+        first_name: _builtins.str = ...,
+        last_name: _builtins.str = ...,
+        company: _builtins.str = ...,
+        country: _builtins.str = ...,
+        line1: _builtins.str = ...,
+        line2: _builtins.str = ...,
+        city: _builtins.str = ...,
+        state_code: _builtins.str = ...,
+        postal_code: _builtins.str = ...,
+        vat_number: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_vat_number", b"_vat_number", "vat_number", b"vat_number"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_vat_number", b"_vat_number", "city", b"city", "company", b"company", "country", b"country", "email", b"email", "first_name", b"first_name", "last_name", b"last_name", "line1", b"line1", "line2", b"line2", "postal_code", b"postal_code", "state_code", b"state_code", "vat_number", b"vat_number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__vat_number: _TypeAlias = _typing.Literal["vat_number"]  # noqa: Y015
+    _WhichOneofArgType__vat_number: _TypeAlias = _typing.Literal["_vat_number", b"_vat_number"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__vat_number) -> _WhichOneofReturnType__vat_number | None: ...
+
+Global___BillingDetails: _TypeAlias = BillingDetails  # noqa: Y015
+
+@_typing.final
+class GetQuoteRequest(_message.Message):
+    """Names a purchase as CreateCheckout does, or with a subscription_id a change as ChangeSubscription does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    ADDONS_FIELD_NUMBER: _builtins.int
+    COUPON_CODES_FIELD_NUMBER: _builtins.int
+    BILLING_DETAILS_FIELD_NUMBER: _builtins.int
+    TRIAL_FIELD_NUMBER: _builtins.int
+    SUBSCRIPTION_ID_FIELD_NUMBER: _builtins.int
+    REMOVE_ADDONS_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """The user who would pay: at most 50 characters. A Chargebee customer is made if there is none."""
+    item_price_id: _builtins.str
+    """A plan or a top-up."""
+    quantity: _builtins.int
+    """Of that item price."""
+    trial: _builtins.bool
+    """Begin with the plan's trial."""
+    subscription_id: _builtins.str
+    """The subscription to change."""
+    @_builtins.property
+    def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
+        """Further lines."""
+
+    @_builtins.property
+    def coupon_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Coupon ids or single-use codes."""
+
+    @_builtins.property
+    def billing_details(self) -> Global___BillingDetails:
+        """Saved first, as by UpdateBillingDetails."""
+
+    @_builtins.property
+    def remove_addons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addons that the change takes off."""
+
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        item_price_id: _builtins.str = ...,
+        quantity: _builtins.int = ...,
+        addons: _abc.Iterable[Global___OrderLine] | None = ...,
+        coupon_codes: _abc.Iterable[_builtins.str] | None = ...,
+        billing_details: Global___BillingDetails | None = ...,
+        trial: _builtins.bool = ...,
+        subscription_id: _builtins.str = ...,
+        remove_addons: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "item_price_id", b"item_price_id", "quantity", b"quantity", "remove_addons", b"remove_addons", "subscription_id", b"subscription_id", "trial", b"trial", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetQuoteRequest: _TypeAlias = GetQuoteRequest  # noqa: Y015
+
+@_typing.final
+class GetQuoteResponse(_message.Message):
+    """What an order would cost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURRENCY_CODE_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    NEXT_RENEWAL_FIELD_NUMBER: _builtins.int
+    SCHEDULED_FOR_FIELD_NUMBER: _builtins.int
+    TRIAL_END_FIELD_NUMBER: _builtins.int
+    currency_code: _builtins.str
+    """ISO 4217."""
+    @_builtins.property
+    def now(self) -> Global___QuotedInvoice:
+        """Always set. It has no lines if nothing is invoiced now."""
+
+    @_builtins.property
+    def next_renewal(self) -> Global___QuotedInvoice:
+        """Before any credit that the user has by then. Unset if nothing renews."""
+
+    @_builtins.property
+    def scheduled_for(self) -> _timestamp_pb2.Timestamp:
+        """When a change would apply, if that is not at once."""
+
+    @_builtins.property
+    def trial_end(self) -> _timestamp_pb2.Timestamp:
+        """When the trial would end."""
+
+    def __init__(
+        self,
+        *,
+        currency_code: _builtins.str = ...,
+        now: Global___QuotedInvoice | None = ...,
+        next_renewal: Global___QuotedInvoice | None = ...,
+        scheduled_for: _timestamp_pb2.Timestamp | None = ...,
+        trial_end: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["next_renewal", b"next_renewal", "now", b"now", "scheduled_for", b"scheduled_for", "trial_end", b"trial_end"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["currency_code", b"currency_code", "next_renewal", b"next_renewal", "now", b"now", "scheduled_for", b"scheduled_for", "trial_end", b"trial_end"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetQuoteResponse: _TypeAlias = GetQuoteResponse  # noqa: Y015
+
+@_typing.final
+class QuotedInvoice(_message.Message):
+    """An invoice that has not been raised. Amounts are in minor units."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINES_FIELD_NUMBER: _builtins.int
+    SUBTOTAL_FIELD_NUMBER: _builtins.int
+    DISCOUNT_FIELD_NUMBER: _builtins.int
+    TAX_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    CREDIT_APPLIED_FIELD_NUMBER: _builtins.int
+    AMOUNT_DUE_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    CREDITS_RETURNED_FIELD_NUMBER: _builtins.int
+    DATE_FIELD_NUMBER: _builtins.int
+    subtotal: _builtins.int
+    """The sum of the lines."""
+    discount: _builtins.int
+    """Taken off by coupons and other discounts."""
+    tax: _builtins.int
+    """In the total, whether the site's prices include it or not."""
+    total: _builtins.int
+    """With discount and tax."""
+    credit_applied: _builtins.int
+    """Paid by the user's credit in Chargebee, such as the unused time of the plan that they leave."""
+    amount_due: _builtins.int
+    """What the card pays."""
+    credits: _builtins.int
+    """The credits that it earns over its whole period, or that the trial gives."""
+    credits_returned: _builtins.int
+    """The credits that the unused time of the present plan had earned, and that a change takes back."""
+    @_builtins.property
+    def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___QuotedLine]:
+        """What it bills."""
+
+    @_builtins.property
+    def date(self) -> _timestamp_pb2.Timestamp:
+        """When it is raised."""
+
+    def __init__(
+        self,
+        *,
+        lines: _abc.Iterable[Global___QuotedLine] | None = ...,
+        subtotal: _builtins.int = ...,
+        discount: _builtins.int = ...,
+        tax: _builtins.int = ...,
+        total: _builtins.int = ...,
+        credit_applied: _builtins.int = ...,
+        amount_due: _builtins.int = ...,
+        credits: _builtins.int = ...,
+        credits_returned: _builtins.int = ...,
+        date: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["date", b"date"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount_due", b"amount_due", "credit_applied", b"credit_applied", "credits", b"credits", "credits_returned", b"credits_returned", "date", b"date", "discount", b"discount", "lines", b"lines", "subtotal", b"subtotal", "tax", b"tax", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuotedInvoice: _TypeAlias = QuotedInvoice  # noqa: Y015
+
+@_typing.final
+class QuotedLine(_message.Message):
+    """A line of a quote."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    item_price_id: _builtins.str
+    """Empty for a charge that is not in the catalog."""
+    description: _builtins.str
+    """Chargebee's description. Show it as text."""
+    quantity: _builtins.int
+    """How many."""
+    amount: _builtins.int
+    """Before discount, in minor units. A change bills only the rest of the term."""
+    credits: _builtins.int
+    """The credits that it earns."""
+    def __init__(
+        self,
+        *,
+        item_price_id: _builtins.str = ...,
+        description: _builtins.str = ...,
+        quantity: _builtins.int = ...,
+        amount: _builtins.int = ...,
+        credits: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "credits", b"credits", "description", b"description", "item_price_id", b"item_price_id", "quantity", b"quantity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuotedLine: _TypeAlias = QuotedLine  # noqa: Y015
+
+@_typing.final
 class CreateCheckoutRequest(_message.Message):
-    """Names what is to be paid for: an item price or an invoice, not both."""
+    """Names what is to be paid for: an order or an invoice, not both."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -621,18 +961,39 @@ class CreateCheckoutRequest(_message.Message):
     QUANTITY_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     INVOICE_ID_FIELD_NUMBER: _builtins.int
+    ADDONS_FIELD_NUMBER: _builtins.int
+    COUPON_CODES_FIELD_NUMBER: _builtins.int
+    BILLING_DETAILS_FIELD_NUMBER: _builtins.int
+    TRIAL_FIELD_NUMBER: _builtins.int
+    PAYMENT_METHOD_ID_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """The user who pays: at most 50 characters. A Chargebee customer is made if there is none."""
     item_price_id: _builtins.str
-    """From ListProducts."""
+    """A plan or a top-up, from ListProducts."""
     quantity: _builtins.int
     """From 1 to 10,000; 1 if unset. Not for an invoice."""
     idempotency_key: _builtins.str
-    """Required; an id of your choosing. A repeat with the same user and key gets the first answer, even
+    """Required; an id of your choosing. A repeat with the same user and key gets the same checkout, even
     once that has expired.
     """
     invoice_id: _builtins.str
     """An unpaid invoice of this user's, such as one of Usage.overdue."""
+    trial: _builtins.bool
+    """Begin with the plan's trial, and pay nothing now. A user gets one trial."""
+    payment_method_id: _builtins.str
+    """Charge this saved card at once, and open no session. From ListPaymentMethods, or "default"."""
+    @_builtins.property
+    def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
+        """At most 20 further lines: top-ups, and a plan's addons."""
+
+    @_builtins.property
+    def coupon_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """At most 5 coupon ids or single-use codes. One that runs out before the payment is still honoured."""
+
+    @_builtins.property
+    def billing_details(self) -> Global___BillingDetails:
+        """Saved first, as by UpdateBillingDetails."""
+
     def __init__(
         self,
         *,
@@ -641,10 +1002,15 @@ class CreateCheckoutRequest(_message.Message):
         quantity: _builtins.int = ...,
         idempotency_key: _builtins.str = ...,
         invoice_id: _builtins.str = ...,
+        addons: _abc.Iterable[Global___OrderLine] | None = ...,
+        coupon_codes: _abc.Iterable[_builtins.str] | None = ...,
+        billing_details: Global___BillingDetails | None = ...,
+        trial: _builtins.bool = ...,
+        payment_method_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "item_price_id", b"item_price_id", "quantity", b"quantity", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "item_price_id", b"item_price_id", "payment_method_id", b"payment_method_id", "quantity", b"quantity", "trial", b"trial", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -652,7 +1018,7 @@ Global___CreateCheckoutRequest: _TypeAlias = CreateCheckoutRequest  # noqa: Y015
 
 @_typing.final
 class CreateCheckoutResponse(_message.Message):
-    """A Primer session to pay in."""
+    """A Primer session to pay in, or how an order that needs none has gone."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -661,14 +1027,22 @@ class CreateCheckoutResponse(_message.Message):
     AMOUNT_FIELD_NUMBER: _builtins.int
     CURRENCY_CODE_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     checkout_id: _builtins.str
-    """The orderId of its payments."""
+    """The orderId of its payments. SubmitPaidInvoice takes it as an invoice_id."""
     client_token: _builtins.str
-    """For Primer's SDK."""
+    """For Primer's SDK. Empty if there is nothing for the user to do."""
     amount: _builtins.int
-    """What will be paid, in minor units: tax included, and less any credit that the user has in Chargebee."""
+    """What is paid, in minor units: tax included, and less any credit that the user has in Chargebee."""
     currency_code: _builtins.str
     """ISO 4217."""
+    status: Global___PaymentStatus.ValueType
+    """PENDING if it is to be paid with the client_token. An order that costs nothing, or is charged to a
+    saved card, has the status that SubmitPaidInvoice would give.
+    """
+    reason: _builtins.str
+    """As in SubmitPaidInvoiceResponse."""
     @_builtins.property
     def expires_at(self) -> _timestamp_pb2.Timestamp:
         """When the token stops working. A payment that settles later is still honoured."""
@@ -681,14 +1055,617 @@ class CreateCheckoutResponse(_message.Message):
         amount: _builtins.int = ...,
         currency_code: _builtins.str = ...,
         expires_at: _timestamp_pb2.Timestamp | None = ...,
+        status: Global___PaymentStatus.ValueType = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "checkout_id", b"checkout_id", "client_token", b"client_token", "currency_code", b"currency_code", "expires_at", b"expires_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "checkout_id", b"checkout_id", "client_token", b"client_token", "currency_code", b"currency_code", "expires_at", b"expires_at", "reason", b"reason", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CreateCheckoutResponse: _TypeAlias = CreateCheckoutResponse  # noqa: Y015
+
+@_typing.final
+class ChangeSubscriptionRequest(_message.Message):
+    """Names a subscription, and what is to differ. With nothing to differ, a scheduled change is undone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    SUBSCRIPTION_ID_FIELD_NUMBER: _builtins.int
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    ADDONS_FIELD_NUMBER: _builtins.int
+    REMOVE_ADDONS_FIELD_NUMBER: _builtins.int
+    COUPON_CODES_FIELD_NUMBER: _builtins.int
+    BILLING_DETAILS_FIELD_NUMBER: _builtins.int
+    PAYMENT_METHOD_ID_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose it is."""
+    subscription_id: _builtins.str
+    """Usage.subscription.id, which is also what empty means."""
+    item_price_id: _builtins.str
+    """The new plan. Empty keeps the present one."""
+    quantity: _builtins.int
+    """The plan's quantity, from 1 to 10,000. Unset keeps it, if the plan takes one."""
+    idempotency_key: _builtins.str
+    """Required; an id of your choosing. It shares its keys with CreateCheckout."""
+    payment_method_id: _builtins.str
+    """As in CreateCheckout. It is not used if nothing is due."""
+    @_builtins.property
+    def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
+        """Addons to add, or to give another quantity. The others stay."""
+
+    @_builtins.property
+    def remove_addons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The item prices of addons to take off."""
+
+    @_builtins.property
+    def coupon_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in CreateCheckout."""
+
+    @_builtins.property
+    def billing_details(self) -> Global___BillingDetails:
+        """Saved first, as by UpdateBillingDetails."""
+
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        subscription_id: _builtins.str = ...,
+        item_price_id: _builtins.str = ...,
+        quantity: _builtins.int = ...,
+        idempotency_key: _builtins.str = ...,
+        addons: _abc.Iterable[Global___OrderLine] | None = ...,
+        remove_addons: _abc.Iterable[_builtins.str] | None = ...,
+        coupon_codes: _abc.Iterable[_builtins.str] | None = ...,
+        billing_details: Global___BillingDetails | None = ...,
+        payment_method_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "idempotency_key", b"idempotency_key", "item_price_id", b"item_price_id", "payment_method_id", b"payment_method_id", "quantity", b"quantity", "remove_addons", b"remove_addons", "subscription_id", b"subscription_id", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeSubscriptionRequest: _TypeAlias = ChangeSubscriptionRequest  # noqa: Y015
+
+@_typing.final
+class ChangeSubscriptionResponse(_message.Message):
+    """A Primer session to pay in, or how a change that needs none has gone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKOUT_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_TOKEN_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    CURRENCY_CODE_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    checkout_id: _builtins.str
+    """The orderId of its payments. SubmitPaidInvoice takes it as an invoice_id."""
+    client_token: _builtins.str
+    """For Primer's SDK. Empty if there is nothing for the user to do."""
+    amount: _builtins.int
+    """What is paid, in minor units: tax included, and less any credit that the user has in Chargebee."""
+    currency_code: _builtins.str
+    """ISO 4217."""
+    status: Global___PaymentStatus.ValueType
+    """PENDING if it is to be paid with the client_token. An order that costs nothing, or is charged to a
+    saved card, has the status that SubmitPaidInvoice would give.
+    """
+    reason: _builtins.str
+    """As in SubmitPaidInvoiceResponse."""
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """When the token stops working. A payment that settles later is still honoured."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """The user's usage, read afterwards. Its subscription shows a change that is scheduled."""
+
+    def __init__(
+        self,
+        *,
+        checkout_id: _builtins.str = ...,
+        client_token: _builtins.str = ...,
+        amount: _builtins.int = ...,
+        currency_code: _builtins.str = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
+        status: Global___PaymentStatus.ValueType = ...,
+        reason: _builtins.str = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "checkout_id", b"checkout_id", "client_token", b"client_token", "currency_code", b"currency_code", "expires_at", b"expires_at", "reason", b"reason", "status", b"status", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeSubscriptionResponse: _TypeAlias = ChangeSubscriptionResponse  # noqa: Y015
+
+@_typing.final
+class UpdateBillingDetailsRequest(_message.Message):
+    """Gives a user's billing details."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    BILLING_DETAILS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose they are: at most 50 characters. A Chargebee customer is made if there is none."""
+    idempotency_key: _builtins.str
+    """Not needed, as a repeat changes nothing."""
+    @_builtins.property
+    def billing_details(self) -> Global___BillingDetails:
+        """Required."""
+
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        billing_details: Global___BillingDetails | None = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details", "idempotency_key", b"idempotency_key", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateBillingDetailsRequest: _TypeAlias = UpdateBillingDetailsRequest  # noqa: Y015
+
+@_typing.final
+class UpdateBillingDetailsResponse(_message.Message):
+    """Chargebee has the details."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateBillingDetailsResponse: _TypeAlias = UpdateBillingDetailsResponse  # noqa: Y015
+
+@_typing.final
+class ListInvoicesRequest(_message.Message):
+    """Asks for a page of a user's invoices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose invoices."""
+    page_size: _builtins.int
+    """50 if unset. More than 200 counts as 200."""
+    page_token: _builtins.str
+    """The last page's next_page_token; empty for the first page."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListInvoicesRequest: _TypeAlias = ListInvoicesRequest  # noqa: Y015
+
+@_typing.final
+class ListInvoicesResponse(_message.Message):
+    """A page of a user's invoices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INVOICES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def invoices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Invoice]:
+        """Newest first."""
+
+    def __init__(
+        self,
+        *,
+        invoices: _abc.Iterable[Global___Invoice] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["invoices", b"invoices", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListInvoicesResponse: _TypeAlias = ListInvoicesResponse  # noqa: Y015
+
+@_typing.final
+class Invoice(_message.Message):
+    """A Chargebee invoice, as paidup last saw it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Chargebee's invoice id."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Invoice: _TypeAlias = Invoice  # noqa: Y015
+
+@_typing.final
+class GetInvoicePdfRequest(_message.Message):
+    """Names an invoice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    INVOICE_ID_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose it is."""
+    invoice_id: _builtins.str
+    """From ListInvoices."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        invoice_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["invoice_id", b"invoice_id", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetInvoicePdfRequest: _TypeAlias = GetInvoicePdfRequest  # noqa: Y015
+
+@_typing.final
+class GetInvoicePdfResponse(_message.Message):
+    """A link to an invoice's PDF."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """Anyone who has it can read the invoice."""
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """When it stops working."""
+
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetInvoicePdfResponse: _TypeAlias = GetInvoicePdfResponse  # noqa: Y015
+
+@_typing.final
+class ListPaymentMethodsRequest(_message.Message):
+    """Asks for a user's saved cards."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose cards."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPaymentMethodsRequest: _TypeAlias = ListPaymentMethodsRequest  # noqa: Y015
+
+@_typing.final
+class ListPaymentMethodsResponse(_message.Message):
+    """A user's saved cards."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYMENT_METHODS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def payment_methods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PaymentMethod]:
+        """The default first, then the newest."""
+
+    def __init__(
+        self,
+        *,
+        payment_methods: _abc.Iterable[Global___PaymentMethod] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payment_methods", b"payment_methods"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPaymentMethodsResponse: _TypeAlias = ListPaymentMethodsResponse  # noqa: Y015
+
+@_typing.final
+class PaymentMethod(_message.Message):
+    """A card, or another method, in Primer's vault."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Treat it as opaque."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PaymentMethod: _TypeAlias = PaymentMethod  # noqa: Y015
+
+@_typing.final
+class SetUpPaymentMethodRequest(_message.Message):
+    """Asks for a session to enter a card in, or saves the card that was entered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    PAYMENT_METHOD_TOKEN_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose card."""
+    idempotency_key: _builtins.str
+    """Required; an id of your choosing."""
+    payment_method_token: _builtins.str
+    """Empty in the first call. In the second, the token that Primer's SDK gave."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+        payment_method_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "payment_method_token", b"payment_method_token", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetUpPaymentMethodRequest: _TypeAlias = SetUpPaymentMethodRequest  # noqa: Y015
+
+@_typing.final
+class SetUpPaymentMethodResponse(_message.Message):
+    """The session, or the card that was saved."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLIENT_TOKEN_FIELD_NUMBER: _builtins.int
+    PAYMENT_METHOD_FIELD_NUMBER: _builtins.int
+    client_token: _builtins.str
+    """For Primer's SDK, after the first call."""
+    @_builtins.property
+    def payment_method(self) -> Global___PaymentMethod:
+        """After the second call."""
+
+    def __init__(
+        self,
+        *,
+        client_token: _builtins.str = ...,
+        payment_method: Global___PaymentMethod | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["payment_method", b"payment_method"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_token", b"client_token", "payment_method", b"payment_method"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetUpPaymentMethodResponse: _TypeAlias = SetUpPaymentMethodResponse  # noqa: Y015
+
+@_typing.final
+class SetDefaultPaymentMethodRequest(_message.Message):
+    """Names the card to charge first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    PAYMENT_METHOD_ID_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose it is."""
+    payment_method_id: _builtins.str
+    """From ListPaymentMethods."""
+    idempotency_key: _builtins.str
+    """Not needed, as a repeat changes nothing."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        payment_method_id: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "payment_method_id", b"payment_method_id", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetDefaultPaymentMethodRequest: _TypeAlias = SetDefaultPaymentMethodRequest  # noqa: Y015
+
+@_typing.final
+class SetDefaultPaymentMethodResponse(_message.Message):
+    """The card is the default."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYMENT_METHODS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def payment_methods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PaymentMethod]:
+        """As ListPaymentMethods gives them."""
+
+    def __init__(
+        self,
+        *,
+        payment_methods: _abc.Iterable[Global___PaymentMethod] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payment_methods", b"payment_methods"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetDefaultPaymentMethodResponse: _TypeAlias = SetDefaultPaymentMethodResponse  # noqa: Y015
+
+@_typing.final
+class RemovePaymentMethodRequest(_message.Message):
+    """Names the card to delete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    PAYMENT_METHOD_ID_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose it is."""
+    payment_method_id: _builtins.str
+    """From ListPaymentMethods."""
+    idempotency_key: _builtins.str
+    """Not needed, as a repeat changes nothing."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        payment_method_id: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "payment_method_id", b"payment_method_id", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemovePaymentMethodRequest: _TypeAlias = RemovePaymentMethodRequest  # noqa: Y015
+
+@_typing.final
+class RemovePaymentMethodResponse(_message.Message):
+    """The card is deleted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYMENT_METHODS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def payment_methods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PaymentMethod]:
+        """Those that are left."""
+
+    def __init__(
+        self,
+        *,
+        payment_methods: _abc.Iterable[Global___PaymentMethod] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payment_methods", b"payment_methods"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemovePaymentMethodResponse: _TypeAlias = RemovePaymentMethodResponse  # noqa: Y015
+
+@_typing.final
+class SetAutoTopUpRequest(_message.Message):
+    """Sets or ends a user's automatic top-up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    THRESHOLD_FIELD_NUMBER: _builtins.int
+    MAX_PER_MONTH_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose balance and card."""
+    item_price_id: _builtins.str
+    """The top-up to buy. Empty switches it off."""
+    threshold: _builtins.int
+    """It is bought when the balance is below this."""
+    max_per_month: _builtins.int
+    """How many times it may be bought in a UTC month."""
+    idempotency_key: _builtins.str
+    """An id of your choosing."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        item_price_id: _builtins.str = ...,
+        threshold: _builtins.int = ...,
+        max_per_month: _builtins.int = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "item_price_id", b"item_price_id", "max_per_month", b"max_per_month", "threshold", b"threshold", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetAutoTopUpRequest: _TypeAlias = SetAutoTopUpRequest  # noqa: Y015
+
+@_typing.final
+class SetAutoTopUpResponse(_message.Message):
+    """The automatic top-up is set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """The user's usage, read afterwards."""
+
+    def __init__(
+        self,
+        *,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetAutoTopUpResponse: _TypeAlias = SetAutoTopUpResponse  # noqa: Y015
 
 @_typing.final
 class CancelSubscriptionRequest(_message.Message):
@@ -867,6 +1844,8 @@ class Usage(_message.Message):
     NEXT_EXPIRY_CREDITS_FIELD_NUMBER: _builtins.int
     OVERDUE_FIELD_NUMBER: _builtins.int
     HELD_PAYMENTS_FIELD_NUMBER: _builtins.int
+    NEXT_GRANT_AT_FIELD_NUMBER: _builtins.int
+    HAD_TRIAL_FIELD_NUMBER: _builtins.int
     balance: _builtins.int
     """Credits that can be spent. Negative after a spend with allow_debt, or when credits that had been
     spent were taken back.
@@ -877,6 +1856,8 @@ class Usage(_message.Message):
     """How many of the user's payments are PENDING or PROCESSING."""
     next_expiry_credits: _builtins.int
     """How many credits expire then, unless they are spent first."""
+    had_trial: _builtins.bool
+    """The user has had a trial, or is in one, and gets no other."""
     @_builtins.property
     def subscription(self) -> Global___Subscription:
         """The current subscription: a running one before a paused, a future or an ended one, and of those
@@ -901,6 +1882,10 @@ class Usage(_message.Message):
     def held_payments(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldPayment]:
         """The user's payments that wait for review, at most ten: the newest first."""
 
+    @_builtins.property
+    def next_grant_at(self) -> _timestamp_pb2.Timestamp:
+        """When a plan that grants month by month next does so. Unset if no paid month is left to grant."""
+
     def __init__(
         self,
         *,
@@ -913,10 +1898,12 @@ class Usage(_message.Message):
         next_expiry_credits: _builtins.int = ...,
         overdue: _abc.Iterable[Global___OverdueInvoice] | None = ...,
         held_payments: _abc.Iterable[Global___HeldPayment] | None = ...,
+        next_grant_at: _timestamp_pb2.Timestamp | None = ...,
+        had_trial: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["next_expiry_at", b"next_expiry_at", "subscription", b"subscription", "synced_at", b"synced_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["next_expiry_at", b"next_expiry_at", "next_grant_at", b"next_grant_at", "subscription", b"subscription", "synced_at", b"synced_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "held_payments", b"held_payments", "next_expiry_at", b"next_expiry_at", "next_expiry_credits", b"next_expiry_credits", "overdue", b"overdue", "pending_payments", b"pending_payments", "subscription", b"subscription", "synced_at", b"synced_at", "used_this_period", b"used_this_period"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "had_trial", b"had_trial", "held_payments", b"held_payments", "next_expiry_at", b"next_expiry_at", "next_expiry_credits", b"next_expiry_credits", "next_grant_at", b"next_grant_at", "overdue", b"overdue", "pending_payments", b"pending_payments", "subscription", b"subscription", "synced_at", b"synced_at", "used_this_period", b"used_this_period"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1038,6 +2025,10 @@ class Subscription(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
     CURRENT_TERM_END_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    ADDONS_FIELD_NUMBER: _builtins.int
+    TRIAL_END_FIELD_NUMBER: _builtins.int
+    SCHEDULED_CHANGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chargebee's subscription id."""
     status: _builtins.str
@@ -1046,9 +2037,23 @@ class Subscription(_message.Message):
     """
     item_price_id: _builtins.str
     """The item price of its plan."""
+    quantity: _builtins.int
+    """Of its plan."""
     @_builtins.property
     def current_term_end(self) -> _timestamp_pb2.Timestamp:
         """Unset before it has started."""
+
+    @_builtins.property
+    def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
+        """Its addons."""
+
+    @_builtins.property
+    def trial_end(self) -> _timestamp_pb2.Timestamp:
+        """When its trial ends. Unset unless it is in_trial."""
+
+    @_builtins.property
+    def scheduled_change(self) -> Global___ScheduledChange:
+        """What it will change to, such as a downgrade. Unset if nothing is scheduled."""
 
     def __init__(
         self,
@@ -1057,11 +2062,53 @@ class Subscription(_message.Message):
         status: _builtins.str = ...,
         item_price_id: _builtins.str = ...,
         current_term_end: _timestamp_pb2.Timestamp | None = ...,
+        quantity: _builtins.int = ...,
+        addons: _abc.Iterable[Global___OrderLine] | None = ...,
+        trial_end: _timestamp_pb2.Timestamp | None = ...,
+        scheduled_change: Global___ScheduledChange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["current_term_end", b"current_term_end"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["current_term_end", b"current_term_end", "scheduled_change", b"scheduled_change", "trial_end", b"trial_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_term_end", b"current_term_end", "id", b"id", "item_price_id", b"item_price_id", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "current_term_end", b"current_term_end", "id", b"id", "item_price_id", b"item_price_id", "quantity", b"quantity", "scheduled_change", b"scheduled_change", "status", b"status", "trial_end", b"trial_end"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Subscription: _TypeAlias = Subscription  # noqa: Y015
+
+@_typing.final
+class ScheduledChange(_message.Message):
+    """What a subscription will hold after a change that has yet to apply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    ADDONS_FIELD_NUMBER: _builtins.int
+    EFFECTIVE_AT_FIELD_NUMBER: _builtins.int
+    item_price_id: _builtins.str
+    """The item price of its plan."""
+    quantity: _builtins.int
+    """Of that plan."""
+    @_builtins.property
+    def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
+        """All its addons."""
+
+    @_builtins.property
+    def effective_at(self) -> _timestamp_pb2.Timestamp:
+        """When it applies."""
+
+    def __init__(
+        self,
+        *,
+        item_price_id: _builtins.str = ...,
+        quantity: _builtins.int = ...,
+        addons: _abc.Iterable[Global___OrderLine] | None = ...,
+        effective_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["effective_at", b"effective_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "effective_at", b"effective_at", "item_price_id", b"item_price_id", "quantity", b"quantity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScheduledChange: _TypeAlias = ScheduledChange  # noqa: Y015

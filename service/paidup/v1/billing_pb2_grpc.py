@@ -28,7 +28,8 @@ if _version_not_supported:
 class BillingServiceStub:
     """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    Every call but ListProducts needs the metadata `authorization: Bearer <token>`. The service token may
+    make any call.
     An end user's JWT may make the calls marked as open to end users, for its own user only.
     An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
     `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
@@ -75,10 +76,20 @@ class BillingServiceStub:
                 request_serializer=paidup_dot_v1_dot_billing__pb2.ListProductsRequest.SerializeToString,
                 response_deserializer=paidup_dot_v1_dot_billing__pb2.ListProductsResponse.FromString,
                 _registered_method=True)
+        self.GetQuote = channel.unary_unary(
+                '/paidup.v1.BillingService/GetQuote',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.GetQuoteRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.GetQuoteResponse.FromString,
+                _registered_method=True)
         self.CreateCheckout = channel.unary_unary(
                 '/paidup.v1.BillingService/CreateCheckout',
                 request_serializer=paidup_dot_v1_dot_billing__pb2.CreateCheckoutRequest.SerializeToString,
                 response_deserializer=paidup_dot_v1_dot_billing__pb2.CreateCheckoutResponse.FromString,
+                _registered_method=True)
+        self.ChangeSubscription = channel.unary_unary(
+                '/paidup.v1.BillingService/ChangeSubscription',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.ChangeSubscriptionRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.ChangeSubscriptionResponse.FromString,
                 _registered_method=True)
         self.CancelSubscription = channel.unary_unary(
                 '/paidup.v1.BillingService/CancelSubscription',
@@ -90,12 +101,53 @@ class BillingServiceStub:
                 request_serializer=paidup_dot_v1_dot_billing__pb2.ResumeSubscriptionRequest.SerializeToString,
                 response_deserializer=paidup_dot_v1_dot_billing__pb2.ResumeSubscriptionResponse.FromString,
                 _registered_method=True)
+        self.UpdateBillingDetails = channel.unary_unary(
+                '/paidup.v1.BillingService/UpdateBillingDetails',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.UpdateBillingDetailsRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.UpdateBillingDetailsResponse.FromString,
+                _registered_method=True)
+        self.ListInvoices = channel.unary_unary(
+                '/paidup.v1.BillingService/ListInvoices',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.ListInvoicesRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.ListInvoicesResponse.FromString,
+                _registered_method=True)
+        self.GetInvoicePdf = channel.unary_unary(
+                '/paidup.v1.BillingService/GetInvoicePdf',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.GetInvoicePdfRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.GetInvoicePdfResponse.FromString,
+                _registered_method=True)
+        self.ListPaymentMethods = channel.unary_unary(
+                '/paidup.v1.BillingService/ListPaymentMethods',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.ListPaymentMethodsRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.ListPaymentMethodsResponse.FromString,
+                _registered_method=True)
+        self.SetUpPaymentMethod = channel.unary_unary(
+                '/paidup.v1.BillingService/SetUpPaymentMethod',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.SetUpPaymentMethodRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.SetUpPaymentMethodResponse.FromString,
+                _registered_method=True)
+        self.SetDefaultPaymentMethod = channel.unary_unary(
+                '/paidup.v1.BillingService/SetDefaultPaymentMethod',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.SetDefaultPaymentMethodRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.SetDefaultPaymentMethodResponse.FromString,
+                _registered_method=True)
+        self.RemovePaymentMethod = channel.unary_unary(
+                '/paidup.v1.BillingService/RemovePaymentMethod',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.RemovePaymentMethodRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.RemovePaymentMethodResponse.FromString,
+                _registered_method=True)
+        self.SetAutoTopUp = channel.unary_unary(
+                '/paidup.v1.BillingService/SetAutoTopUp',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpResponse.FromString,
+                _registered_method=True)
 
 
 class BillingServiceServicer:
     """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    Every call but ListProducts needs the metadata `authorization: Bearer <token>`. The service token may
+    make any call.
     An end user's JWT may make the calls marked as open to end users, for its own user only.
     An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
     `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
@@ -161,19 +213,46 @@ class BillingServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListProducts(self, request, context):
-        """Lists what CreateCheckout sells, without calling a provider. Open to end users.
+        """Lists what is for sale, without calling a provider. It needs no token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetQuote(self, request, context):
+        """Prices a purchase or a change of subscription, now and at the next renewal. It reserves nothing, and
+        does not count towards the limits on checkouts. Open to end users.
+
+        NOT_FOUND: there is no such item price, or the user has no such subscription.
+        FAILED_PRECONDITION: CreateCheckout or ChangeSubscription would refuse it. The reason says why.
+        RESOURCE_EXHAUSTED: the user has asked for too many quotes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateCheckout(self, request, context):
-        """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+        """Prices an order or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
         earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
-        money settles. A repeat gets the first answer. Open to end users.
+        money settles. An order that costs nothing is fulfilled at once. A repeat gets the same checkout.
+        Open to end users.
 
         NOT_FOUND: there is no such item price, or the user has no such invoice.
         FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+        ALREADY_EXISTS: the key was used with other values.
+        RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChangeSubscription(self, request, context):
+        """Changes a subscription's plan, quantity or addons. An upgrade answers as CreateCheckout does, and is
+        applied once it is paid. Anything else waits for the term's end; to undo that, ask for no change.
+        During a trial, every change applies at once. Open to end users.
+
+        NOT_FOUND: there is no such item price, or the user has no such subscription.
+        FAILED_PRECONDITION: it cannot be changed so now. The reason says why.
         ALREADY_EXISTS: the key was used with other values.
         RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
         """
@@ -197,6 +276,79 @@ class BillingServiceServicer:
 
         NOT_FOUND: the user has no such subscription.
         FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateBillingDetails(self, request, context):
+        """Saves a user's e-mail, name, address and VAT number in Chargebee. paidup keeps none of them. A new
+        address or VAT number closes the user's open checkouts, whose tax it may change. Open to end users.
+
+        INVALID_ARGUMENT: invalid_billing_details, with the field in the message.
+        FAILED_PRECONDITION: payment_under_way, until an order that is paid has been invoiced.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListInvoices(self, request, context):
+        """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
+        CreateCheckout. Open to end users.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetInvoicePdf(self, request, context):
+        """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
+
+        NOT_FOUND: the user has no such invoice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPaymentMethods(self, request, context):
+        """Lists a user's saved cards, from Primer. Open to end users.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetUpPaymentMethod(self, request, context):
+        """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
+        SDK turns the card into a token. The second saves that token, and retries what is overdue.
+        Open to end users.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetDefaultPaymentMethod(self, request, context):
+        """Chooses the card that is charged first. Open to end users.
+
+        NOT_FOUND: the user has no such payment method.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemovePaymentMethod(self, request, context):
+        """Deletes a saved card. Open to end users.
+
+        NOT_FOUND: the user has no such payment method.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetAutoTopUp(self, request, context):
+        """Has a top-up bought with the saved card whenever the balance falls below a threshold, or stops that.
+        Open to end users.
+
+        NOT_FOUND: there is no such item price.
+        FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -240,10 +392,20 @@ def add_BillingServiceServicer_to_server(servicer, server):
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.ListProductsRequest.FromString,
                     response_serializer=paidup_dot_v1_dot_billing__pb2.ListProductsResponse.SerializeToString,
             ),
+            'GetQuote': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetQuote,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.GetQuoteRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.GetQuoteResponse.SerializeToString,
+            ),
             'CreateCheckout': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateCheckout,
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.CreateCheckoutRequest.FromString,
                     response_serializer=paidup_dot_v1_dot_billing__pb2.CreateCheckoutResponse.SerializeToString,
+            ),
+            'ChangeSubscription': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeSubscription,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.ChangeSubscriptionRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.ChangeSubscriptionResponse.SerializeToString,
             ),
             'CancelSubscription': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelSubscription,
@@ -254,6 +416,46 @@ def add_BillingServiceServicer_to_server(servicer, server):
                     servicer.ResumeSubscription,
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.ResumeSubscriptionRequest.FromString,
                     response_serializer=paidup_dot_v1_dot_billing__pb2.ResumeSubscriptionResponse.SerializeToString,
+            ),
+            'UpdateBillingDetails': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateBillingDetails,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.UpdateBillingDetailsRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.UpdateBillingDetailsResponse.SerializeToString,
+            ),
+            'ListInvoices': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListInvoices,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.ListInvoicesRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.ListInvoicesResponse.SerializeToString,
+            ),
+            'GetInvoicePdf': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetInvoicePdf,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.GetInvoicePdfRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.GetInvoicePdfResponse.SerializeToString,
+            ),
+            'ListPaymentMethods': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPaymentMethods,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.ListPaymentMethodsRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.ListPaymentMethodsResponse.SerializeToString,
+            ),
+            'SetUpPaymentMethod': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetUpPaymentMethod,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.SetUpPaymentMethodRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.SetUpPaymentMethodResponse.SerializeToString,
+            ),
+            'SetDefaultPaymentMethod': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetDefaultPaymentMethod,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.SetDefaultPaymentMethodRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.SetDefaultPaymentMethodResponse.SerializeToString,
+            ),
+            'RemovePaymentMethod': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemovePaymentMethod,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.RemovePaymentMethodRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.RemovePaymentMethodResponse.SerializeToString,
+            ),
+            'SetAutoTopUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAutoTopUp,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,7 +468,8 @@ def add_BillingServiceServicer_to_server(servicer, server):
 class BillingService:
     """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    Every call but ListProducts needs the metadata `authorization: Bearer <token>`. The service token may
+    make any call.
     An end user's JWT may make the calls marked as open to end users, for its own user only.
     An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
     `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
@@ -462,6 +665,33 @@ class BillingService:
             _registered_method=True)
 
     @staticmethod
+    def GetQuote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/GetQuote',
+            paidup_dot_v1_dot_billing__pb2.GetQuoteRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.GetQuoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def CreateCheckout(request,
             target,
             options=(),
@@ -478,6 +708,33 @@ class BillingService:
             '/paidup.v1.BillingService/CreateCheckout',
             paidup_dot_v1_dot_billing__pb2.CreateCheckoutRequest.SerializeToString,
             paidup_dot_v1_dot_billing__pb2.CreateCheckoutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeSubscription(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/ChangeSubscription',
+            paidup_dot_v1_dot_billing__pb2.ChangeSubscriptionRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.ChangeSubscriptionResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -532,6 +789,222 @@ class BillingService:
             '/paidup.v1.BillingService/ResumeSubscription',
             paidup_dot_v1_dot_billing__pb2.ResumeSubscriptionRequest.SerializeToString,
             paidup_dot_v1_dot_billing__pb2.ResumeSubscriptionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateBillingDetails(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/UpdateBillingDetails',
+            paidup_dot_v1_dot_billing__pb2.UpdateBillingDetailsRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.UpdateBillingDetailsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListInvoices(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/ListInvoices',
+            paidup_dot_v1_dot_billing__pb2.ListInvoicesRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.ListInvoicesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetInvoicePdf(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/GetInvoicePdf',
+            paidup_dot_v1_dot_billing__pb2.GetInvoicePdfRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.GetInvoicePdfResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPaymentMethods(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/ListPaymentMethods',
+            paidup_dot_v1_dot_billing__pb2.ListPaymentMethodsRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.ListPaymentMethodsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetUpPaymentMethod(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/SetUpPaymentMethod',
+            paidup_dot_v1_dot_billing__pb2.SetUpPaymentMethodRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.SetUpPaymentMethodResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetDefaultPaymentMethod(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/SetDefaultPaymentMethod',
+            paidup_dot_v1_dot_billing__pb2.SetDefaultPaymentMethodRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.SetDefaultPaymentMethodResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemovePaymentMethod(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/RemovePaymentMethod',
+            paidup_dot_v1_dot_billing__pb2.RemovePaymentMethodRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.RemovePaymentMethodResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAutoTopUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/SetAutoTopUp',
+            paidup_dot_v1_dot_billing__pb2.SetAutoTopUpRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.SetAutoTopUpResponse.FromString,
             options,
             channel_credentials,
             insecure,

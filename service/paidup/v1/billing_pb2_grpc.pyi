@@ -29,7 +29,8 @@ GRPC_VERSION: str
 class BillingServiceStub:
     """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    Every call but ListProducts needs the metadata `authorization: Bearer <token>`. The service token may
+    make any call.
     An end user's JWT may make the calls marked as open to end users, for its own user only.
     An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
     `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
@@ -74,14 +75,33 @@ class BillingServiceStub:
     ListLedgerEntries: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListLedgerEntriesRequest, _billing_pb2.ListLedgerEntriesResponse]
     """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
     ListProducts: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListProductsRequest, _billing_pb2.ListProductsResponse]
-    """Lists what CreateCheckout sells, without calling a provider. Open to end users."""
+    """Lists what is for sale, without calling a provider. It needs no token."""
+    GetQuote: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GetQuoteRequest, _billing_pb2.GetQuoteResponse]
+    """Prices a purchase or a change of subscription, now and at the next renewal. It reserves nothing, and
+    does not count towards the limits on checkouts. Open to end users.
+
+    NOT_FOUND: there is no such item price, or the user has no such subscription.
+    FAILED_PRECONDITION: CreateCheckout or ChangeSubscription would refuse it. The reason says why.
+    RESOURCE_EXHAUSTED: the user has asked for too many quotes.
+    """
     CreateCheckout: _grpc.UnaryUnaryMultiCallable[_billing_pb2.CreateCheckoutRequest, _billing_pb2.CreateCheckoutResponse]
-    """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+    """Prices an order or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
     earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
-    money settles. A repeat gets the first answer. Open to end users.
+    money settles. An order that costs nothing is fulfilled at once. A repeat gets the same checkout.
+    Open to end users.
 
     NOT_FOUND: there is no such item price, or the user has no such invoice.
     FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+    ALREADY_EXISTS: the key was used with other values.
+    RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
+    """
+    ChangeSubscription: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ChangeSubscriptionRequest, _billing_pb2.ChangeSubscriptionResponse]
+    """Changes a subscription's plan, quantity or addons. An upgrade answers as CreateCheckout does, and is
+    applied once it is paid. Anything else waits for the term's end; to undo that, ask for no change.
+    During a trial, every change applies at once. Open to end users.
+
+    NOT_FOUND: there is no such item price, or the user has no such subscription.
+    FAILED_PRECONDITION: it cannot be changed so now. The reason says why.
     ALREADY_EXISTS: the key was used with other values.
     RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
     """
@@ -98,12 +118,53 @@ class BillingServiceStub:
     NOT_FOUND: the user has no such subscription.
     FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
     """
+    UpdateBillingDetails: _grpc.UnaryUnaryMultiCallable[_billing_pb2.UpdateBillingDetailsRequest, _billing_pb2.UpdateBillingDetailsResponse]
+    """Saves a user's e-mail, name, address and VAT number in Chargebee. paidup keeps none of them. A new
+    address or VAT number closes the user's open checkouts, whose tax it may change. Open to end users.
+
+    INVALID_ARGUMENT: invalid_billing_details, with the field in the message.
+    FAILED_PRECONDITION: payment_under_way, until an order that is paid has been invoiced.
+    """
+    ListInvoices: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListInvoicesRequest, _billing_pb2.ListInvoicesResponse]
+    """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
+    CreateCheckout. Open to end users.
+    """
+    GetInvoicePdf: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GetInvoicePdfRequest, _billing_pb2.GetInvoicePdfResponse]
+    """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
+
+    NOT_FOUND: the user has no such invoice.
+    """
+    ListPaymentMethods: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListPaymentMethodsRequest, _billing_pb2.ListPaymentMethodsResponse]
+    """Lists a user's saved cards, from Primer. Open to end users."""
+    SetUpPaymentMethod: _grpc.UnaryUnaryMultiCallable[_billing_pb2.SetUpPaymentMethodRequest, _billing_pb2.SetUpPaymentMethodResponse]
+    """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
+    SDK turns the card into a token. The second saves that token, and retries what is overdue.
+    Open to end users.
+    """
+    SetDefaultPaymentMethod: _grpc.UnaryUnaryMultiCallable[_billing_pb2.SetDefaultPaymentMethodRequest, _billing_pb2.SetDefaultPaymentMethodResponse]
+    """Chooses the card that is charged first. Open to end users.
+
+    NOT_FOUND: the user has no such payment method.
+    """
+    RemovePaymentMethod: _grpc.UnaryUnaryMultiCallable[_billing_pb2.RemovePaymentMethodRequest, _billing_pb2.RemovePaymentMethodResponse]
+    """Deletes a saved card. Open to end users.
+
+    NOT_FOUND: the user has no such payment method.
+    """
+    SetAutoTopUp: _grpc.UnaryUnaryMultiCallable[_billing_pb2.SetAutoTopUpRequest, _billing_pb2.SetAutoTopUpResponse]
+    """Has a top-up bought with the saved card whenever the balance falls below a threshold, or stops that.
+    Open to end users.
+
+    NOT_FOUND: there is no such item price.
+    FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
+    """
 
 @_typing.type_check_only
 class BillingServiceAsyncStub(BillingServiceStub):
     """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    Every call but ListProducts needs the metadata `authorization: Bearer <token>`. The service token may
+    make any call.
     An end user's JWT may make the calls marked as open to end users, for its own user only.
     An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
     `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
@@ -145,14 +206,33 @@ class BillingServiceAsyncStub(BillingServiceStub):
     ListLedgerEntries: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListLedgerEntriesRequest, _billing_pb2.ListLedgerEntriesResponse]  # type: ignore[assignment]
     """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
     ListProducts: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListProductsRequest, _billing_pb2.ListProductsResponse]  # type: ignore[assignment]
-    """Lists what CreateCheckout sells, without calling a provider. Open to end users."""
+    """Lists what is for sale, without calling a provider. It needs no token."""
+    GetQuote: _aio.UnaryUnaryMultiCallable[_billing_pb2.GetQuoteRequest, _billing_pb2.GetQuoteResponse]  # type: ignore[assignment]
+    """Prices a purchase or a change of subscription, now and at the next renewal. It reserves nothing, and
+    does not count towards the limits on checkouts. Open to end users.
+
+    NOT_FOUND: there is no such item price, or the user has no such subscription.
+    FAILED_PRECONDITION: CreateCheckout or ChangeSubscription would refuse it. The reason says why.
+    RESOURCE_EXHAUSTED: the user has asked for too many quotes.
+    """
     CreateCheckout: _aio.UnaryUnaryMultiCallable[_billing_pb2.CreateCheckoutRequest, _billing_pb2.CreateCheckoutResponse]  # type: ignore[assignment]
-    """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+    """Prices an order or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
     earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
-    money settles. A repeat gets the first answer. Open to end users.
+    money settles. An order that costs nothing is fulfilled at once. A repeat gets the same checkout.
+    Open to end users.
 
     NOT_FOUND: there is no such item price, or the user has no such invoice.
     FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+    ALREADY_EXISTS: the key was used with other values.
+    RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
+    """
+    ChangeSubscription: _aio.UnaryUnaryMultiCallable[_billing_pb2.ChangeSubscriptionRequest, _billing_pb2.ChangeSubscriptionResponse]  # type: ignore[assignment]
+    """Changes a subscription's plan, quantity or addons. An upgrade answers as CreateCheckout does, and is
+    applied once it is paid. Anything else waits for the term's end; to undo that, ask for no change.
+    During a trial, every change applies at once. Open to end users.
+
+    NOT_FOUND: there is no such item price, or the user has no such subscription.
+    FAILED_PRECONDITION: it cannot be changed so now. The reason says why.
     ALREADY_EXISTS: the key was used with other values.
     RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
     """
@@ -169,11 +249,52 @@ class BillingServiceAsyncStub(BillingServiceStub):
     NOT_FOUND: the user has no such subscription.
     FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
     """
+    UpdateBillingDetails: _aio.UnaryUnaryMultiCallable[_billing_pb2.UpdateBillingDetailsRequest, _billing_pb2.UpdateBillingDetailsResponse]  # type: ignore[assignment]
+    """Saves a user's e-mail, name, address and VAT number in Chargebee. paidup keeps none of them. A new
+    address or VAT number closes the user's open checkouts, whose tax it may change. Open to end users.
+
+    INVALID_ARGUMENT: invalid_billing_details, with the field in the message.
+    FAILED_PRECONDITION: payment_under_way, until an order that is paid has been invoiced.
+    """
+    ListInvoices: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListInvoicesRequest, _billing_pb2.ListInvoicesResponse]  # type: ignore[assignment]
+    """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
+    CreateCheckout. Open to end users.
+    """
+    GetInvoicePdf: _aio.UnaryUnaryMultiCallable[_billing_pb2.GetInvoicePdfRequest, _billing_pb2.GetInvoicePdfResponse]  # type: ignore[assignment]
+    """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
+
+    NOT_FOUND: the user has no such invoice.
+    """
+    ListPaymentMethods: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListPaymentMethodsRequest, _billing_pb2.ListPaymentMethodsResponse]  # type: ignore[assignment]
+    """Lists a user's saved cards, from Primer. Open to end users."""
+    SetUpPaymentMethod: _aio.UnaryUnaryMultiCallable[_billing_pb2.SetUpPaymentMethodRequest, _billing_pb2.SetUpPaymentMethodResponse]  # type: ignore[assignment]
+    """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
+    SDK turns the card into a token. The second saves that token, and retries what is overdue.
+    Open to end users.
+    """
+    SetDefaultPaymentMethod: _aio.UnaryUnaryMultiCallable[_billing_pb2.SetDefaultPaymentMethodRequest, _billing_pb2.SetDefaultPaymentMethodResponse]  # type: ignore[assignment]
+    """Chooses the card that is charged first. Open to end users.
+
+    NOT_FOUND: the user has no such payment method.
+    """
+    RemovePaymentMethod: _aio.UnaryUnaryMultiCallable[_billing_pb2.RemovePaymentMethodRequest, _billing_pb2.RemovePaymentMethodResponse]  # type: ignore[assignment]
+    """Deletes a saved card. Open to end users.
+
+    NOT_FOUND: the user has no such payment method.
+    """
+    SetAutoTopUp: _aio.UnaryUnaryMultiCallable[_billing_pb2.SetAutoTopUpRequest, _billing_pb2.SetAutoTopUpResponse]  # type: ignore[assignment]
+    """Has a top-up bought with the saved card whenever the balance falls below a threshold, or stops that.
+    Open to end users.
+
+    NOT_FOUND: there is no such item price.
+    FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
+    """
 
 class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
     """Credit balances, and the payments that earn them. Every call is safe to repeat.
 
-    Every call needs the metadata `authorization: Bearer <token>`. The service token may make any call.
+    Every call but ListProducts needs the metadata `authorization: Bearer <token>`. The service token may
+    make any call.
     An end user's JWT may make the calls marked as open to end users, for its own user only.
     An id is 1 to 255 characters with no control characters. An error carries the trailing metadata
     `paidup-reason`, a stable lower-case code, and `retry-after` in seconds if the wait is known.
@@ -255,7 +376,21 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.ListProductsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ListProductsResponse, _abc.Awaitable[_billing_pb2.ListProductsResponse]]:
-        """Lists what CreateCheckout sells, without calling a provider. Open to end users."""
+        """Lists what is for sale, without calling a provider. It needs no token."""
+
+    @_abc_1.abstractmethod
+    def GetQuote(
+        self,
+        request: _billing_pb2.GetQuoteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.GetQuoteResponse, _abc.Awaitable[_billing_pb2.GetQuoteResponse]]:
+        """Prices a purchase or a change of subscription, now and at the next renewal. It reserves nothing, and
+        does not count towards the limits on checkouts. Open to end users.
+
+        NOT_FOUND: there is no such item price, or the user has no such subscription.
+        FAILED_PRECONDITION: CreateCheckout or ChangeSubscription would refuse it. The reason says why.
+        RESOURCE_EXHAUSTED: the user has asked for too many quotes.
+        """
 
     @_abc_1.abstractmethod
     def CreateCheckout(
@@ -263,12 +398,29 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.CreateCheckoutRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.CreateCheckoutResponse, _abc.Awaitable[_billing_pb2.CreateCheckoutResponse]]:
-        """Prices a product or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
+        """Prices an order or an unpaid invoice, and opens a Primer session to pay in. It closes the user's
         earlier sessions for a plan, or for that invoice. No subscription or invoice is made until the
-        money settles. A repeat gets the first answer. Open to end users.
+        money settles. An order that costs nothing is fulfilled at once. A repeat gets the same checkout.
+        Open to end users.
 
         NOT_FOUND: there is no such item price, or the user has no such invoice.
         FAILED_PRECONDITION: it cannot be sold to this user now. The reason says why.
+        ALREADY_EXISTS: the key was used with other values.
+        RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
+        """
+
+    @_abc_1.abstractmethod
+    def ChangeSubscription(
+        self,
+        request: _billing_pb2.ChangeSubscriptionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.ChangeSubscriptionResponse, _abc.Awaitable[_billing_pb2.ChangeSubscriptionResponse]]:
+        """Changes a subscription's plan, quantity or addons. An upgrade answers as CreateCheckout does, and is
+        applied once it is paid. Anything else waits for the term's end; to undo that, ask for no change.
+        During a trial, every change applies at once. Open to end users.
+
+        NOT_FOUND: there is no such item price, or the user has no such subscription.
+        FAILED_PRECONDITION: it cannot be changed so now. The reason says why.
         ALREADY_EXISTS: the key was used with other values.
         RESOURCE_EXHAUSTED: the user has had too many checkouts or declines.
         """
@@ -296,6 +448,94 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
 
         NOT_FOUND: the user has no such subscription.
         FAILED_PRECONDITION: it has ended, is paused, or is in its last billing cycle.
+        """
+
+    @_abc_1.abstractmethod
+    def UpdateBillingDetails(
+        self,
+        request: _billing_pb2.UpdateBillingDetailsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.UpdateBillingDetailsResponse, _abc.Awaitable[_billing_pb2.UpdateBillingDetailsResponse]]:
+        """Saves a user's e-mail, name, address and VAT number in Chargebee. paidup keeps none of them. A new
+        address or VAT number closes the user's open checkouts, whose tax it may change. Open to end users.
+
+        INVALID_ARGUMENT: invalid_billing_details, with the field in the message.
+        FAILED_PRECONDITION: payment_under_way, until an order that is paid has been invoiced.
+        """
+
+    @_abc_1.abstractmethod
+    def ListInvoices(
+        self,
+        request: _billing_pb2.ListInvoicesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.ListInvoicesResponse, _abc.Awaitable[_billing_pb2.ListInvoicesResponse]]:
+        """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
+        CreateCheckout. Open to end users.
+        """
+
+    @_abc_1.abstractmethod
+    def GetInvoicePdf(
+        self,
+        request: _billing_pb2.GetInvoicePdfRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.GetInvoicePdfResponse, _abc.Awaitable[_billing_pb2.GetInvoicePdfResponse]]:
+        """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
+
+        NOT_FOUND: the user has no such invoice.
+        """
+
+    @_abc_1.abstractmethod
+    def ListPaymentMethods(
+        self,
+        request: _billing_pb2.ListPaymentMethodsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.ListPaymentMethodsResponse, _abc.Awaitable[_billing_pb2.ListPaymentMethodsResponse]]:
+        """Lists a user's saved cards, from Primer. Open to end users."""
+
+    @_abc_1.abstractmethod
+    def SetUpPaymentMethod(
+        self,
+        request: _billing_pb2.SetUpPaymentMethodRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.SetUpPaymentMethodResponse, _abc.Awaitable[_billing_pb2.SetUpPaymentMethodResponse]]:
+        """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
+        SDK turns the card into a token. The second saves that token, and retries what is overdue.
+        Open to end users.
+        """
+
+    @_abc_1.abstractmethod
+    def SetDefaultPaymentMethod(
+        self,
+        request: _billing_pb2.SetDefaultPaymentMethodRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.SetDefaultPaymentMethodResponse, _abc.Awaitable[_billing_pb2.SetDefaultPaymentMethodResponse]]:
+        """Chooses the card that is charged first. Open to end users.
+
+        NOT_FOUND: the user has no such payment method.
+        """
+
+    @_abc_1.abstractmethod
+    def RemovePaymentMethod(
+        self,
+        request: _billing_pb2.RemovePaymentMethodRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.RemovePaymentMethodResponse, _abc.Awaitable[_billing_pb2.RemovePaymentMethodResponse]]:
+        """Deletes a saved card. Open to end users.
+
+        NOT_FOUND: the user has no such payment method.
+        """
+
+    @_abc_1.abstractmethod
+    def SetAutoTopUp(
+        self,
+        request: _billing_pb2.SetAutoTopUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.SetAutoTopUpResponse, _abc.Awaitable[_billing_pb2.SetAutoTopUpResponse]]:
+        """Has a top-up bought with the saved card whenever the balance falls below a threshold, or stops that.
+        Open to end users.
+
+        NOT_FOUND: there is no such item price.
+        FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
         """
 
 def add_BillingServiceServicer_to_server(servicer: BillingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
