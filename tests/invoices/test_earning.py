@@ -106,6 +106,7 @@ async def test_a_mid_term_upgrade_ends_the_same_in_every_order_of_its_events(wor
 
 
 async def test_switching_daily_between_free_plans_mints_nothing(world):
+    await world.control.configure(zero_value_invoices=True)
     for price in ("free-a", "free-b"):
         await world.control.create_price(price, price=0, credits=100)
     subscription_id, _ = await world.checkout(price="free-a", parked=False)

@@ -279,6 +279,7 @@ async def test_a_currency_outside_the_table_is_a_finding(world):
 
 
 async def test_the_card_check_of_a_free_plan_is_no_duplicate(world):
+    await world.control.configure(zero_value_invoices=True)
     await world.control.create_price("free-USD", price=0, credits=10)
     _, invoice_id = await world.checkout(price="free-USD")
     answer = await world.submit(payment_id=await world.pay(invoice_id, 0, webhook=False))

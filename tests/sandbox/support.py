@@ -85,6 +85,16 @@ async def wait_for_count(read: Callable[[], Awaitable[list[Json]]], count: int) 
     return await eventually(enough)
 
 
+def items(*lines: str | tuple[str, int], prefix: str = "subscription_items") -> Json:
+    """An order's parameters. Each line is a price's id, alone or with a quantity."""
+    params: Json = {}
+    for row, line in enumerate(lines):
+        params[f"{prefix}[item_price_id][{row}]"] = line if isinstance(line, str) else line[0]
+        if not isinstance(line, str):
+            params[f"{prefix}[quantity][{row}]"] = line[1]
+    return params
+
+
 async def read(control: SandboxControl, kind: str, resource_id: str) -> Json:
     resource: Json = (await control.chargebee("GET", f"/{kind}s/{resource_id}"))[kind]
     return resource

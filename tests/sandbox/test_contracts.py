@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft4Validator, Draft202012Validator
 
 from paidup.devtools.sandbox.chargebee.routes import READS, WRITES
-from tests.sandbox.support import DAY, ORDER, PAYMENT, VAULTING
+from tests.sandbox.support import DAY, ORDER, PAYMENT, VAULTING, items
 
 SPECIFICATIONS = Path(__file__).parents[3] / "shared" / "providers"
 ERROR_STATUSES = (400, 401, 403, 404, 405, 409, 422, 429, 500, 503)
@@ -109,6 +109,9 @@ async def tour(call, control):
     await call("credit_notes/{id}/record_refund", note["credit_note"]["id"], **refund)
 
     await tour_a_subscriptions_life(call, control)
+    await tour_a_discounted_order(call, control)
+    await call("invoices/{id}/pdf", refunded)
+    await call("credit_notes/{id}/pdf", note["credit_note"]["id"])
     await call("configurations", method="GET")
     await call("invoices/{id}/payments", refunded, method="GET")
     for kind in ("customer", "item", "item_price", "subscription", "invoice", "transaction", "credit_note"):
@@ -119,6 +122,24 @@ async def tour(call, control):
     while "next_offset" in page:
         page = await call("events", method="GET", limit=100, offset=page["next_offset"])
     await call("events/{id}", page["list"][0]["event"]["id"], method="GET")
+
+
+async def tour_a_discounted_order(call, control):
+    await control.create_price("seat-USD", item_type="addon")
+    await call("items/{id}/attached_items", "pro", item_id="seat", type="mandatory")
+    await call("items/{id}/attached_items", "pro", method="GET")
+    coupon = {"id": "TEN", "name": "Ten", "apply_on": "invoice_amount", "discount_percentage": 10}
+    await call("coupons/create_for_items", **coupon)
+    await call("coupons/{id}", "TEN", method="GET")
+    billing = {"billing_address[country]": "DE", "vat_number": "123456789", "email": "d@example.com"}
+    await call("customers", id="d", auto_collection="off", **billing)
+    order = items("pro-USD", "topup-USD") | {"coupon_ids[0]": "TEN"}
+    invoice = (await call("customers/{id}/subscription_for_items", "d", id="s3", **order))["invoice"]
+    await call("invoices/{id}/record_payment", invoice["id"], **PAYMENT)
+    await call("estimates/update_subscription_for_items", **items("max-USD"), **{"subscription[id]": "s3"})
+    await call("subscriptions/{id}/update_for_items", "s3", **items("max-USD"))
+    await call("subscriptions/{id}/renewal_estimate", "s3", method="GET")
+    await call("coupons/{id}/delete", "TEN")
 
 
 async def tour_a_subscriptions_life(call, control):

@@ -30,6 +30,9 @@ async def test_a_trial_ends_in_an_unpaid_first_invoice(control: SandboxControl) 
 
     events = await events_during(control, advance_to(control, trial["trial_end"]))
 
+    reminder, *events = events
+    assert reminder["event_type"] == "subscription_trial_end_reminder"
+    assert reminder["occurred_at"] == trial["trial_end"] - 6 * DAY
     assert types_of(events) == ["invoice_generated", "subscription_activated"]
     subscription, invoice = events[1]["content"]["subscription"], events[1]["content"]["invoice"]
     assert (subscription["status"], subscription["activated_at"]) == ("active", trial["trial_end"])

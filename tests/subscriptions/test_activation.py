@@ -60,6 +60,7 @@ async def test_a_start_made_by_staff_changes_the_balance_in_one_step(world, earl
 @pytest.mark.parametrize("early_start", EARLY_STARTS)
 async def test_a_free_plan_that_starts_early_earns_once(world, early_start):
     await world.control.configure(early_start=early_start)
+    await world.control.configure(zero_value_invoices=True)
     await world.control.create_price("free-USD", price=0, credits=100)
     subscription_id, _ = await world.checkout(price="free-USD")
     await world.settle()
@@ -198,6 +199,7 @@ async def test_a_subscription_that_got_stuck_before_the_cut_over_is_started_with
 
 
 async def test_a_free_plan_started_early_earns_every_month(world):
+    await world.control.configure(zero_value_invoices=True)
     await world.control.create_price("free-USD", price=0, credits=100)
     subscription_id, _ = await world.checkout(price="free-USD")
     await world.settle()

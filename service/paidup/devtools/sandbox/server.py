@@ -5,6 +5,7 @@ from typing import Self
 
 from aiohttp import web
 
+from paidup.devtools.sandbox.chargebee import downloads
 from paidup.devtools.sandbox.control.api import add_control_routes
 from paidup.devtools.sandbox.switches import DEFAULT_WEBHOOK_SECRET, Switches
 from paidup.devtools.sandbox.wire import MAX_BODY_BYTES
@@ -65,6 +66,7 @@ class Sandbox:
             await self._runner.cleanup()
             raise
         self.port = self._runner.addresses[0][1]
+        self._world.site.url = self.url
         self._world.webhooks.start()
         return self
 
@@ -79,5 +81,12 @@ class Sandbox:
         for provider in (world.chargebee, world.primer):
             route = provider.prefix + "/{path:.*}"
             application.router.add_route("*", route, partial(world.gateway.handle, provider))
+        application.router.add_get(downloads.PREFIX + "/{token}", self._download)
         add_control_routes(application, world)
         return application
+
+    async def _download(self, request: web.Request) -> web.Response:
+        reply = downloads.fetch(self._world.site, request.match_info["token"])
+        return web.Response(
+            status=reply.status, body=reply.body, content_type=reply.content_type, headers=reply.headers
+        )

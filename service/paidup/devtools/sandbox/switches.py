@@ -58,11 +58,26 @@ class Switches(msgspec.Struct, forbid_unknown_fields=True):
     # How long after its answer a merge, a move or a subscription's deletion happens. A move that has become
     # impossible sends `subscription_movement_failed`.
     background_delay_seconds: Seconds = 0
+    # Whether the site has Backdating on. Without it, `changes_scheduled_at` cannot be even a second ago.
+    backdating: bool = True
+    # Whether a subscription whose lines are all 0 gets a paid invoice, or none.
+    # A full discount always gets one.
+    zero_value_invoices: bool = False
+    # Whether a subscription's estimate has `next_invoice_estimate` only when it has no `invoice_estimate`.
+    next_invoice_estimate: Literal["if_nothing_now", "always"] = "if_nothing_now"
 
     # Chargebee: invoices and money
 
     # The tax on new invoices and estimates.
     tax_percent: Percent = 0
+    # The seller's country. A VAT number from another EU country is not taxed.
+    site_country: Annotated[str, Meta(pattern=r"\A[A-Z]{2}\Z")] = "IE"
+    # Whether `update_billing_info` erases the fields that it is not given, as documented.
+    billing_info_update: Literal["replace", "merge"] = "replace"
+    # Whether the site takes `discounts[...]`.
+    manual_discounts: bool = True
+    # Which coupons a one-off invoice takes.
+    one_off_coupons: Literal["any", "one_time"] = "any"
     # What new invoices' ids start with, such as `INV/2027/`.
     invoice_number_prefix: NumberPrefix = ""
     # The same for credit notes.

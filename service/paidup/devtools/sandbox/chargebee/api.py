@@ -45,6 +45,8 @@ class ChargebeeApi:
 
     def _execute(self, call: Call) -> Reply:
         values = dict(call.query)
+        if host := call.headers.get("host"):
+            self._site.url = f"http://{host}"  # The address that it listens on may not be the caller's.
         try:
             if call.body and not call.headers.get("content-type", "").startswith(FORM_TYPE):
                 raise ChargebeeError(400, f"The body must be {FORM_TYPE}.")

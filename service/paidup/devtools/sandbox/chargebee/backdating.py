@@ -1,6 +1,6 @@
 """Reads the dates of an operation that is entered after the fact, within Chargebee's limits."""
 
-from paidup.devtools.sandbox.chargebee.errors import wrong_value
+from paidup.devtools.sandbox.chargebee.errors import ChargebeeError, wrong_value
 from paidup.devtools.sandbox.chargebee.params import Params
 from paidup.devtools.sandbox.chargebee.periods import add_periods
 from paidup.devtools.sandbox.chargebee.site import Site
@@ -20,7 +20,15 @@ def backdate(site: Site, event_type: str, at: int, param: str, subscription: Jso
     if at < max(earliest, period_ago):
         raise wrong_value(param, f"cannot be backdated to before {max(earliest, period_ago)}")
     if is_backdated(site, at):
+        require_enabled(site, param)
         site.backdated_events.add(event_type)
+
+
+def require_enabled(site: Site, param: str) -> None:
+    if not site.switches.backdating:
+        raise ChargebeeError(
+            400, "Backdating is not enabled.", code="configuration_incompatible", param=param
+        )
 
 
 def read_invoice_date(site: Site, params: Params, earliest: int = 0) -> None:
@@ -33,4 +41,5 @@ def read_invoice_date(site: Site, params: Params, earliest: int = 0) -> None:
         raise wrong_value("invoice_date", f"must be between {earliest} and now")
     site.document_date = date
     if is_backdated(site, date):
+        require_enabled(site, "invoice_date")
         site.backdated_events |= {"invoice_generated", "credit_note_created"}

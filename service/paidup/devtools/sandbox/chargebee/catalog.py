@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from paidup.devtools.sandbox.chargebee.errors import invalid_state, wrong_value
+from paidup.devtools.sandbox.chargebee.errors import duplicate_entry, invalid_state, wrong_value
 from paidup.devtools.sandbox.chargebee.params import MAX_QUANTITY, Params
 from paidup.devtools.sandbox.chargebee.site import Site
 from paidup.devtools.sandbox.table import Walk
@@ -86,6 +86,25 @@ def update_item_price(site: Site, params: Params, price_id: str) -> Json:
     price = site.update("item_price", price_id, **changes)
     site.announce("item_price_updated", item_price=price_id)
     return {"item_price": price}
+
+
+def attach_item(site: Site, params: Params, plan_id: str) -> Json:
+    plan, addon = site.get("item", plan_id), site.get("item", params.required_text("item_id"), "item_id")
+    if (plan["type"], addon["type"]) != ("plan", "addon"):
+        raise wrong_value("item_id", "the sandbox attaches only addons, and only to plans")
+    if any(each["item_id"] == addon["id"] for each in site.children("attached_item", plan_id)):
+        raise duplicate_entry("item_id", addon["id"])
+    fields: Json = {
+        "id": site.random_id("att"),
+        "parent_item_id": plan_id,
+        "item_id": addon["id"],
+        "type": params.required_choice("type", ("recommended", "mandatory", "optional")),
+        "quantity": params.integer("quantity", 1, MAX_QUANTITY),
+        "status": "active",
+        "created_at": site.now,
+    }
+    site.announce("attached_item_created", attached_item=fields["id"])
+    return {"attached_item": site.create("attached_item", fields)}
 
 
 def delete_item_family(site: Site, params: Params, family_id: str) -> Json:

@@ -3,7 +3,7 @@
 from paidup.devtools.sandbox.chargebee import backdating, taxes
 from paidup.devtools.sandbox.chargebee.customers import refresh_balances
 from paidup.devtools.sandbox.chargebee.errors import ChargebeeError, invalid_state, wrong_value
-from paidup.devtools.sandbox.chargebee.lines import apportion, new_line
+from paidup.devtools.sandbox.chargebee.lines import apportion, new_line, resized
 from paidup.devtools.sandbox.chargebee.params import MAX_QUANTITY, Params
 from paidup.devtools.sandbox.chargebee.settlement import UNPAID, allocation, note_summary, save_note, settle
 from paidup.devtools.sandbox.chargebee.site import Site
@@ -210,5 +210,5 @@ def _requested_line(site: Site, params: Params, invoice: Json, row: int) -> Json
     if amount > line.get("amount", amount):
         raise wrong_value(f"line_items[amount][{row}]", "cannot be more than the line's amount")
     dates = {name: params.time(f"line_items[{name}][{row}]") for name in ("date_from", "date_to")}
-    total = taxes.gross(line | {"amount": amount})
+    total = taxes.gross(resized(line, amount))
     return credited_line(site, line, total, quantity=quantity, **without_none(dates))

@@ -1,5 +1,6 @@
 """Customers, and the credits and excess payments that they hold."""
 
+from paidup.devtools.sandbox.chargebee import billing_info
 from paidup.devtools.sandbox.chargebee.params import MAX_NET_TERM_DAYS, Params
 from paidup.devtools.sandbox.chargebee.site import Site
 from paidup.devtools.sandbox.wire import Json, without_none
@@ -23,7 +24,7 @@ def create_customer(site: Site, params: Params) -> Json:
             "unbilled_charges": 0,
         }
         | _editable_fields(params)
-        | without_none({"billing_address": _address(params)})
+        | _billing_info(params)
     )
     site.announce("customer_created", customer=customer_id)
     return {"customer": site.create("customer", fields)}
@@ -37,15 +38,18 @@ def update_customer(site: Site, params: Params, customer_id: str) -> Json:
 
 def update_billing_info(site: Site, params: Params, customer_id: str) -> Json:
     """Fields that the request leaves out are erased."""
-    customer = site.update("customer", customer_id, billing_address=_address(params))
+    old_address, changes = site.get("customer", customer_id).get("billing_address", {}), _billing_info(params)
+    if site.switches.billing_info_update == "merge":
+        address = old_address | (changes["billing_address"] or {})
+        changes = without_none(changes | {"billing_address": address or None})
+    customer = site.update("customer", customer_id, **changes)
     site.announce("customer_changed", customer=customer_id)
     return {"customer": customer}
 
 
-def _address(params: Params) -> Json | None:
-    names = ("line1", "city", "zip", "state_code", "country")
-    given = without_none({name: params.text(f"billing_address[{name}]", 150) for name in names})
-    return given | {"object": "billing_address", "validation_status": "not_validated"} if given else None
+def _billing_info(params: Params) -> Json:
+    address = billing_info.read_address(params)
+    return {"billing_address": address} | billing_info.read_vat_number(params, "vat_number", address)
 
 
 def delete_customer(site: Site, params: Params, customer_id: str) -> Json:
@@ -85,7 +89,8 @@ def _editable_fields(params: Params) -> Json:
         {
             "first_name": params.text("first_name", 150),
             "last_name": params.text("last_name", 150),
-            "email": params.text("email", 70),
+            "email": billing_info.read_email(params, "email"),
+            "company": params.text("company", 250),
             "auto_collection": params.choice("auto_collection", ("on", "off")),
             "net_term_days": params.integer("net_term_days", 0, MAX_NET_TERM_DAYS),
             "meta_data": params.json_object("meta_data"),

@@ -3,7 +3,7 @@
 import heapq
 from dataclasses import dataclass
 
-from paidup.devtools.sandbox.chargebee import backdating, settlement, taxes
+from paidup.devtools.sandbox.chargebee import backdating, discounts, settlement, taxes
 from paidup.devtools.sandbox.chargebee.catalog import price_for_sale, read_quantity
 from paidup.devtools.sandbox.chargebee.credit_notes import (
     adjust_what_is_due,
@@ -11,7 +11,7 @@ from paidup.devtools.sandbox.chargebee.credit_notes import (
     refundable_amount,
 )
 from paidup.devtools.sandbox.chargebee.errors import invalid_state, no_payment_method, wrong_value
-from paidup.devtools.sandbox.chargebee.lines import new_line
+from paidup.devtools.sandbox.chargebee.lines import net_amount, new_line
 from paidup.devtools.sandbox.chargebee.params import MAX_NET_TERM_DAYS, Params
 from paidup.devtools.sandbox.chargebee.settlement import NOTE_LISTS, UNPAID
 from paidup.devtools.sandbox.chargebee.site import Site
@@ -40,8 +40,9 @@ def raise_invoice(
     lines = taxes.with_tax(site, customer_id, lines)
     totals = taxes.totals(lines)
     total = totals["total"]
+    customer = site.get("customer", customer_id)
     if net_term_days is None:
-        net_term_days = site.get("customer", customer_id)["net_term_days"]
+        net_term_days = customer["net_term_days"]
     due_date = site.document_date + net_term_days * DAY_SECONDS
     unpaid_status = "posted" if due_date > site.now else "payment_due"
     account = site.accounts[customer_id]
@@ -56,7 +57,9 @@ def raise_invoice(
         "net_term_days": net_term_days,
         "currency_code": currency,
         **totals,
-        "tax": total - totals["sub_total"],
+        "tax": sum(line["tax_amount"] for line in lines),
+        "billing_address": customer.get("billing_address"),
+        "vat_number": customer.get("vat_number"),
         "amount_due": total,
         "amount_to_collect": total,
         "amount_paid": 0,
@@ -94,9 +97,13 @@ def create_for_charges(site: Site, params: Params) -> Json:
     order = read_order(site, params)
     days = params.integer("net_term_days", 0, MAX_NET_TERM_DAYS)
     fields = {"subscription_id": order.subscription_id, "po_number": params.text("po_number")}
-    if any(line["amount"] for line in order.lines):
+    price_ids = [line["entity_id"] for line in order.lines if "entity_id" in line]
+    given = discounts.read_for_invoice(site, params, order.currency, price_ids)
+    lines, listed = discounts.take_off(site, order.lines, given)
+    if any(map(net_amount, lines)):
         refuse_automatic_collection(site, params, order.customer_id, order.subscription_id)
-    invoice_id = raise_invoice(site, order.customer_id, order.currency, order.lines, days, **fields)
+    discounts.redeem(site, given)
+    invoice_id = raise_invoice(site, order.customer_id, order.currency, lines, days, **fields, **listed)
     return site.snapshots({"invoice": invoice_id})
 
 
@@ -113,17 +120,19 @@ def refuse_automatic_collection(
         raise no_payment_method()
 
 
-def read_order(site: Site, params: Params, naming: str = "{}") -> Order:
-    """`naming` is how the request spells the parameters that say whose invoice it is."""
+def read_owner(site: Site, params: Params, naming: str = "{}") -> tuple[str, Json | None]:
+    """A one-off invoice's customer id and subscription. `naming` is how the request spells them."""
     by_customer, by_subscription = naming.format("customer_id"), naming.format("subscription_id")
-    currencies = {params.text("currency_code", 3)}
     if subscription_id := params.text(by_subscription, 50):
         subscription = site.get("subscription", subscription_id, by_subscription)
-        customer_id = subscription["customer_id"]
-        currencies.add(subscription["currency_code"])
-    else:
-        customer_id = site.get("customer", params.required_text(by_customer, 50), by_customer)["id"]
+        return subscription["customer_id"], subscription
+    return site.get("customer", params.required_text(by_customer, 50), by_customer)["id"], None
 
+
+def read_order(site: Site, params: Params) -> Order:
+    customer_id, subscription = read_owner(site, params)
+    subscription_id = subscription["id"] if subscription else None
+    currencies = {params.text("currency_code", 3), subscription["currency_code"] if subscription else None}
     lines = []
     for row in params.rows("item_prices"):
         price = price_for_sale(site, params, f"item_prices[item_price_id][{row}]")

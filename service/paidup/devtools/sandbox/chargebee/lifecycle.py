@@ -3,9 +3,12 @@
 import heapq
 import logging
 
-from paidup.devtools.sandbox.chargebee import durations, invoices, terms
-from paidup.devtools.sandbox.chargebee.site import Site, Subjects, next_due_at
+from paidup.devtools.sandbox.chargebee import discounts, durations, invoices, terms
+from paidup.devtools.sandbox.chargebee.site import Extras, Site, Subjects, next_due_at
+from paidup.devtools.sandbox.clock import DAY_SECONDS
 from paidup.devtools.sandbox.wire import Json
+
+TRIAL_REMINDER_SECONDS = 6 * DAY_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +24,13 @@ def catch_up(site: Site) -> None:
         except Exception:
             # One subscription that was patched into nonsense must not stop the rest.
             logger.exception("sandbox could not advance %s %s", kind, resource_id)
+
+
+def run_ahead(draft: Site, subscription_id: str, until: int) -> None:
+    """Takes one subscription of a draft into the future."""
+    while (at := next_due_at(draft.get("subscription", subscription_id))) is not None and at <= until:
+        with draft.operation("scheduled_job", at=at):
+            _apply_due_change(draft, draft.get("subscription", subscription_id), at)
 
 
 def _run_due(site: Site, kind: str, resource_id: str, due_at: int) -> None:
@@ -53,7 +63,7 @@ def begin(
     if trial_end > site.now:
         return {}
     site.backdated_events.add("subscription_activated")
-    return {"invoice": end_trial(site, subscription_id, trial_end)["invoice"]["id"]}
+    return {"invoice": end_trial(site, subscription_id, trial_end).get("invoice", {}).get("id")}
 
 
 def open_first_term(site: Site, subscription_id: str, at: int) -> None:
@@ -118,6 +128,19 @@ def _start_trial(site: Site, subscription_id: str, at: int, trial_end: int) -> N
         current_term_end=None,
         next_billing_at=trial_end,
     )
+    _remind_of_trial_end(site, subscription_id, trial_end)
+
+
+def _remind_of_trial_end(site: Site, subscription_id: str, trial_end: int) -> None:
+    """A trial that is shorter than the notice gets no reminder."""
+
+    def remind() -> None:
+        subscription = site.find("subscription", subscription_id) or {}
+        if (subscription.get("status"), subscription.get("trial_end")) == ("in_trial", trial_end):
+            announce(site, "subscription_trial_end_reminder", subscription_id, {})
+
+    if trial_end - TRIAL_REMINDER_SECONDS > site.now:
+        site.run_at(trial_end - TRIAL_REMINDER_SECONDS, remind)
 
 
 def move_trial_end(site: Site, subscription: Json, trial_end: int) -> None:
@@ -127,12 +150,14 @@ def move_trial_end(site: Site, subscription: Json, trial_end: int) -> None:
         if subscription.get(name) == subscription["trial_end"]
     ]
     site.update("subscription", subscription["id"], trial_end=trial_end, **dict.fromkeys(follows, trial_end))
+    if trial_end != subscription["trial_end"]:
+        _remind_of_trial_end(site, subscription["id"], trial_end)
 
 
 def end_trial(site: Site, subscription_id: str, at: int) -> Json:
     """With `auto_collection` off it turns active, card or no card, and its first invoice is due."""
     if next_items := _items_due(site, site.get("subscription", subscription_id), at):
-        change_plan(site, subscription_id, next_items)
+        _make_scheduled_change(site, subscription_id, next_items)
         announce(site, "subscription_changed", subscription_id, {})
     cancel_at = site.get("subscription", subscription_id).get("cancelled_at", 0)
     trial_end = site.get("subscription", subscription_id)["trial_end"]
@@ -241,12 +266,15 @@ def renew_now(site: Site, subscription: Json) -> Json:
     aged = site.update("subscription", subscription_id, **{name: subscription[name] - rest for name in dates})
     schedule = site.schedules[subscription_id]
     schedule.anchor, schedule.billed = site.now, []
+    for discount in schedule.discounts:
+        discount.apply_till = discount.apply_till and discount.apply_till - rest
     return announce(site, "subscription_renewed", subscription_id, {"invoice": _renew(site, aged, site.now)})
 
 
 def end(site: Site, subscription_id: str, at: int) -> None:
     subscription = site.get("subscription", subscription_id)
-    site.schedules[subscription_id].next_items = None
+    schedule = site.schedules[subscription_id]
+    schedule.next_items, schedule.charges = None, []
     site.update(
         "subscription",
         subscription_id,
@@ -265,7 +293,8 @@ def end(site: Site, subscription_id: str, at: int) -> None:
 
 def set_items(site: Site, subscription_id: str, items: list[Json]) -> Json:
     """Swaps the items and drops any scheduled change. Bills nothing."""
-    site.schedules[subscription_id].next_items = None
+    schedule = site.schedules[subscription_id]
+    schedule.next_items, schedule.next_extras = None, Extras()
     fields = fields_from_items(site, items)
     return site.update(
         "subscription", subscription_id, has_scheduled_changes=False, changes_scheduled_at=None, **fields
@@ -325,6 +354,11 @@ def _items_due(site: Site, subscription: Json, at: int) -> list[Json] | None:
     return site.schedules[subscription["id"]].next_items if is_due else None
 
 
+def _make_scheduled_change(site: Site, subscription_id: str, items: list[Json]) -> Json:
+    discounts.add_extras(site, subscription_id, site.schedules[subscription_id].next_extras)
+    return change_plan(site, subscription_id, items)
+
+
 def _stop_in_last_term(site: Site, subscription: Json) -> None:
     if "cancelled_at" in subscription and subscription["cancelled_at"] <= subscription["current_term_end"]:
         stop_renewing(site, subscription["id"], subscription["cancelled_at"])
@@ -337,7 +371,7 @@ def _renew(site: Site, subscription: Json, at: int) -> str | None:
     schedule.unmoved_term_end = None
     if next_items := _items_due(site, subscription, at):
         terms.credit_everything(site, subscription_id, "subscription_change", since=at)
-        before, subscription = subscription, change_plan(site, subscription_id, next_items)
+        before, subscription = subscription, _make_scheduled_change(site, subscription_id, next_items)
         if not same_period(before, subscription):
             schedule.anchor = at
         announce(site, "subscription_changed", subscription_id, {})

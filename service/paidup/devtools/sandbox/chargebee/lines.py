@@ -3,6 +3,9 @@
 from paidup.devtools.sandbox.chargebee.site import Site
 from paidup.devtools.sandbox.wire import Json, without_none
 
+WHOLE = 1_000_000  # A hundred percent. Rates have up to four decimals.
+DISCOUNT_FIELDS = ("discount_amount", "item_level_discount_amount")
+
 
 def new_line(
     site: Site, price: Json | None, quantity: int, amount: int, date_from: int, date_to: int, **fields: object
@@ -28,6 +31,27 @@ def new_line(
         }
         | fields
     )
+
+
+def net_amount(line: Json) -> int:
+    """After discounts and before tax."""
+    return int(line.get("amount", 0) - line.get("discount_amount", 0))
+
+
+def resized(line: Json, amount: int) -> Json:
+    """The line with another amount, and its discounts in proportion."""
+    discounts = {
+        name: prorate(line[name], amount, line["amount"]) for name in DISCOUNT_FIELDS if line.get(name)
+    }
+    return line | discounts | {"amount": amount}
+
+
+def percent_of(amount: int, percent: float) -> int:
+    return prorate(amount, parts(percent), WHOLE)
+
+
+def parts(percent: float) -> int:
+    return round(percent * WHOLE / 100)
 
 
 def prorate(amount: int, part: int, whole: int) -> int:

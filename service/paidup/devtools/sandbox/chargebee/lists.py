@@ -116,6 +116,12 @@ def list_invoice_payments(site: Site, params: Params, invoice_id: str, ignore_la
     return _page("transaction", _numbered(rows, params), params)
 
 
+def list_attached_items(site: Site, params: Params, item_id: str) -> Json:
+    filters = read_filters(params, {"type": ENUM, "item_id": ID}, include_boundary=False)
+    rows = site.children("attached_item", site.get("item", item_id)["id"])
+    return _page("attached_item", _numbered([row for row in rows if filters.accept(row)], params), params)
+
+
 def _numbered(rows: list[Json], params: Params) -> Iterator[tuple[Position, Json]]:
     after = _read_offset(params)
     for index, row in enumerate(rows):

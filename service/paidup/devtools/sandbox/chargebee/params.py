@@ -17,6 +17,7 @@ MAX_ROWS = 1000
 MAX_NET_TERM_DAYS = 365
 
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
+DECIMAL = re.compile(r"[0-9]{1,3}(\.[0-9]+)?")
 
 
 class Params:
@@ -54,6 +55,12 @@ class Params:
             raise wrong_value(name, f"must be a whole number from {lowest} to {highest}")
         return int(value)
 
+    def percentage(self, name: str) -> float | None:
+        value = self.text(name)
+        if value is not None and not (DECIMAL.fullmatch(value) and 0.01 <= float(value) <= 100):
+            raise wrong_value(name, "must be a number from 0.01 to 100")
+        return None if value is None else float(value)
+
     def time(self, name: str) -> int | None:
         return self.integer(name, 0, MAX_TIME)
 
@@ -86,6 +93,12 @@ class Params:
         if len(indexes) > MAX_ROWS:
             raise wrong_value(prefix, f"cannot have more than {MAX_ROWS} entries")
         return sorted(indexes)
+
+    def texts(self, prefix: str) -> dict[str, str]:
+        """A list of scalars, which is sent as `prefix[index]`, by parameter name."""
+        pattern = re.compile(re.escape(prefix) + r"\[([0-9]{1,6})\]")
+        names = sorted((int(match[1]), name) for name in self.values if (match := pattern.fullmatch(name)))
+        return {name: self.required_text(name) for _, name in names}
 
     def array(self, name: str) -> list[str]:
         """Reads `["a","b"]`, `['a', 'b']` and `[a,b]` alike, as Chargebee does."""

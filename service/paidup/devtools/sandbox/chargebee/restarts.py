@@ -1,9 +1,9 @@
 """Reactivating a cancelled subscription, and raising a term's invoice again."""
 
-from paidup.devtools.sandbox.chargebee import backdating, durations, invoices, lifecycle, terms
+from paidup.devtools.sandbox.chargebee import backdating, discounts, durations, invoices, lifecycle, terms
 from paidup.devtools.sandbox.chargebee.errors import invalid_state, wrong_value
 from paidup.devtools.sandbox.chargebee.params import Params
-from paidup.devtools.sandbox.chargebee.site import Site
+from paidup.devtools.sandbox.chargebee.site import Extras, Site
 from paidup.devtools.sandbox.wire import Json
 
 
@@ -14,10 +14,10 @@ def reactivate_subscription(site: Site, params: Params, subscription_id: str) ->
     items = subscription["subscription_items"]
     if not params.time("trial_end") and any(item["amount"] for item in items):
         invoices.refuse_automatic_collection(site, params, subscription["customer_id"], subscription_id)
-    return reactivate(site, params, subscription, items)
+    return reactivate(site, params, subscription, items, Extras())
 
 
-def reactivate(site: Site, params: Params, subscription: Json, items: list[Json]) -> Json:
+def reactivate(site: Site, params: Params, subscription: Json, items: list[Json], extras: Extras) -> Json:
     """Starts a new term, or a requested trial. The plan's own trial is not given again."""
     subscription_id = subscription["id"]
     at, trial_end = params.time("reactivate_from") or site.now, params.time("trial_end")
@@ -30,6 +30,8 @@ def reactivate(site: Site, params: Params, subscription: Json, items: list[Json]
     backdating.backdate(site, "subscription_reactivated", at, "reactivate_from", subscription, cancelled_at)
     backdating.read_invoice_date(site, params, at)
 
+    discounts.redeem(site, extras.discounts)
+    discounts.add_extras(site, subscription_id, extras)
     lifecycle.set_items(site, subscription_id, items)
     site.schedules[subscription_id].billed = []
     site.update(

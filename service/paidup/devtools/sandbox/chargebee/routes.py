@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from paidup.devtools.sandbox.chargebee import (
     catalog,
+    coupons,
     credit_notes,
     customers,
+    downloads,
     estimates,
     invoices,
     ownership,
@@ -19,7 +21,12 @@ from paidup.devtools.sandbox.chargebee import (
 from paidup.devtools.sandbox.chargebee.errors import ChargebeeError
 from paidup.devtools.sandbox.chargebee.lifecycle import catch_up
 from paidup.devtools.sandbox.chargebee.line_paging import page_lines_within, requested_lines
-from paidup.devtools.sandbox.chargebee.lists import LISTINGS, list_invoice_payments, list_resources
+from paidup.devtools.sandbox.chargebee.lists import (
+    LISTINGS,
+    list_attached_items,
+    list_invoice_payments,
+    list_resources,
+)
 from paidup.devtools.sandbox.chargebee.params import Params
 from paidup.devtools.sandbox.chargebee.site import Site
 from paidup.devtools.sandbox.wire import Json, path_segments
@@ -35,11 +42,15 @@ WRITES: dict[str, Callable[..., Json]] = {
     "customers/{id}/create_subscription_for_items_estimate": estimates.estimate_subscription,
     "estimates/create_subscription_for_items": estimates.estimate_subscription,
     "estimates/create_invoice_for_items": estimates.estimate_invoice,
+    "estimates/update_subscription_for_items": estimates.estimate_change,
+    "coupons/create_for_items": coupons.create_coupon,
+    "coupons/{id}/delete": coupons.delete_coupon,
     "item_families": catalog.create_item_family,
     "item_families/{id}/delete": catalog.delete_item_family,
     "items": catalog.create_item,
     "items/{id}": catalog.update_item,
     "items/{id}/delete": catalog.delete_item,
+    "items/{id}/attached_items": catalog.attach_item,
     "item_prices": catalog.create_item_price,
     "item_prices/{id}": catalog.update_item_price,
     "item_prices/{id}/delete": catalog.delete_item_price,
@@ -64,18 +75,23 @@ WRITES: dict[str, Callable[..., Json]] = {
     "invoices/{id}/remove_credit_note": invoices.remove_credit_note,
     "invoices/{id}/apply_credits": invoices.apply_credits,
     "invoices/{id}/apply_payments": invoices.apply_payments,
+    "invoices/{id}/pdf": downloads.invoice_pdf,
     "invoices/{id}/void": invoices.void_invoice,
     "invoices/{id}/write_off": invoices.write_off,
     "invoices/{id}/delete": invoices.delete_invoice,
     "transactions/{id}/delete_offline_transaction": transactions.delete_offline_transaction,
     "transactions/{id}/record_refund": transactions.record_excess_refund,
     "credit_notes": credit_notes.create_credit_note,
+    "credit_notes/{id}/pdf": downloads.credit_note_pdf,
     "credit_notes/{id}/void": credit_notes.void_credit_note,
     "credit_notes/{id}/delete": credit_notes.delete_credit_note,
     "credit_notes/{id}/record_refund": transactions.record_note_refund,
 }
 READS = {
     "configurations",
+    "coupons/{id}",
+    "items/{id}/attached_items",
+    "subscriptions/{id}/renewal_estimate",
     "invoices/{id}/payments",
     "subscriptions/{id}/retrieve_with_scheduled_changes",
     *(f"{kind}s" for kind in LISTINGS),
@@ -126,6 +142,10 @@ def _read(site: Site, params: Params, route: str, ids: list[str], ignore_lag: bo
         return list_invoice_payments(site, params, ids[0], ignore_lag)
     if route == "subscriptions/{id}/retrieve_with_scheduled_changes":
         return _with_customer(site, subscription_changes.with_scheduled_changes(site, ids[0]))
+    if route == "subscriptions/{id}/renewal_estimate":
+        return estimates.estimate_renewal(site, params, ids[0])
+    if route == "items/{id}/attached_items":
+        return list_attached_items(site, params, ids[0])
     kind = route.partition("/")[0].removesuffix("s")
     if not ids:
         page = list_resources(site, params, kind, ignore_lag)

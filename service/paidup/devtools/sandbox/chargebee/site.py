@@ -1,5 +1,6 @@
 """One Chargebee site: its resources, their versions, and the events that announce them."""
 
+import copy
 import heapq
 import itertools
 import math
@@ -18,10 +19,12 @@ from paidup.devtools.sandbox.wire import Json, without_none
 
 # For each kind of resource: the times that its list sorts by, and the fields that it is indexed by.
 INDEXES = {
-    "customer": (("created_at", "updated_at"), ()),
+    "customer": (("created_at", "updated_at"), ("email",)),
     "item_family": (("updated_at",), ()),
     "item": (("updated_at",), ()),
     "item_price": (("updated_at",), ("item_id",)),
+    "attached_item": (("created_at",), ()),
+    "coupon": (("created_at",), ()),
     "subscription": (("created_at", "updated_at"), ("customer_id", "status")),
     "invoice": (("date", "updated_at"), ("customer_id", "subscription_id", "status")),
     "transaction": (("date", "updated_at"), ("customer_id", "reference_number")),
@@ -42,6 +45,10 @@ NEXT_CHANGE = {
     "paused": ("resume_date",),
 }
 
+# For each kind that is looked up by the item that it belongs to: the field that names the item.
+PARENT_FIELDS = {"item_price": "item_id", "attached_item": "parent_item_id"}
+FIRST_DRAFT_NUMBER = 10**12  # Above any real invoice's or credit note's.
+
 Subjects = dict[str, str | list[str] | None]
 
 
@@ -59,6 +66,40 @@ class BilledLine:
 
 
 @dataclass(slots=True)
+class Discount:
+    """A coupon or a manual discount, as an order or a subscription holds it."""
+
+    id: str
+    name: str
+    is_coupon: bool
+    amount: int | None
+    percentage: float | None
+    on_lines: bool  # On each line that it covers, rather than on their sum.
+    constraints: list[Json] | None  # None covers every line.
+    duration: str
+    period: tuple[int, str] | None
+    apply_till: int | None = None  # A limited period starts with its first invoice.
+    applied_count: int = 0
+    given_in_term: int = 0
+
+
+@dataclass(slots=True)
+class Extras:
+    """What a request brings to a subscription besides its recurring items."""
+
+    charges: list[Json] = field(default_factory=list)
+    discounts: list[Discount] = field(default_factory=list)
+    removed_ids: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    text: str
+    disposition: str
+    valid_till: int
+
+
+@dataclass(slots=True)
 class Schedule:
     """What Chargebee knows about a subscription but does not serve."""
 
@@ -67,6 +108,9 @@ class Schedule:
     advance_invoice_id: str | None = None
     advance_terms: int = 1
     next_items: list[Json] | None = None
+    next_extras: Extras = field(default_factory=Extras)  # They come with `next_items`.
+    charges: list[Json] = field(default_factory=list)  # Charge items that wait for the next invoice.
+    discounts: list[Discount] = field(default_factory=list)
     has_invoices: bool = False
     changed_at: int = 0  # No change can be backdated to before the last one.
     unmoved_term_end: int | None = None  # Where staff moved the end: prorations keep the usual length.
@@ -83,6 +127,17 @@ class Account:
     tax_percent: float | None = None  # In place of the site's.
 
 
+class DraftTable(Table):
+    """Reads through to another table by id, and keeps its writes to itself."""
+
+    def __init__(self, original: Table) -> None:
+        super().__init__(lambda: 0, lambda: 0, ())
+        self._original = original
+
+    def get(self, row_id: str) -> Json | None:
+        return super().get(row_id) or self._original.get(row_id)
+
+
 class Site:
     def __init__(self, clock: Clock, switches: Switches) -> None:
         self.clock = clock
@@ -97,6 +152,9 @@ class Site:
         self.due: list[tuple[int, str, str]] = []  # A heap of times, kinds and ids; entries can be stale.
         self.background: dict[str, Callable[[], None]] = {}  # Work that is in `due` as the kind "job".
         self.reference_numbers: set[str] = set()
+        self.downloads: dict[str, Download] = {}
+        self.url = ""  # Where links point.
+        self._children: dict[tuple[str, str], list[str]] = {}
         self.now = int(clock.now())  # Fixed for the length of an operation.
         self.document_date = self.now  # Of the invoices and credit notes that the operation raises.
         self.backdated_events: set[str] = set()  # The operation's event types that are backdated.
@@ -115,6 +173,19 @@ class Site:
             yield
         finally:
             self.publish_events()
+
+    def draft(self, customer_id: str | None = None, subscription_id: str | None = None) -> "Site":
+        """A copy to throw away, in which this customer and this subscription can be changed."""
+        draft = copy.copy(self)
+        draft.tables = {kind: DraftTable(table) for kind, table in self.tables.items()}
+        draft.accounts, draft.schedules = defaultdict(Account), {}
+        if customer_id:
+            draft.accounts[customer_id] = copy.deepcopy(self.accounts[customer_id])
+        if subscription_id:
+            draft.schedules[subscription_id] = copy.deepcopy(self.schedules[subscription_id])
+        draft.due, draft.background, draft.backdated_events, draft._announced = [], {}, set(), []
+        draft._counters = defaultdict(lambda: itertools.count(FIRST_DRAFT_NUMBER))
+        return draft
 
     def next_number(self, series: str) -> int:
         return next(self._counters[series])
@@ -136,6 +207,11 @@ class Site:
         """The customer's resources, oldest first, without those that were deleted or moved away."""
         rows = (self.find(kind, each) for kind, each in dict.fromkeys(self.accounts[customer_id].owned))
         return [row for row in rows if row and row.get("customer_id") == customer_id]
+
+    def children(self, kind: str, item_id: str) -> list[Json]:
+        """An item's prices or attached items, oldest first."""
+        rows = (self.find(kind, each) for each in dict.fromkeys(self._children.get((kind, item_id), ())))
+        return [row for row in rows if row and row.get(PARENT_FIELDS[kind]) == item_id]
 
     def documents_of(self, subscription: Json) -> list[Json]:
         """The subscription's invoices, credit notes and transactions."""
@@ -160,6 +236,8 @@ class Site:
     def create(self, kind: str, fields: Json) -> Json:
         if "customer_id" in fields:
             self.accounts[fields["customer_id"]].owned.append((kind, fields["id"]))
+        if kind in PARENT_FIELDS:
+            self._children.setdefault((kind, fields[PARENT_FIELDS[kind]]), []).append(fields["id"])
         return self._store(kind, fields | {"object": kind, "deleted": False}, {})
 
     def update(self, kind: str, resource_id: str, /, **changes: object) -> Json:

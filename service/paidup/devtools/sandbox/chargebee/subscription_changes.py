@@ -1,13 +1,13 @@
-"""`update_for_items`: moving the start date, and changing plans, addons and quantities."""
+"""`update_for_items`: moving the start date, and changing plans, addons, quantities and discounts."""
 
 from dataclasses import replace
 
-from paidup.devtools.sandbox.chargebee import backdating, durations, lifecycle, restarts, terms
+from paidup.devtools.sandbox.chargebee import backdating, discounts, durations, lifecycle, restarts, terms
 from paidup.devtools.sandbox.chargebee.catalog import MAX_BILLING_CYCLES
 from paidup.devtools.sandbox.chargebee.errors import invalid_state, wrong_value
 from paidup.devtools.sandbox.chargebee.lines import prorate
 from paidup.devtools.sandbox.chargebee.params import MAX_NET_TERM_DAYS, Params
-from paidup.devtools.sandbox.chargebee.site import BilledLine, Site, Subjects
+from paidup.devtools.sandbox.chargebee.site import BilledLine, Extras, Site, Subjects
 from paidup.devtools.sandbox.chargebee.subscription_items import read_items, with_quantity
 from paidup.devtools.sandbox.wire import Json, without_none
 
@@ -19,8 +19,11 @@ def update_subscription(site: Site, params: Params, subscription_id: str) -> Jso
     start_date = _requested_start(site, params, subscription)
     sends_items = bool(params.rows("subscription_items"))
     items = subscription["subscription_items"]
-    if sends_items:
-        items = read_items(site, params, items)
+    items, charges = read_items(site, params, items) if sends_items else (items, [])
+    held = site.schedules[subscription_id].discounts
+    extras = discounts.read_for_subscription(site, params, items, charges, held)
+    if not params.flag("invoice_immediately", True):
+        raise wrong_value("invoice_immediately", "the sandbox has no unbilled charges")
     option = params.choice("change_option", ("immediately", "end_of_term", "specific_date"))
     at = _requested_change_time(site, params, subscription) if option == "specific_date" else site.now
     at_term_end = option == "end_of_term" or params.flag("end_of_term")
@@ -38,17 +41,20 @@ def update_subscription(site: Site, params: Params, subscription_id: str) -> Jso
     }
     subscription = site.update("subscription", subscription_id, **without_none(details))
 
-    if subscription["status"] == "future":
+    status = subscription["status"]
+    if status == "cancelled" and reactivate:
+        return restarts.reactivate(site, params, subscription, items, extras)
+    discounts.redeem(site, extras.discounts)
+    if status not in ("future", "cancelled") and (at_term_end or at > site.now):
+        return _schedule_change(site, subscription_id, items, extras, None if at_term_end else at, prorated)
+    discounts.add_extras(site, subscription_id, extras)
+    if status == "future":
         subscription = _set_trial_before_start(site, subscription, trial_end, start_date)
         return _change_before_start(site, subscription, items, start_date, cycles)
-    if subscription["status"] == "cancelled":
-        if reactivate:
-            return restarts.reactivate(site, params, subscription, items)
+    if status == "cancelled":
         lifecycle.set_items(site, subscription_id, items)
         return lifecycle.announce(site, "subscription_changed", subscription_id, {})
-    if at_term_end or at > site.now:
-        return _schedule_change(site, subscription_id, items, None if at_term_end else at, prorated)
-    if subscription["status"] == "in_trial":
+    if status == "in_trial":
         return _change_in_trial(site, subscription_id, items, trial_end, cycles)
     subjects = _change_in_term(site, subscription, items, prorated, reset_term, at)
     _recount_cycles(site, subscription, items, cycles)
@@ -80,17 +86,20 @@ def _requested_change_time(site: Site, params: Params, subscription: Json) -> in
         raise invalid_state(
             f"A subscription that is {subscription['status']} cannot change on a chosen date."
         )
+    if at < site.now:
+        backdating.require_enabled(site, "changes_scheduled_at")
     earliest = max(subscription["current_term_start"], site.schedules[subscription["id"]].changed_at)
     backdating.backdate(site, "subscription_changed", at, "changes_scheduled_at", subscription, earliest)
     return at
 
 
 def _schedule_change(
-    site: Site, subscription_id: str, items: list[Json], at: int | None, prorated: bool
+    site: Site, subscription_id: str, items: list[Json], extras: Extras, at: int | None, prorated: bool
 ) -> Json:
     """With no time, the change comes with the next term. It replaces any that was scheduled."""
     schedule = site.schedules[subscription_id]
     schedule.next_items = items = list(items)
+    schedule.next_extras = extras
     site.update("subscription", subscription_id, has_scheduled_changes=True, changes_scheduled_at=at)
 
     def change_if_still_scheduled() -> None:
@@ -100,6 +109,7 @@ def _schedule_change(
             and schedule.next_items is items
             and site.now < subscription.get("current_term_end", 0)
         ):
+            discounts.add_extras(site, subscription_id, extras)
             subjects = _change_in_term(site, subscription, items, prorated, False, site.now)
             _recount_cycles(site, subscription, items, None)
             lifecycle.announce(site, "subscription_changed", subscription_id, subjects)
@@ -227,7 +237,7 @@ def _change_in_term(
         lifecycle.open_first_term(site, subscription_id, at)
         return {"credit_notes": note_ids, "invoice": terms.bill_terms(site, subscription_id, at)}
     if not prorated or items == before["subscription_items"]:
-        return {}
+        return {"invoice": terms.bill_charges(site, after)}
     if before.get("next_billing_at", 0) > term_end:
         # Terms that were invoiced in advance are credited back, and billed again as they come.
         note_ids = terms.credit_everything(site, subscription_id, REASON, at)
@@ -241,7 +251,7 @@ def _change_in_term(
     billed = site.schedules[subscription_id].billed
     unused = [line for item in given_up for line in _take_billed_units(billed, item)]
     note_ids = terms.credit_unused(site, unused, REASON, at)
-    invoice_id = terms.bill_part_of_term(site, after, taken_on, at, term_end) if taken_on else None
+    invoice_id = terms.bill_part_of_term(site, after, taken_on, at, term_end)
     return {"credit_notes": note_ids, "invoice": invoice_id}
 
 

@@ -1,6 +1,6 @@
 """Creating subscriptions, invoicing them in advance, cancelling them, and undoing a cancellation."""
 
-from paidup.devtools.sandbox.chargebee import backdating, durations, invoices, lifecycle, terms
+from paidup.devtools.sandbox.chargebee import backdating, discounts, durations, invoices, lifecycle, terms
 from paidup.devtools.sandbox.chargebee.credit_notes import adjust_what_is_due
 from paidup.devtools.sandbox.chargebee.errors import ChargebeeError, invalid_state, wrong_value
 from paidup.devtools.sandbox.chargebee.params import MAX_NET_TERM_DAYS, Params
@@ -19,7 +19,8 @@ def create_subscription(site: Site, params: Params, customer_id: str) -> Json:
     subscription_id = params.text("id", 50) or site.random_id("sub")
     site.require_unused("subscription", subscription_id)
     start = params.time("start_date") or site.now
-    items = read_items(site, params, [])
+    items, charges = read_items(site, params, [])
+    extras = discounts.read_for_subscription(site, params, items, charges)
     trial_end = durations.read_trial_end(site, params, items, start)
     terms_to_charge = params.integer("terms_to_charge", 1, MAX_TERMS_TO_CHARGE)
     asks_for_invoice = params.flag("invoice_immediately") or terms_to_charge is not None
@@ -41,10 +42,12 @@ def create_subscription(site: Site, params: Params, customer_id: str) -> Json:
     } | lifecycle.fields_from_items(site, items)
     backdating.backdate(site, "subscription_created", start, "start_date", fields)
     backdating.read_invoice_date(site, params, min(start, site.now))
-    if (trial_end or start) <= site.now and any(item["amount"] for item in items):
+    if (trial_end or start) <= site.now and any(item["amount"] for item in [*items, *charges]):
         invoices.refuse_automatic_collection(site, params, customer_id)
     site.schedules[subscription_id] = Schedule(anchor=start)
     site.create("subscription", fields)
+    discounts.redeem(site, extras.discounts)
+    discounts.add_extras(site, subscription_id, extras)
 
     subjects: Subjects = {}
     if start <= site.now and not trial_end and (end := terms.aligned_end(site, params, fields, start)):
@@ -75,7 +78,7 @@ def charge_future_renewals(site: Site, params: Params, subscription_id: str) -> 
     return lifecycle.announce(site, "subscription_changed", subscription_id, {"invoice": invoice_id})
 
 
-def bill_in_advance(site: Site, subscription_id: str, terms_to_charge: int) -> str:
+def bill_in_advance(site: Site, subscription_id: str, terms_to_charge: int) -> str | None:
     subscription, schedule = site.get("subscription", subscription_id), site.schedules[subscription_id]
     if subscription["status"] == "future":
         start = schedule.anchor = subscription["start_date"]

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import pairwise
 
+from paidup.devtools.sandbox.chargebee import discounts
 from paidup.devtools.sandbox.chargebee.credit_notes import credit_back
 from paidup.devtools.sandbox.chargebee.invoices import raise_invoice
-from paidup.devtools.sandbox.chargebee.lines import new_line, prorate
+from paidup.devtools.sandbox.chargebee.lines import new_line, prorate, resized
 from paidup.devtools.sandbox.chargebee.params import Params
 from paidup.devtools.sandbox.chargebee.periods import add_periods
 from paidup.devtools.sandbox.chargebee.site import BilledLine, Site
@@ -34,7 +35,7 @@ def boundaries_from(anchor: int, subscription: Json, start: int, terms: int) -> 
     return boundaries
 
 
-def bill_terms(site: Site, subscription_id: str, start: int, terms: int = 1) -> str:
+def bill_terms(site: Site, subscription_id: str, start: int, terms: int = 1) -> str | None:
     """Invoices whole terms from `start`, and moves the next billing date past them."""
     subscription = site.get("subscription", subscription_id)
     boundaries = term_boundaries(site, subscription, start, terms)
@@ -65,7 +66,7 @@ def lines_until_aligned(site: Site, subscription: Json, start: int, end: int) ->
     ]
 
 
-def bill_until_aligned(site: Site, subscription_id: str, end: int) -> str:
+def bill_until_aligned(site: Site, subscription_id: str, end: int) -> str | None:
     site.schedules[subscription_id].anchor = end
     subscription = site.update("subscription", subscription_id, current_term_end=end, next_billing_at=end)
     lines = lines_until_aligned(site, subscription, subscription["current_term_start"], end)
@@ -91,15 +92,19 @@ def term_lines(site: Site, subscription: Json, boundaries: list[int]) -> list[Js
 
 def bill_part_of_term(
     site: Site, subscription: Json, items: list[Json], start: int, end: int, prorated: bool = True
-) -> str:
+) -> str | None:
     usual_end = site.schedules[subscription["id"]].unmoved_term_end or subscription["current_term_end"]
     whole = usual_end - subscription["current_term_start"]
     part = end - start if prorated else whole
     lines = [_item_line(site, item, prorate(item["amount"], part, whole), start, end) for item in items]
-    return _bill(site, subscription, lines, in_advance=False)
+    billed = site.schedules[subscription["id"]].billed
+    is_first = start == subscription["current_term_start"] and not any(
+        live_invoice(site, line.invoice_id) for line in billed
+    )
+    return _bill(site, subscription, lines, in_advance=False, within_term=not is_first)
 
 
-def bill_extension(site: Site, subscription: Json, old_end: int) -> str:
+def bill_extension(site: Site, subscription: Json, old_end: int) -> str | None:
     """Invoices the time added to the term, at the rate of a period that starts at `old_end`."""
     end = subscription["current_term_end"]
     period = boundaries_from(old_end, subscription, old_end, 1)[1] - old_end
@@ -107,7 +112,12 @@ def bill_extension(site: Site, subscription: Json, old_end: int) -> str:
         _item_line(site, item, prorate(item["amount"], end - old_end, period), old_end, end)
         for item in subscription["subscription_items"]
     ]
-    return _bill(site, subscription, lines, in_advance=False)
+    return _bill(site, subscription, lines, in_advance=False, within_term=True)
+
+
+def bill_charges(site: Site, subscription: Json) -> str | None:
+    """Invoices the charge items that are waiting, if there are any."""
+    return _bill(site, subscription, [], in_advance=False, within_term=True)
 
 
 def credit_unused(site: Site, billed: Iterable[BilledLine], reason_code: str, since: int) -> list[str]:
@@ -121,8 +131,8 @@ def credit_unused(site: Site, billed: Iterable[BilledLine], reason_code: str, si
             continue
         start = max(since, each.date_from)
         amount = prorate(each.amount, each.date_to - start, each.date_to - each.date_from)
-        unused = {"amount": amount, "quantity": each.quantity, "date_from": start, "date_to": each.date_to}
-        lines_by_invoice[each.invoice_id].append(line | unused)
+        unused = {"quantity": each.quantity, "date_from": start, "date_to": each.date_to}
+        lines_by_invoice[each.invoice_id].append(resized(line, amount) | unused)
     return [
         note_id
         for invoice_id, lines in lines_by_invoice.items()
@@ -159,19 +169,28 @@ def _item_line(site: Site, item: Json, amount: int, date_from: int, date_to: int
     return new_line(site, price, item["quantity"], amount, date_from, date_to)
 
 
-def _bill(site: Site, subscription: Json, lines: list[Json], in_advance: bool) -> str:
+def _bill(
+    site: Site, subscription: Json, lines: list[Json], in_advance: bool, within_term: bool = False
+) -> str | None:
+    """Adds the waiting charges and takes off the discounts. None where no invoice is raised."""
     schedule = site.schedules[subscription["id"]]
+    charges = _take_charges(site, subscription["id"])
+    everything = [line | {"subscription_id": subscription["id"]} for line in [*lines, *charges]]
+    if not any(line["amount"] or site.switches.zero_value_invoices for line in everything):
+        return None
+    everything, listed = discounts.use_on_subscription(site, subscription["id"], everything, within_term)
     invoice_id = raise_invoice(
         site,
         subscription["customer_id"],
         subscription["currency_code"],
-        [line | {"subscription_id": subscription["id"]} for line in lines],
+        everything,
         subscription.get("net_term_days"),
         subscription_id=subscription["id"],
         recurring=True,
         first_invoice=not schedule.has_invoices,
         has_advance_charges=in_advance,
         po_number=subscription.get("po_number"),
+        **listed,
     )
     schedule.has_invoices = True
     names = ("id", "entity_id", "quantity", "amount", "date_from", "date_to")
@@ -179,3 +198,15 @@ def _bill(site: Site, subscription: Json, lines: list[Json], in_advance: bool) -
     schedule.billed = [each for each in schedule.billed if each.date_to > term_start]
     schedule.billed += [BilledLine(invoice_id, *(line[name] for name in names)) for line in lines]
     return invoice_id
+
+
+def _take_charges(site: Site, subscription_id: str) -> list[Json]:
+    """A charge item is billed once, and is then listed in `charged_items`, not with the recurring items."""
+    schedule = site.schedules[subscription_id]
+    charges, schedule.charges = schedule.charges, []
+    if charges:
+        earlier = site.get("subscription", subscription_id).get("charged_items", ())
+        latest = [{"item_price_id": item["item_price_id"], "last_charged_at": site.now} for item in charges]
+        by_price = {each["item_price_id"]: each for each in [*earlier, *latest]}
+        site.update("subscription", subscription_id, charged_items=list(by_price.values()))
+    return [_item_line(site, item, item["amount"], site.now, site.now) for item in charges]

@@ -20,6 +20,9 @@ from paidup.devtools.sandbox.world import World
 COMMANDS: dict[str, type[Command]] = {
     "create_price": chargebee_commands.CreatePrice,
     "update_price": chargebee_commands.UpdatePrice,
+    "attach_addon": chargebee_commands.AttachAddon,
+    "create_coupon": chargebee_commands.CreateCoupon,
+    "withdraw_coupon": chargebee_commands.WithdrawCoupon,
     "set_customer_tax": chargebee_commands.SetCustomerTax,
     "create_customer": chargebee_commands.CreateCustomer,
     "create_subscription": chargebee_commands.CreateSubscription,

@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from paidup.devtools.sandbox.chargebee import (
     catalog,
+    coupons,
     customers,
     invoices,
     lifecycle,
@@ -111,6 +112,74 @@ class UpdatePrice(Command):
         with as_staff(world) as site:
             changes = Params.of({"price": self.price, "status": self.status})
             return catalog.update_item_price(site, changes, self.price_id)["item_price"]
+
+
+class AttachAddon(Command):
+    """Attaches the addon's item to the plan's. A mandatory one joins new subscriptions by itself."""
+
+    plan_price_id: Id
+    addon_price_id: Id
+    type: Literal["mandatory", "recommended", "optional"] = "mandatory"
+    quantity: Quantity = 1
+
+    async def run(self, world: World) -> object:
+        with as_staff(world) as site:
+            plan = site.get("item_price", self.plan_price_id, "plan_price_id")
+            addon = site.get("item_price", self.addon_price_id, "addon_price_id")
+            fields = {"item_id": addon["item_id"], "type": self.type, "quantity": self.quantity}
+            return catalog.attach_item(site, Params.of(fields), plan["item_id"])["attached_item"]
+
+
+class CreateCoupon(Command):
+    """Takes `percent` or `amount` off the invoice, or with `item_price_ids` off each of those lines."""
+
+    coupon_id: Id
+    percent: Percent | None = None
+    amount: Amount | None = None
+    currency: Currency = "USD"
+    duration: Literal["forever", "one_time", "limited_period"] = "forever"
+    valid_till: Annotated[float, Meta(ge=0, le=MAX_TIME)] | None = None
+    max_redemptions: Quantity | None = None
+    item_price_ids: list[Id] | None = None
+    period: Annotated[int, Meta(ge=1, le=catalog.MAX_PERIOD)] = 1
+    period_unit: Literal["day", "week", "month", "year"] = "month"
+
+    async def run(self, world: World) -> object:
+        if (self.percent is None) == (self.amount is None):
+            raise CommandError("A coupon needs either a percent or an amount")
+        fields: Json = {
+            "id": self.coupon_id,
+            "name": self.coupon_id[:50],
+            "discount_type": "percentage" if self.amount is None else "fixed_amount",
+            "discount_percentage": self.percent,
+            "discount_amount": self.amount,
+            "currency_code": self.currency,
+            "apply_on": "each_specified_item" if self.item_price_ids else "invoice_amount",
+            "duration_type": self.duration,
+            "period": self.period,
+            "period_unit": self.period_unit,
+            "valid_till": None if self.valid_till is None else int(self.valid_till),
+            "max_redemptions": self.max_redemptions,
+        }
+        with as_staff(world) as site:
+            prices = [site.get("item_price", each, "item_price_ids") for each in self.item_price_ids or ()]
+            for row, item_type in enumerate(catalog.ITEM_TYPES if prices else ()):
+                ids = [price["id"] for price in prices if price["item_type"] == item_type]
+                fields[f"item_constraints[item_type][{row}]"] = item_type
+                fields[f"item_constraints[constraint][{row}]"] = "specific" if ids else "none"
+                fields[f"item_constraints[item_price_ids][{row}]"] = ids or None
+            return coupons.create_coupon(site, Params.of(fields))["coupon"]
+
+
+class WithdrawCoupon(Command):
+    """Ends a coupon now, without moving the clock. Subscriptions that have it keep it."""
+
+    coupon_id: Id
+    status: Literal["expired", "archived"] = "expired"
+
+    async def run(self, world: World) -> Json:
+        with as_staff(world) as site:
+            return coupons.withdraw(site, self.coupon_id, self.status)
 
 
 class SetCustomerTax(Command):

@@ -67,6 +67,47 @@ class SandboxControl:
     async def update_price(self, price_id: str, price: int | None = None, status: str | None = None) -> Json:
         return await self._object("update_price", price_id=price_id, price=price, status=status)
 
+    async def attach_addon(
+        self, plan_price_id: str, addon_price_id: str, type: str = "mandatory", quantity: int = 1
+    ) -> Json:
+        return await self._object(
+            "attach_addon",
+            plan_price_id=plan_price_id,
+            addon_price_id=addon_price_id,
+            type=type,
+            quantity=quantity,
+        )
+
+    async def create_coupon(
+        self,
+        coupon_id: str,
+        percent: float | None = None,
+        amount: int | None = None,
+        currency: str = "USD",
+        duration: str = "forever",
+        valid_till: float | None = None,
+        max_redemptions: int | None = None,
+        item_price_ids: list[str] | None = None,
+        period: int = 1,
+        period_unit: str = "month",
+    ) -> Json:
+        return await self._object(
+            "create_coupon",
+            coupon_id=coupon_id,
+            percent=percent,
+            amount=amount,
+            currency=currency,
+            duration=duration,
+            valid_till=valid_till,
+            max_redemptions=max_redemptions,
+            item_price_ids=item_price_ids,
+            period=period,
+            period_unit=period_unit,
+        )
+
+    async def withdraw_coupon(self, coupon_id: str, status: str = "expired") -> Json:
+        return await self._object("withdraw_coupon", coupon_id=coupon_id, status=status)
+
     async def set_customer_tax(self, customer_id: str, percent: float | None) -> None:
         await self._call("set_customer_tax", customer_id=customer_id, percent=percent)
 
