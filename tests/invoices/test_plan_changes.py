@@ -1,8 +1,11 @@
 """Changes made in Chargebee in mid-term."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from paidup.reconciliation import repair
+from paidup.reports import jobs as job_reports
 from tests.support.books import assert_wallets_add_up
 from tests.support.client import refusal
 from tests.support.world import DAY
@@ -33,6 +36,22 @@ async def test_an_upgrade_earns_when_its_invoice_is_paid(world):
     assert await world.balance() == 100
     await world.pay_what_is_due()
     assert await world.balance() == 25 + 223
+
+
+async def test_a_preview_prorates_a_term_from_31_january_as_the_grant_does(world):
+    now = await world.control.now()
+    year = datetime.fromtimestamp(now, UTC).year + 1
+    await world.advance(datetime(year, 1, 31, 12, tzinfo=UTC).timestamp() - now)
+    subscription_id = await subscribed(world)
+    await world.advance_through_term(subscription_id, 0.495)
+    invoice = (await world.change_plan(subscription_id, "max-USD"))["invoice"]
+    await world.settle()
+    await world.pay(invoice["id"], invoice["amount_due"])
+    await world.work()
+    assert await world.balance() == 49 + 151
+
+    paying = await job_reports.page(world.database, job_reports.Filter(kind="advance_payment"), 1)
+    assert (await job_reports.impact_of(world.database, paying.jobs)).credits == 151
 
 
 @pytest.mark.parametrize(("billing", "balance"), [("replace", 51 + 372), ("difference", 200 + 223)])

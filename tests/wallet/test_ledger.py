@@ -4,11 +4,10 @@ from datetime import UTC, datetime, timedelta
 import asyncpg
 import pytest
 
-from paidup.wallet import ledger
 from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 from paidup.wallet.errors import TooFewCredits
-from paidup.wallet.ledger import Earning
+from paidup.wallet.repository import Earning
 from tests.support.books import assert_wallets_add_up
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
@@ -24,7 +23,7 @@ class Purse:
         async with self.database.transaction() as transaction:
             await wallets.lock(transaction, self.user_id)
             earnings = {(source, "line"): Earning(credits, expires_at=expires_at)}
-            await ledger.settle(transaction, self.user_id, "invoice", [source], earnings, self.now)
+            await wallets.settle(transaction, self.user_id, "invoice", [source], earnings, self.now)
 
     async def spend(self, credits):
         self.spends += 1

@@ -15,6 +15,7 @@ from paidup.infra import audit
 from paidup.infra.audit import Operator
 from paidup.infra.errors import PaidupError, printable
 from paidup.payments import collection_lock
+from paidup.payments import repository as payments
 from paidup.providers.primer.records import PENDING
 from paidup.reports import renewals as renewal_reports
 from paidup.reports.renewal_text import in_words
@@ -187,7 +188,7 @@ async def _follow(ctx: Context, charge: Charge, payment_id: str, by: Operator) -
     await collection.check_outcome(ctx, charge.invoice_id)
     now, before, after = ctx.clock.now(), _audit_fields(charge), {"payment_id": payment_id}
     async with ctx.database.transaction() as transaction:
-        await collection_lock.wake_dunning(transaction, charge.invoice_id, now)
+        await payments.wake_dunning(transaction, charge.invoice_id, now)
         await audit.record(transaction, by, FOLLOW, charge.invoice_id, charge.user_id, before, after, now)
 
 
@@ -219,6 +220,6 @@ async def _void(ctx: Context, seen: Charge, by: Operator, *, even_if_received: b
         if charge != seen or not await charges.void_if_unchanged(transaction, seen, now):
             raise CannotRelease(invoice_id, "its charge has just changed; look again")
         await findings.clear(transaction, [invoice_id], [FindingKind.CHARGE_UNKNOWN], now)
-        await collection_lock.wake_dunning(transaction, invoice_id, now)
+        await payments.wake_dunning(transaction, invoice_id, now)
         before, after = _audit_fields(seen), _audit_fields(replace(seen, state=ChargeState.VOID))
         await audit.record(transaction, by, RELEASE, invoice_id, seen.user_id, before, after, now)

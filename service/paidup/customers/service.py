@@ -3,29 +3,22 @@
 A deleted customer's wallet is closed, not clawed back into debt. The id can be used again.
 """
 
-from collections.abc import Collection
 from datetime import datetime
 
 from paidup.customers import repository
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
-from paidup.infra.clock import from_unix, to_unix
+from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.providers.chargebee.records import Document
 from paidup.wallet import closures
 
 
 async def deleted_at(sql: Sql, user_id: str) -> int | None:
-    return (await deletion_times(sql, [user_id])).get(user_id)
-
-
-async def deletion_times(sql: Sql, user_ids: Collection[str]) -> dict[str, int]:
-    """Return when each was deleted, unless reopened. Invoices raised up to then earn nothing."""
-    rows = await sql.fetch(
-        "SELECT * FROM deleted_customers WHERE user_id = ANY($1) AND voids_invoices", list(user_ids)
-    )
-    return {row["user_id"]: to_unix(row["deleted_at"]) for row in rows}
+    """Return when the customer was deleted, unless reopened. Invoices raised up to then earn nothing."""
+    deletion = await repository.deletion_of(sql, user_id)
+    return deletion.at if deletion and deletion.voids_invoices else None
 
 
 async def went_with_its_customer(sql: Sql, document: Document) -> bool:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -23,8 +22,7 @@ from paidup.invoices import backfill, cursor, mirror, sync
 from paidup.invoices import credits as invoice_credits
 from paidup.invoices import cutover as invoice_cutover
 from paidup.invoices import repository as invoice_repository
-from paidup.invoices.catalog import InvalidCreditMetadata, terms_of
-from paidup.invoices.model import MirroredInvoice, became_paid_at, earning_lines
+from paidup.invoices.model import MirroredInvoice, became_paid_at
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.payments import cutover
@@ -202,9 +200,7 @@ async def credits_since(sql: Sql, since: datetime, now: datetime) -> list[UserCr
             _as_judged_at(to_unix(since), it)
             for it in await invoice_repository.load(sql, user_id, invoice_ids)
         ]
-        facts = await invoice_credits.account_facts(
-            sql, invoices, await invoice_credits.subscriptions_of(sql, invoices)
-        )
+        facts = await invoice_credits.account_facts(sql, invoices)
         earned = entitlements(facts, to_unix(now), to_unix(since))
         paid: Counter[str] = Counter()
         for it in invoices:
@@ -269,21 +265,9 @@ async def _old_payment_of(ctx: Context, payment: Payment, invoice: Invoice) -> O
         payment.amount,
         payment.currency,
         payment.primer_created_at,
-        await _credits_if_paid(ctx.database, invoice),
+        sum(filter(None, await invoice_credits.credits_by_catalog(ctx.database, invoice))),
         (await cutover.decisions(ctx.database, [payment.id])).get(payment.id),
     )
-
-
-async def _credits_if_paid(sql: Sql, invoice: Invoice) -> int:
-    credits = 0
-    for position in earning_lines(invoice).values():
-        line = invoice.line_items[position]
-        with suppress(InvalidCreditMetadata):
-            terms = terms_of(
-                line, *await invoice_credits.catalog_entry(sql, line.entity_id or ""), invoice.raised_at
-            )
-            credits += int(terms.credits)
-    return credits
 
 
 def _as_judged_at(moment: int, mirrored: MirroredInvoice) -> MirroredInvoice:

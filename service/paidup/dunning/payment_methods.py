@@ -20,7 +20,7 @@ from paidup.payments import repository as payments
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.providers.primer import records
 from paidup.providers.primer.records import SETTLED, PaymentDetails, PaymentInstrument
-from paidup.wallet import transfers
+from paidup.wallet import repository as wallets
 
 # How many of a subscription's payments are looked through, newest first.
 MAX_PAYMENTS = 12
@@ -64,7 +64,7 @@ async def of_subscription(
         return []
     methods = await _allowed_methods(ctx, saved, user_ids, subscription_id, had_a_trial=had_a_trial)
     # A merged id can be used again, and what is saved under it then is not the survivor's.
-    merged_at = await transfers.last_emptied(ctx.database, user_ids[1:])
+    merged_at = await wallets.last_emptied(ctx.database, user_ids[1:])
     return [
         replace(method, owner_id=owners[method.token])
         for method in methods

@@ -8,7 +8,7 @@ import msgspec
 from paidup.dunning.policy import Decision, RenewalFacts, Status
 from paidup.infra.database import Sql
 from paidup.jobs.kinds import RENEW_INVOICE
-from paidup.payments.collection_lock import wake_dunning
+from paidup.payments.repository import wake_dunning
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,30 @@
-"""Works out the credits that each of an account's invoices has earned. No I/O."""
+"""Works out the credits that each of an account's invoices has earned, when, and for how long. No I/O."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from itertools import pairwise
 
 import msgspec
 
 from paidup.entitlements.allocation import Allocation, allocate, recorded_on_other_invoices
+from paidup.entitlements.free_lines import unclaimed_shares
 from paidup.entitlements.model import (
     AccountFacts,
     CreditStatus,
+    DroppedSeats,
     Grant,
     InvoiceFacts,
     InvoiceState,
+    LineFacts,
+    Terms,
     account_at,
+    period_of,
 )
+from paidup.entitlements.periods import DAY, add_periods, periods_covered
 from paidup.entitlements.refund_matching import Match, match_refunds
-from paidup.entitlements.schedule import period_of, schedule, unclaimed_shares
 
 
 class RecordedRefunds(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,11 +62,11 @@ class Entitlement:
 
 def entitlements(account: AccountFacts, as_of: int, cutover: int = 0) -> dict[str, Entitlement]:
     """Return each invoice's entitlement, less what it had earned by the `cutover`."""
-    matches = match_refunds(account)
+    matches = match_refunds(account) if account.refund_ids() else []
     allocations = allocate(account, matches)
     grants = _grants(account, allocations)
     old = account_at(cutover, account)
-    old_grants = _grants(old, allocate(old, match_refunds(old)))
+    old_grants = _grants(old, allocate(old, match_refunds(old) if old.refund_ids() else []))
     statuses = _statuses(account, allocations)
     recorded = _recorded_refunds(account, matches)
 
@@ -92,7 +100,8 @@ def _is_due(grant: Grant, moment: int) -> bool:
 
 def _grants(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dict[str, list[Grant]]:
     paid = [invoice for invoice in account.invoices if allocations[invoice.id].share]
-    unclaimed = unclaimed_shares(paid, account.started_at)
+    has_free_lines = any(line.is_free for invoice in paid for line in invoice.lines)
+    unclaimed = unclaimed_shares(paid, account.started_at) if has_free_lines else {}
     grants: dict[str, list[Grant]] = {invoice.id: [] for invoice in account.invoices}
     notes = account.live_notes()
     for invoice in account.invoices:
@@ -105,7 +114,66 @@ def _grants(account: AccountFacts, allocations: Mapping[str, Allocation]) -> dic
                 dropped = [
                     it for note in notes[invoice.id] for it in note.dropped_seats if it.position == position
                 ]
-                grants[invoice.id] += schedule(line.key, line, line.terms, period, share, dropped)
+                grants[invoice.id] += _schedule(line.key, line, line.terms, period, share, dropped)
+    return grants
+
+
+def _schedule(
+    key: str,
+    line: LineFacts,
+    terms: Terms,
+    period: tuple[int, int],
+    share: Fraction,
+    dropped: Sequence[DroppedSeats] = (),
+) -> list[Grant]:
+    """Return the grants for this share of a line, rounded down once."""
+    credits = math.floor(terms.credits * share)
+    if terms.is_monthly and line.ends_at > line.starts_at:
+        return _monthly(key, line, terms, period, credits, dropped)
+    expires_at = terms.expires_at
+    if terms.ends_with_period:
+        # A one-off charge has no period, and must not expire as it is bought.
+        has_period = line.ends_at > line.starts_at
+        expires_at = max(terms.term_end or period[1], expires_at or 0) if has_period else None
+    return [Grant(key, credits, round(line.value), None, expires_at)]
+
+
+def _monthly(
+    key: str,
+    line: LineFacts,
+    terms: Terms,
+    period: tuple[int, int],
+    credits: int,
+    dropped: Sequence[DroppedSeats],
+) -> list[Grant]:
+    """Fill the earliest months first, so that a refund cuts what has not been granted yet."""
+    months = periods_covered(line.starts_at, line.ends_at, 1, "month")
+    count, (start, end) = math.ceil(months), period
+    if months == count:
+        starts = [add_periods(start, month, "month") for month in range(count)]
+    else:  # A prorated line ends where its term does, and its first month is the short one.
+        starts = [start, *(add_periods(end, month - count, "month") for month in range(1, count))]
+
+    grants, granted, valued = [], 0, 0
+    for number, (starts_at, ends_at) in enumerate(pairwise([*starts, terms.term_end or end]), 1):
+        so_far = 1 - (count - number) / months
+        # Seats that were given up make each later month smaller. The last month takes whatever is left.
+        lost = sum(it.share_of_quantity * max(Fraction(0), so_far + it.share_of_time - 1) for it in dropped)
+        most = credits if number == count else max(granted, math.floor(terms.credits * (so_far - lost)))
+        due, value = min(credits, most), round(line.value * so_far)
+        own_expiry = ends_at if terms.ends_with_period else None
+        if terms.lasts_days:
+            own_expiry = starts_at + terms.lasts_days * DAY
+        grants.append(
+            Grant(
+                key if number == 1 else f"{key}/{number}",
+                due - granted,
+                value - valued,
+                None if number == 1 else starts_at,
+                own_expiry and max(own_expiry, terms.expires_at or 0),
+            )
+        )
+        granted, valued = due, value
     return grants
 
 

@@ -6,6 +6,13 @@ from enum import StrEnum
 from fractions import Fraction
 
 import msgspec
+from dateutil.relativedelta import relativedelta
+
+from paidup.entitlements.periods import DAY
+from paidup.infra.clock import from_unix, to_unix
+
+# How far a first term's line may begin from its subscription's start.
+SAME_START_SECONDS = 3600
 
 
 class ReversalKind(StrEnum):
@@ -188,6 +195,20 @@ class InvoiceFacts:
         return any(it.transaction_id == transaction_id for it in self.applications)
 
 
+def period_of(line: LineFacts, invoice: InvoiceFacts, started_at: int | None) -> tuple[int, int]:
+    """Return the time that a line pays for. If the start has moved, its invoice may keep the old dates."""
+    billed_from = min(other.starts_at for other in invoice.lines if other.is_recurring or other is line)
+    # The first invoice after a trial is later than the start too, but was not raised in advance.
+    is_advance = invoice.is_first and billed_from > invoice.raised_at + DAY
+    if not (is_advance and started_at) or -SAME_START_SECONDS <= billed_from - started_at <= DAY:
+        return line.starts_at, line.ends_at
+    start, end = (
+        to_unix(from_unix(started_at) + relativedelta(from_unix(moment), from_unix(billed_from)))
+        for moment in (line.starts_at, line.ends_at)
+    )
+    return start, end
+
+
 def age_order(at: int, invoice_id: str) -> tuple[int, int, str]:
     """Sort key, oldest first. Within one second the ids decide: they count up, so "9" comes before "10"."""
     return (at, len(invoice_id), invoice_id)
@@ -226,6 +247,9 @@ class AccountFacts:
             invoice.id: [note for note in invoice.notes if note.ended_at is None and note.id not in own]
             for invoice in self.invoices
         }
+
+    def refund_ids(self) -> set[str]:
+        return {it.id for notes in self.live_notes().values() for note in notes for it in note.refunds}
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from paidup.entitlements.periods import DAY, UNITS, add_periods, periods_covered
 from paidup.infra.errors import PaidupError
 from paidup.infra.limits import MAX_CREDITS
 from paidup.invoices.billing_reason import SAME_TERM_SECONDS
-from paidup.invoices.mirror import Term
+from paidup.invoices.mirror import SubscriptionTerms, Term
 from paidup.invoices.model import MirroredInvoice, earning_lines
-from paidup.providers.chargebee.records import CatalogEntry, Invoice, Item, ItemPrice, Line, Subscription
+from paidup.providers.chargebee.records import CatalogEntry, Invoice, Item, ItemPrice, Line
 
 _MAX_LASTING_DAYS = 36_500
 
@@ -154,19 +154,14 @@ def starting_at(moment: int, terms: Terms, line: Line, price: ItemPrice | None) 
 
 
 def with_term_end(
-    terms: Terms,
-    line: Line,
-    period: tuple[int, int],
-    mirrored: MirroredInvoice,
-    subscription: Subscription,
-    subscription_terms: Iterable[Term],
+    terms: Terms, line: Line, period: tuple[int, int], mirrored: MirroredInvoice, known: SubscriptionTerms
 ) -> Terms:
     """Set `term_end` if staff have moved the end of the line's term."""
     if _was_replaced_before_it_began(line, mirrored):
         return replace(terms, term_end=None)
     invoice = mirrored.invoice
-    billed_at = max(invoice.raised_at, subscription.started_at or 0)
-    for term in subscription_terms if terms.ends_with_period else ():
+    billed_at = max(invoice.raised_at, known.subscription.started_at or 0)
+    for term in known.terms if terms.ends_with_period else ():
         start, end = term.starts_at, term.ends_at
         # The rest of a term that was extended can be longer than a period.
         is_rest_of_it = start + SAME_TERM_SECONDS < period[0] <= billed_at + SAME_TERM_SECONDS

@@ -9,8 +9,6 @@ from dataclasses import replace
 from datetime import datetime
 from enum import StrEnum
 
-import msgspec
-
 from paidup.entitlements.grants import Entitlement
 from paidup.entitlements.model import CreditStatus, Terms
 from paidup.infra.clock import to_unix
@@ -18,10 +16,10 @@ from paidup.infra.database import Sql
 from paidup.invoices import mirror
 from paidup.invoices.catalog import InvalidCreditMetadata, starting_at, terms_of
 from paidup.invoices.model import MirroredInvoice, cost_of, earning_lines, price_id_of
-from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Line, Subscription
+from paidup.providers.chargebee.records import ItemPrice, Line, Subscription
 from paidup.wallet import history
 from paidup.wallet.history import LotHistory
-from paidup.wallet.ledger import Earning, Source
+from paidup.wallet.repository import Earning, Source
 
 PREFIX = "Correction: "
 # Chargebee deletes a subscription in the background, and its invoices first.
@@ -122,20 +120,6 @@ async def unmark(sql: Sql, user_ids: Collection[str]) -> set[str]:
     return {row[0] for row in rows}
 
 
-async def refunded_notes_near(sql: Sql, invoice_ids: Collection[str]) -> list[CreditNote]:
-    """Return the refunded notes on marked invoices that a posting of these invoices would load."""
-    if not invoice_ids:
-        return []
-    rows = await sql.fetch(
-        """SELECT note.snapshot FROM invoices JOIN credit_notes AS note ON note.invoice_id = invoices.id
-           WHERE under_old_rules AND note.snapshot ->> 'linked_refunds' IS NOT NULL AND user_id IN (
-               SELECT user_id FROM invoices WHERE id = ANY($1) AND (under_old_rules OR entangled))
-           ORDER BY note.id""",
-        list(invoice_ids),
-    )
-    return [msgspec.json.decode(row[0], type=CreditNote) for row in rows]
-
-
 async def notes_dated_before(sql: Sql, cut_over: datetime) -> dict[str, int]:
     """Return the notes dated before the cut-over but changed since, with the time of that change."""
     rows = await sql.fetch(
@@ -155,8 +139,6 @@ async def fill_in(
 ) -> list[MirroredInvoice]:
     """Give the marked invoices the facts that today's rules would have stored. Safe to repeat."""
     marked = [it.invoice.id for it in loaded if it.under_old_rules]
-    if not marked:
-        return loaded
     lots = await history.lots_of_sources(transaction, source_kind, marked)
     done = []
     for mirrored in loaded:
@@ -216,8 +198,7 @@ async def _filled_in_terms(
 
 
 async def _is_zero_meant(sql: Sql, line: Line) -> bool:
-    price = await mirror.get(sql, ItemPrice, line.entity_id or "")
-    item = await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
+    price, item = await mirror.catalog_entry(sql, line.entity_id or "")
     try:
         return terms_of(line, price, item, 0) == Terms(0, "0")
     except InvalidCreditMetadata:
@@ -240,8 +221,6 @@ async def label(
 ) -> dict[Source, Earning]:
     """Describe each difference on a marked invoice as a correction, unless new facts may explain it."""
     marked = {it.invoice.id: it for it in invoices if it.under_old_rules}
-    if not marked:
-        return earnings
     lots = await history.lots_of_sources(transaction, source_kind, marked)
     ended_at = to_unix(await transaction.fetchval("SELECT ended_at FROM old_rules") or now)
     found = dict(earnings)

@@ -7,11 +7,9 @@ from datetime import datetime
 
 from msgspec import structs
 
-from paidup.customers import service as customers
 from paidup.entitlements.grants import Entitlement, entitlements
-from paidup.entitlements.model import AccountFacts, CreditStatus, ReversalKind, Terms, age_order
+from paidup.entitlements.model import AccountFacts, CreditStatus, ReversalKind, Terms, age_order, period_of
 from paidup.entitlements.periods import DAY
-from paidup.entitlements.schedule import period_of
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
@@ -25,7 +23,7 @@ from paidup.invoices.catalog import (
     terms_paid_in_advance,
     with_term_end,
 )
-from paidup.invoices.mirror import Term
+from paidup.invoices.mirror import SubscriptionTerms, Term
 from paidup.invoices.model import (
     MirroredInvoice,
     cost_of,
@@ -35,9 +33,9 @@ from paidup.invoices.model import (
     money_facts,
     price_id_of,
 )
-from paidup.providers.chargebee.records import CreditNote, Item, ItemPrice, Line, Subscription
-from paidup.wallet import ledger
-from paidup.wallet.ledger import Earning
+from paidup.providers.chargebee.records import CreditNote, Invoice, Line
+from paidup.wallet import repository as wallets
+from paidup.wallet.repository import Earning, Source
 
 SOURCE_KIND = "invoice"
 _NEVER = 2**62
@@ -48,6 +46,8 @@ _REVERSALS = {
     ReversalKind.FAILURE: "its payment failed",
 }
 _MAX_CAUSES = 3
+
+Subscriptions = Mapping[str, SubscriptionTerms]
 
 
 async def sync_account(
@@ -68,11 +68,12 @@ async def sync_account(
     to the change of rules.
     """
     start_from = to_unix(cut_over) if cut_over else _NEVER
-    deleted_at = await customers.deleted_at(transaction, user_id)
     invoices: list[MirroredInvoice] = []
     unreadable: dict[str, str] = {}
     loaded = await repository.load(transaction, user_id, invoice_ids)
-    loaded = await corrections.fill_in(transaction, loaded, SOURCE_KIND, start_from, now)
+    subscriptions = await _subscriptions_of(transaction, [it.invoice for it in loaded])
+    if under_old_rules := any(it.under_old_rules for it in loaded):
+        loaded = await corrections.fill_in(transaction, loaded, SOURCE_KIND, start_from, now)
     had_unstated = {it.invoice.id for it in loaded if any(terms.is_unstated for terms in it.terms.values())}
     for mirrored in sorted(loaded, key=lambda it: age_order(it.invoice.raised_at, it.invoice.id)):
         if cut_over is None:
@@ -80,21 +81,24 @@ async def sync_account(
         else:
             mirrored = cutover.with_intervals_judged(mirrored, start_from)
         mirrored = await _mark_if_vanished(
-            transaction, _after_deletion(mirrored, deleted_at), user_id, start_from, now
+            transaction, _after_deletion(mirrored), subscriptions, user_id, start_from, now
         )
-        mirrored, price_id = await _freeze(transaction, mirrored, invoices, start_from, now, payment_id)
-        mirrored = await _reprice(transaction, mirrored, now, is_asked=mirrored.invoice.id in reprice)
+        mirrored, price_id = await _freeze(
+            transaction, mirrored, invoices, subscriptions, start_from, now, payment_id
+        )
+        mirrored = await _reprice(
+            transaction, mirrored, subscriptions, now, is_asked=mirrored.invoice.id in reprice
+        )
         invoices.append(mirrored)
         if price_id:
             unreadable[mirrored.invoice.id] = price_id
 
-    subscriptions = await subscriptions_of(transaction, invoices)
-    terms_by_id = await mirror.terms_of_subscriptions(transaction, subscriptions.values())
-    invoices = [_with_term_ends(mirrored, subscriptions, terms_by_id) for mirrored in invoices]
+    subscriptions = {key: subscriptions[key] for key in _dated_by(invoices) & subscriptions.keys()}
+    invoices = [_with_term_ends(mirrored, subscriptions) for mirrored in invoices]
     earned = entitlements(await account_facts(transaction, invoices, subscriptions), to_unix(now), start_from)
     earned = {it.invoice.id: earned[it.invoice.id] for it in invoices}
     await repository.save(transaction, invoices, earned, unreadable)
-    earnings: dict[ledger.Source, Earning] = {}
+    earnings: dict[Source, Earning] = {}
     for mirrored in invoices:
         entitlement = earned[mirrored.invoice.id]
         await repository.add_refund_matches(
@@ -104,10 +108,11 @@ async def sync_account(
         if mirrored.invoice.id in had_unstated or entitlement.unstated_keys:
             await unpriced.store_lines(transaction, mirrored, entitlement.unstated_keys, now)
         earnings |= _earnings_of(mirrored, entitlement, payment_id)
-    earnings = await corrections.label(
-        transaction, invoices, earned, earnings, SOURCE_KIND, now, has_news=not is_correction
-    )
-    return cut_over is not None and await ledger.settle(
+    if under_old_rules:
+        earnings = await corrections.label(
+            transaction, invoices, earned, earnings, SOURCE_KIND, now, has_news=not is_correction
+        )
+    return cut_over is not None and await wallets.settle(
         transaction, user_id, SOURCE_KIND, earned.keys(), earnings, now
     )
 
@@ -121,8 +126,7 @@ async def wrongly_credited(sql: Sql, invoice_ids: Collection[str], now: datetime
     if cut_over is None:
         return set()
     owned = await repository.load_each(sql, invoice_ids)
-    deleted_at = await customers.deletion_times(sql, {user_id for user_id, _ in owned})
-    given = await ledger.given_by_part(sql, SOURCE_KIND, invoice_ids)
+    given = await wallets.given_by_part(sql, SOURCE_KIND, invoice_ids)
 
     linked: dict[str, list[str]] = {}
     groups = []
@@ -130,13 +134,12 @@ async def wrongly_credited(sql: Sql, invoice_ids: Collection[str], now: datetime
         if mirrored.has_linked_invoices or mirrored.needs_linking:
             linked.setdefault(user_id, []).append(mirrored.invoice.id)
         else:
-            groups.append((user_id, [mirrored]))
-    groups += [(user_id, await repository.load(sql, user_id, ids)) for user_id, ids in linked.items()]
+            groups.append([mirrored])
+    groups += [await repository.load(sql, user_id, ids) for user_id, ids in linked.items()]
 
     wrong = set()
-    for user_id, group in groups:
-        group = [_after_deletion(mirrored, deleted_at.get(user_id)) for mirrored in group]
-        account = await account_facts(sql, group, await subscriptions_of(sql, group))
+    for group in groups:
+        account = await account_facts(sql, [_after_deletion(mirrored) for mirrored in group])
         by_invoice = entitlements(account, to_unix(now), to_unix(cut_over))
         for invoice_id in (mirrored.invoice.id for mirrored in group):
             earned = by_invoice[invoice_id]
@@ -147,19 +150,20 @@ async def wrongly_credited(sql: Sql, invoice_ids: Collection[str], now: datetime
 
 
 async def account_facts(
-    sql: Sql, invoices: Sequence[MirroredInvoice], subscriptions: Mapping[str, Subscription]
+    sql: Sql, invoices: Sequence[MirroredInvoice], subscriptions: Subscriptions | None = None
 ) -> AccountFacts:
     """Return the facts of these invoices, and of linked ones in other wallets."""
+    if subscriptions is None:
+        subscriptions = await mirror.subscriptions_with_terms(sql, _dated_by(invoices))
     others = [mirrored for _, mirrored in await repository.linked_invoices(sql, invoices)]
     facts = (*map(invoice_facts, invoices), *map(money_facts, others))
     invoices = [*invoices, *others]
     account = AccountFacts(
         facts,
         tuple(tender for it in invoices for tender in it.tenders),
-        started_at={it.id: it.starts_at for it in subscriptions.values() if it.starts_at},
+        started_at={key: at for key, it in subscriptions.items() if (at := it.subscription.starts_at)},
     )
-    refund_ids = {it.id for notes in account.live_notes().values() for note in notes for it in note.refunds}
-    if not refund_ids:
+    if not (refund_ids := account.refund_ids()):
         return account
     payment_ids = {transaction_id for it in invoices for transaction_id in it.other_transaction_ids}
     return replace(
@@ -169,25 +173,39 @@ async def account_facts(
     )
 
 
-async def subscriptions_of(sql: Sql, invoices: Sequence[MirroredInvoice]) -> dict[str, Subscription]:
-    """Return only those whose dates affect what the invoices earn."""
-    ids = {
+async def credits_by_catalog(sql: Sql, invoice: Invoice) -> list[int | None]:
+    """Return what each line would earn if paid now, or None for one whose price is unreadable."""
+    subscriptions = await _subscriptions_of(sql, [invoice])
+    credits: list[int | None] = []
+    for line in (invoice.line_items[position] for position in earning_lines(invoice).values()):
+        price, item = await mirror.catalog_entry(sql, line.entity_id or "")
+        known_terms = _known_terms(invoice, line, subscriptions)
+        try:
+            credits.append(int(terms_of(line, price, item, invoice.raised_at, None, known_terms).credits))
+        except InvalidCreditMetadata:
+            credits.append(None)
+    return credits
+
+
+async def _subscriptions_of(sql: Sql, invoices: Sequence[Invoice]) -> Subscriptions:
+    ids = {it.subscription_id for it in invoices}
+    ids |= {line.subscription_id for it in invoices for line in it.line_items}
+    return await mirror.subscriptions_with_terms(sql, list(filter(None, ids)))
+
+
+def _dated_by(invoices: Sequence[MirroredInvoice]) -> set[str]:
+    """Return the subscriptions whose dates affect what the invoices earn."""
+    return {
         subscription_id
         for it in invoices
         if has_free_lines(it.invoice) or any(t.ends_with_period or t.is_monthly for t in it.terms.values())
         for subscription_id in it.invoice.recurring_subscription_ids
     }
-    return {it.id: it for it in await mirror.get_each(sql, Subscription, ids)}
 
 
-async def catalog_entry(sql: Sql, price_id: str) -> tuple[ItemPrice | None, Item | None]:
-    price = await mirror.get(sql, ItemPrice, price_id)
-    return price, await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
-
-
-def _after_deletion(mirrored: MirroredInvoice, deleted_at: int | None) -> MirroredInvoice:
+def _after_deletion(mirrored: MirroredInvoice) -> MirroredInvoice:
     """Void an invoice from before its customer's deletion, without clawing back the old system's grant."""
-    if deleted_at is None or mirrored.invoice.raised_at > deleted_at:
+    if mirrored.user_deleted_at is None or mirrored.invoice.raised_at > mirrored.user_deleted_at:
         return mirrored
     return replace(
         mirrored,
@@ -199,7 +217,12 @@ def _after_deletion(mirrored: MirroredInvoice, deleted_at: int | None) -> Mirror
 
 
 async def _mark_if_vanished(
-    transaction: Sql, mirrored: MirroredInvoice, user_id: str, start_from: int, now: datetime
+    transaction: Sql,
+    mirrored: MirroredInvoice,
+    subscriptions: Subscriptions,
+    user_id: str,
+    start_from: int,
+    now: datetime,
 ) -> MirroredInvoice:
     """Keep the credits of a paid invoice that was deleted with its subscription, which is no refund."""
     invoice = mirrored.invoice
@@ -210,8 +233,7 @@ async def _mark_if_vanished(
         return mirrored
     if mirrored.credit_status is CreditStatus.UNPAID and invoice.changed_at < start_from:
         return mirrored  # It was deleted before the cut-over.
-    subscription = await mirror.get(transaction, Subscription, invoice.subscription_id)
-    if subscription is not None and not subscription.deleted:
+    if (known := subscriptions.get(invoice.subscription_id)) and not known.subscription.deleted:
         return mirrored
     if invoice.total:
         finding = Finding(FindingKind.SUBSCRIPTION_DELETED, invoice.subscription_id, user_id, invoice.id)
@@ -223,6 +245,7 @@ async def _freeze(
     transaction: Sql,
     mirrored: MirroredInvoice,
     older: list[MirroredInvoice],
+    subscriptions: Subscriptions,
     start_from: int,
     now: datetime,
     payment_id: str | None,
@@ -244,14 +267,14 @@ async def _freeze(
         line = invoice.line_items[position]
         if key in terms and not is_paid_again:
             continue
-        price, item = await catalog_entry(transaction, line.entity_id or "")
-        served = await _as_served(transaction, mirrored, position)
+        price, item = await mirror.catalog_entry(transaction, line.entity_id or "")
+        served = _as_served(mirrored, position, subscriptions)
         if key in terms:
             renewed = starting_at(_paid_again_at(mirrored, payment_id), terms[key], served, price)
             terms[key] = max(terms[key], renewed, key=lambda it: it.expires_at or 0)
             continue
         promised = terms_paid_in_advance(invoice, line, older)
-        known_terms = await _subscription_terms(transaction, mirrored, line)
+        known_terms = _known_terms(invoice, line, subscriptions)
         try:
             terms[key] = terms_of(line, price, item, starts_at, promised, known_terms)
         except InvalidCreditMetadata as problem:
@@ -271,20 +294,19 @@ async def _freeze(
     return replace(mirrored, terms=terms), unreadable
 
 
-async def _subscription_terms(sql: Sql, mirrored: MirroredInvoice, line: Line) -> list[Term]:
-    subscription_id = mirrored.invoice.subscription_of(line) if line.is_recurring else None
-    subscription = await mirror.get(sql, Subscription, subscription_id) if subscription_id else None
-    return (await mirror.terms_of_subscriptions(sql, [subscription]))[subscription.id] if subscription else []
+def _known_terms(invoice: Invoice, line: Line, subscriptions: Subscriptions) -> list[Term]:
+    known = subscriptions.get(invoice.subscription_of(line) or "")
+    return known.terms if known and line.is_recurring else []
 
 
-async def _as_served(sql: Sql, mirrored: MirroredInvoice, position: int) -> Line:
+def _as_served(mirrored: MirroredInvoice, position: int, subscriptions: Subscriptions) -> Line:
     """Return the line with its real dates. If the start has moved, an advance invoice may keep old ones."""
     invoice, line = mirrored.invoice, mirrored.invoice.line_items[position]
     if not (invoice.first_invoice and line.date_from > invoice.raised_at + DAY):
         return line
-    subscription = await mirror.get(sql, Subscription, invoice.subscription_of(line) or "")
+    known = subscriptions.get(invoice.subscription_of(line) or "")
     facts = invoice_facts(mirrored)
-    start, end = period_of(facts.lines[position], facts, subscription.starts_at if subscription else None)
+    start, end = period_of(facts.lines[position], facts, known.subscription.starts_at if known else None)
     return structs.replace(line, date_from=start, date_to=end)
 
 
@@ -298,7 +320,12 @@ def _paid_again_at(mirrored: MirroredInvoice, payment_id: str | None) -> int:
 
 
 async def _reprice(
-    transaction: Sql, mirrored: MirroredInvoice, now: datetime, *, is_asked: bool
+    transaction: Sql,
+    mirrored: MirroredInvoice,
+    subscriptions: Subscriptions,
+    now: datetime,
+    *,
+    is_asked: bool,
 ) -> MirroredInvoice:
     """Give lines with no stated credits what the catalog says now.
 
@@ -308,8 +335,8 @@ async def _reprice(
     for key in (key for key, frozen in mirrored.terms.items() if frozen.is_unstated):
         line = mirrored.invoice.line_items[earning_lines(mirrored.invoice)[key]]
         with suppress(InvalidCreditMetadata):
-            price, item = await catalog_entry(transaction, price_id_of(key))
-            known_terms = await _subscription_terms(transaction, mirrored, line)
+            price, item = await mirror.catalog_entry(transaction, price_id_of(key))
+            known_terms = _known_terms(mirrored.invoice, line, subscriptions)
             stated = terms_of(line, price, item, to_unix(now), subscription_terms=known_terms)
             if not stated.rate or (
                 is_asked and not await unpriced.is_dismissed(transaction, price_id_of(key))
@@ -318,20 +345,14 @@ async def _reprice(
     return replace(mirrored, terms=terms)
 
 
-def _with_term_ends(
-    mirrored: MirroredInvoice,
-    subscriptions: Mapping[str, Subscription],
-    terms_by_id: Mapping[str, list[Term]],
-) -> MirroredInvoice:
+def _with_term_ends(mirrored: MirroredInvoice, subscriptions: Subscriptions) -> MirroredInvoice:
     if not any(terms.ends_with_period for terms in mirrored.terms.values()):
         return mirrored
     facts, terms = invoice_facts(mirrored), dict(mirrored.terms)
     for line, record in zip(facts.lines, mirrored.invoice.line_items, strict=True):
-        if line.key and line.terms and (subscription := subscriptions.get(line.subscription_id or "")):
-            period = period_of(line, facts, subscription.starts_at)
-            terms[line.key] = with_term_end(
-                line.terms, record, period, mirrored, subscription, terms_by_id[subscription.id]
-            )
+        if line.key and line.terms and (known := subscriptions.get(line.subscription_id or "")):
+            period = period_of(line, facts, known.subscription.starts_at)
+            terms[line.key] = with_term_end(line.terms, record, period, mirrored, known)
     return replace(mirrored, terms=terms)
 
 
@@ -357,7 +378,7 @@ async def _report_refund_findings(
 
 def _earnings_of(
     mirrored: MirroredInvoice, entitlement: Entitlement, payment_id: str | None
-) -> dict[ledger.Source, Earning]:
+) -> dict[Source, Earning]:
     payment_ids = [tender.payment_id for tender in mirrored.live_tenders]
     if payment_id not in payment_ids:
         payment_id = next(iter(payment_ids), None)

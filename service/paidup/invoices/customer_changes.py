@@ -18,7 +18,8 @@ from paidup.invoices.ownership import MOVE_SHOWS_WITHIN_SECONDS, OwnerCheck, cre
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import FOLLOW_CUSTOMER
 from paidup.providers.chargebee.records import Invoice
-from paidup.wallet import closures, ledger, transfers
+from paidup.wallet import closures, transfers
+from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 
 
@@ -136,7 +137,7 @@ async def _undo_closure(transaction: Sql, user_id: str, now: datetime, prefix: s
     invoices = await mirror.of_user(transaction, Invoice, user_id)
     old = {invoice.id for invoice in invoices if invoice.raised_at <= deletion.at}
     # Closing set `paid_before_start` to false, which would repeat the old system's grants.
-    given = await ledger.given_by_part(transaction, SOURCE_KIND, old)
+    given = await wallets.given_by_part(transaction, SOURCE_KIND, old)
     await mirror.clear_paid_before_start(
         transaction, [key for key in old if sum(given.get(key, {}).values()) <= 0]
     )

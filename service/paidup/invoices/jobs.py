@@ -5,7 +5,6 @@ from datetime import timedelta
 
 from paidup.context import Context
 from paidup.infra.clock import to_unix
-from paidup.invoices import credits as invoice_credits
 from paidup.invoices import cursor, mirror, repository, sync, unpriced
 from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
 from paidup.jobs.kinds import FOLLOW_CUSTOMER, GRANT_SCHEDULED, SWEEP_OWNERS, handles
@@ -59,7 +58,7 @@ async def grant_scheduled(ctx: Context) -> None:
 async def release_repriced(ctx: Context) -> None:
     """Grant the credits that waited for an item price whose metadata can now be read."""
     for price_id in await repository.unpriced_price_ids(ctx.database):
-        price, item = await invoice_credits.catalog_entry(ctx.database, price_id)
+        price, item = await mirror.catalog_entry(ctx.database, price_id)
         if price and price.item_id and item is None:
             item = await ctx.chargebee.retrieve(Item, price.item_id)
         try:
@@ -73,7 +72,7 @@ async def release_repriced(ctx: Context) -> None:
             await sync.commit(ctx, batch, also=[invoice_id])
     for price_id in await unpriced.price_ids(ctx.database):
         with suppress(InvalidCreditMetadata):
-            offer = offer_of(*await invoice_credits.catalog_entry(ctx.database, price_id))
+            offer = offer_of(*await mirror.catalog_entry(ctx.database, price_id))
             if offer.is_stated and not offer.credits:
                 for invoice_id in await unpriced.invoice_ids(ctx.database, price_id):
                     await sync.commit(ctx, await sync.gather(ctx), also=[invoice_id])

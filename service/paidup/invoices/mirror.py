@@ -1,6 +1,5 @@
 """Our copy of Chargebee's resources. The higher version wins."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,7 +10,7 @@ from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import RetryLater
 from paidup.invoices import cycles
-from paidup.providers.chargebee.records import CreditNote, Invoice, R, Resource, Subscription
+from paidup.providers.chargebee.records import CreditNote, Invoice, Item, ItemPrice, R, Resource, Subscription
 
 
 async def get(sql: Sql, kind: type[R], resource_id: str) -> R | None:
@@ -24,6 +23,11 @@ async def get_each(sql: Sql, kind: type[R], ids: Collection[str]) -> list[R]:
         return []
     rows = await sql.fetch(f"SELECT snapshot FROM {kind.COLLECTION} WHERE id = ANY($1)", list(ids))
     return [msgspec.json.decode(row["snapshot"], type=kind) for row in rows]
+
+
+async def catalog_entry(sql: Sql, price_id: str) -> tuple[ItemPrice | None, Item | None]:
+    price = await get(sql, ItemPrice, price_id)
+    return price, await get(sql, Item, price.item_id) if price and price.item_id else None
 
 
 async def count(sql: Sql, kind: type[Resource], changed_since: int = 0, changed_until: int = 10**11) -> int:
@@ -176,6 +180,17 @@ async def owners_of(sql: Sql, kind: type[Resource], ids: Collection[str]) -> dic
     return {row[0]: (row[1], row[2]) for row in rows}
 
 
+async def customers_left(sql: Sql, resources: Sequence[Resource]) -> set[str]:
+    """Return the customers who have lost a mirrored record to another."""
+    left = set()
+    for kind in (Invoice, Subscription):
+        shown = {it.id: it.customer_id for it in resources if isinstance(it, kind) and not it.deleted}
+        for key, (user_id, customer_id) in (await owners_of(sql, kind, shown)).items():
+            if shown[key] not in (customer_id, user_id):
+                left.add(customer_id)
+    return left
+
+
 async def has_invoices_elsewhere(sql: Sql, user_id: str) -> bool:
     """Whether one of the user's invoices is another customer's, or its subscription is."""
     found = await sql.fetchval(
@@ -240,6 +255,13 @@ class Term:
     version: int
 
 
+@dataclass(frozen=True)
+class SubscriptionTerms:
+    subscription: Subscription
+    # In version order.
+    terms: list[Term]
+
+
 async def store_term(transaction: Sql, subscription: Subscription) -> None:
     if term := _running_term(subscription):
         await transaction.execute(
@@ -253,18 +275,19 @@ async def store_term(transaction: Sql, subscription: Subscription) -> None:
         )
 
 
-async def terms_of_subscriptions(sql: Sql, subscriptions: Collection[Subscription]) -> dict[str, list[Term]]:
-    """Return the terms by subscription, in version order."""
-    found: dict[str, list[Term]] = defaultdict(list)
-    if subscriptions:
-        for subscription_id, *term in await sql.fetch(
-            """SELECT subscription_id, starts_at, ends_at, version FROM subscription_terms
-               WHERE subscription_id = ANY($1) ORDER BY version""",
-            [it.id for it in subscriptions],
-        ):
-            found[subscription_id].append(Term(*term))
-    for subscription in subscriptions:  # An earlier release's copy has no row.
-        found[subscription.id] += filter(None, [_running_term(subscription)])
+async def subscriptions_with_terms(sql: Sql, ids: Collection[str]) -> dict[str, SubscriptionTerms]:
+    if not ids:
+        return {}
+    found = {}
+    for snapshot, stored in await sql.fetch(
+        """SELECT snapshot, ARRAY(SELECT ARRAY[starts_at, ends_at, version] FROM subscription_terms
+                                  WHERE subscription_id = subscriptions.id ORDER BY version)
+           FROM subscriptions WHERE id = ANY($1)""",
+        list(ids),
+    ):
+        subscription = msgspec.json.decode(snapshot, type=Subscription)
+        running = filter(None, [_running_term(subscription)])  # An earlier release's copy has no row.
+        found[subscription.id] = SubscriptionTerms(subscription, [*(Term(*it) for it in stored), *running])
     return found
 
 

@@ -51,6 +51,8 @@ class MirroredInvoice:
     under_old_rules: bool = False
     # An operator says that the old system credited it, although it was not paid at the cut-over.
     was_credited_earlier: bool = False
+    # When the customer that it earns for was deleted, unless the wallet has been reopened.
+    user_deleted_at: int | None = None
 
     @property
     def is_paid(self) -> bool:

@@ -14,7 +14,8 @@ from paidup.invoices import mirror
 from paidup.invoices.cursor import EVENTS_KEPT_FOR
 from paidup.providers.chargebee import responses
 from paidup.providers.chargebee.client import Chargebee
-from paidup.providers.chargebee.records import Event, Invoice, Resource, Subscription
+from paidup.providers.chargebee.records import Event, Invoice, Subscription
+from paidup.wallet import repository as wallets
 from paidup.wallet import transfers
 from paidup.wallet.transfers import Transfer
 
@@ -77,17 +78,6 @@ async def check_owner(sql: Sql, chargebee: Chargebee, user_id: str, *, is_delete
     return OwnerCheck(user_id, outcome, gone, _with_causes(departures, outcome), last_transfer, is_deleted)
 
 
-async def customers_left(sql: Sql, resources: Sequence[Resource]) -> set[str]:
-    """Return the customers who have lost a mirrored record to another."""
-    left = set()
-    for kind in (Invoice, Subscription):
-        shown = {it.id: it.customer_id for it in resources if isinstance(it, kind) and not it.deleted}
-        for key, (user_id, customer_id) in (await mirror.owners_of(sql, kind, shown)).items():
-            if shown[key] not in (customer_id, user_id):
-                left.add(customer_id)
-    return left
-
-
 def was_bought_before(invoice: Invoice, moment: datetime) -> bool:
     """Whether it was paid for by then, allowing for a checkout's request that was still in flight."""
     bought_at = min(invoice.raised_at, invoice.paid_at or invoice.raised_at)
@@ -100,7 +90,7 @@ def created_at(record: Owned) -> int:
 
 async def _late_purchase(sql: Sql, user_id: str, pairs: Sequence[Pair]) -> Outcome:
     """Return a merge if the old id only has purchases from before paidup noticed its last merge."""
-    emptied_at = (await transfers.last_emptied(sql, [user_id])).get(user_id)
+    emptied_at = (await wallets.last_emptied(sql, [user_id])).get(user_id)
     paid = [it for _, it in pairs if isinstance(it, Invoice) and it.status == "paid"]
     # An id that has been used again keeps its wallet.
     if not (emptied_at and paid and all(was_bought_before(it, emptied_at) for it in paid)):
@@ -148,7 +138,7 @@ async def _evidence(sql: Sql, user_id: str, pairs: Sequence[Pair], known: dict[s
         if subscription_id and current and owner != user_id:
             by_subscription[subscription_id].append((held, current))
     departures = {key: _departure(user_id, moved, known.get(key)) for key, moved in by_subscription.items()}
-    emptied_at = (await transfers.last_emptied(sql, [user_id])).get(user_id)
+    emptied_at = (await wallets.last_emptied(sql, [user_id])).get(user_id)
     merged_before = (
         (await customer_repository.current_id(sql, user_id), to_unix(emptied_at)) if emptied_at else None
     )

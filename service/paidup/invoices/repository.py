@@ -148,17 +148,21 @@ async def changed_since_by_user(sql: Sql, moment: datetime) -> dict[str, list[st
 
 # Loading and saving
 
+_SELECT = """
+    SELECT *, EXISTS (SELECT FROM credit_notes WHERE invoice_id = invoices.id) AS has_notes,
+           (SELECT deleted_at FROM deleted_customers
+            WHERE user_id = invoices.user_id AND voids_invoices) AS user_deleted_at
+    FROM invoices"""
+
 
 async def load(sql: Sql, user_id: str, invoice_ids: Collection[str]) -> list[MirroredInvoice]:
     """Load these invoices of the user's, and any others that can affect what they earn."""
 
     async def others(condition: str) -> list[MirroredInvoice]:
-        query = f"SELECT * FROM invoices WHERE user_id = $1 AND {condition} AND id <> ALL($2)"
+        query = f"{_SELECT} WHERE user_id = $1 AND {condition} AND id <> ALL($2)"
         return await _from_rows(sql, await sql.fetch(query, user_id, [it.invoice.id for it in loaded]))
 
-    rows = await sql.fetch(
-        "SELECT * FROM invoices WHERE id = ANY($2) AND user_id = $1", user_id, list(invoice_ids)
-    )
+    rows = await sql.fetch(f"{_SELECT} WHERE id = ANY($2) AND user_id = $1", user_id, list(invoice_ids))
     loaded = await _from_rows(sql, rows)
     # A payment that is not the invoice's own may have been moved to it from a linked one.
     # The old rules stored fewer links, so every invoice under them counts as linked.
@@ -178,7 +182,7 @@ async def load(sql: Sql, user_id: str, invoice_ids: Collection[str]) -> list[Mir
 
 
 async def load_each(sql: Sql, invoice_ids: Collection[str]) -> list[tuple[str, MirroredInvoice]]:
-    rows = await sql.fetch("SELECT * FROM invoices WHERE id = ANY($1)", list(invoice_ids))
+    rows = await sql.fetch(f"{_SELECT} WHERE id = ANY($1)", list(invoice_ids))
     return [(row["user_id"], it) for row, it in zip(rows, await _from_rows(sql, rows), strict=True)]
 
 
@@ -244,18 +248,18 @@ async def _joined_by_a_move(sql: Sql, customer_ids: Collection[str]) -> set[str]
 async def _from_rows(sql: Sql, rows: list[asyncpg.Record]) -> list[MirroredInvoice]:
     if not rows:
         return []
-    ids = [row["id"] for row in rows]
     notes, entered_at, tenders = defaultdict(list), {}, defaultdict(list)
-    for row in await sql.fetch(
-        """SELECT id, invoice_id, snapshot, entered_at
-           FROM credit_notes LEFT JOIN backdated_notes ON note_id = id
-           WHERE invoice_id = ANY($1) ORDER BY id""",
-        ids,
-    ):
-        notes[row["invoice_id"]].append(msgspec.json.decode(row["snapshot"], type=CreditNote))
-        if row["entered_at"]:
-            entered_at[row["id"]] = to_unix(row["entered_at"])
-    for tender in await tenders_of(sql, ids):
+    if with_notes := [row["id"] for row in rows if row["has_notes"]]:
+        for row in await sql.fetch(
+            """SELECT id, invoice_id, snapshot, entered_at
+               FROM credit_notes LEFT JOIN backdated_notes ON note_id = id
+               WHERE invoice_id = ANY($1) ORDER BY id""",
+            with_notes,
+        ):
+            notes[row["invoice_id"]].append(msgspec.json.decode(row["snapshot"], type=CreditNote))
+            if row["entered_at"]:
+                entered_at[row["id"]] = to_unix(row["entered_at"])
+    for tender in await tenders_of(sql, [row["id"] for row in rows]):
         tenders[tender.invoice_id].append(tender)
     return [
         MirroredInvoice(
@@ -271,6 +275,7 @@ async def _from_rows(sql: Sql, rows: list[asyncpg.Record]) -> list[MirroredInvoi
             entered_at,
             row["under_old_rules"],
             row["was_credited_earlier"],
+            row["user_deleted_at"] and to_unix(row["user_deleted_at"]),
         )
         for row in rows
     ]
@@ -388,6 +393,20 @@ async def recorded_refunds(sql: Sql, invoice_ids: Collection[str]) -> dict[str, 
         list(invoice_ids),
     )
     return {row[0]: msgspec.json.decode(row[1], type=RecordedRefunds) for row in rows}
+
+
+async def refunded_notes_near(sql: Sql, invoice_ids: Collection[str]) -> list[CreditNote]:
+    """Return the refunded notes `under_old_rules` that a posting of these invoices would load."""
+    if not invoice_ids:
+        return []
+    rows = await sql.fetch(
+        """SELECT note.snapshot FROM invoices JOIN credit_notes AS note ON note.invoice_id = invoices.id
+           WHERE under_old_rules AND note.snapshot ->> 'linked_refunds' IS NOT NULL AND user_id IN (
+               SELECT user_id FROM invoices WHERE id = ANY($1) AND (under_old_rules OR entangled))
+           ORDER BY note.id""",
+        list(invoice_ids),
+    )
+    return [msgspec.json.decode(row[0], type=CreditNote) for row in rows]
 
 
 async def known_transactions(sql: Sql, ids: Collection[str]) -> dict[str, TransactionFacts]:

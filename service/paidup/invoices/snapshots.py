@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from paidup.customers import service as customers
 from paidup.customers.repository import former_owners
 from paidup.infra.database import Sql
-from paidup.invoices import corrections, mirror, ownership, repository
+from paidup.invoices import mirror, ownership, repository
 from paidup.invoices.mirror import shows_an_earlier_term
 from paidup.invoices.model import earning_lines, has_free_lines
 from paidup.invoices.ownership import OwnerCheck
@@ -30,7 +30,7 @@ from paidup.providers.chargebee.records import (
     Subscription,
     Transaction,
 )
-from paidup.wallet import transfers
+from paidup.wallet import repository as wallets
 
 Key = tuple[str, str]
 
@@ -114,7 +114,7 @@ class SnapshotBatch:
 
     async def add_missing_refund_evidence(self, invoice_ids: Collection[str]) -> None:
         """Read the refund evidence that a posting of these invoices needs, and schema 0005 lacked."""
-        for note in await corrections.refunded_notes_near(self._sql, invoice_ids):
+        for note in await repository.refunded_notes_near(self._sql, invoice_ids):
             if note.paid_out:
                 await self.add_refund_evidence(note)
 
@@ -243,7 +243,7 @@ class SnapshotBatch:
     async def _follow_customers(self) -> None:
         await self._reread_hints_of_merged()
         while True:
-            left = await ownership.customers_left(self._sql, list(self._found.values()))
+            left = await mirror.customers_left(self._sql, list(self._found.values()))
             unchecked = {user_id for user_id in left if user_id not in self.owner_checks} | {
                 user_id
                 for user_id in self.deleted_customers
@@ -263,7 +263,7 @@ class SnapshotBatch:
             and isinstance(resource, Invoice | Subscription)
             and not resource.deleted
         ]
-        merged = await transfers.last_emptied(self._sql, {hint.customer_id for hint in hints})
+        merged = await wallets.last_emptied(self._sql, {hint.customer_id for hint in hints})
         for hint in hints:
             if hint.customer_id in merged:
                 await self._retrieve(type(hint), hint.id, hint)

@@ -18,7 +18,6 @@ from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.records import CreditNote, Invoice, Resource, Subscription
 from paidup.providers.errors import BudgetSpent
 from paidup.wallet import repository as wallets
-from paidup.wallet import transfers
 
 _INVOICES_AT_ONCE = 20
 
@@ -150,8 +149,8 @@ async def _catch_up_with_merges(
 ) -> None:
     """Retry, or queue an owner check, if an owner changed since the batch was gathered."""
     resources = [resource for resource, _ in batch.results()]
-    doubtful = await ownership.customers_left(transaction, resources) if len(users) > 1 else set()
-    if merged_at := await transfers.last_emptied(transaction, users):
+    doubtful = await mirror.customers_left(transaction, resources) if len(users) > 1 else set()
+    if merged_at := await wallets.last_emptied(transaction, users):
         if not await repository.owners(transaction, invoice_ids) <= users:
             raise RetryLater("a wallet has just moved to another customer", retry_in=0)
         invoices = [it for it in resources if isinstance(it, Invoice) and it.customer_id in merged_at]
@@ -182,7 +181,7 @@ async def _store(transaction: Sql, batch: SnapshotBatch, now: datetime) -> set[s
         await repository.add_transaction(transaction, transaction_id, transaction_facts(found))
     for user_id, deleted_at in batch.deleted_customers.items():
         await mirror.end_subscriptions(transaction, user_id, deleted_at)
-    deleted = [it for it, _ in batch.results() if isinstance(it, Invoice) and it.deleted]
-    await customer_changes.keep_moved_credits(transaction, deleted)
+    if deleted := [it for it, _ in batch.results() if isinstance(it, Invoice) and it.deleted]:
+        await customer_changes.keep_moved_credits(transaction, deleted)
     changed = [invoice_ids for invoice_ids in results if invoice_ids is not None]
     return set().union(*changed) if changed else None

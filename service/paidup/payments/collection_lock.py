@@ -1,12 +1,9 @@
 """The lock and checks that keep a checkout and dunning from both collecting one invoice."""
 
 from collections.abc import Iterable
-from datetime import datetime
 
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
-from paidup.jobs import repository as jobs
-from paidup.jobs.kinds import RENEW_INVOICE
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Invoice
 
@@ -49,10 +46,3 @@ async def is_being_charged(sql: Sql, invoice_id: str) -> bool:
             invoice_id,
         )
     )
-
-
-async def wake_dunning(sql: Sql, invoice_id: str, now: datetime) -> None:
-    """Enqueue the invoice's dunning job, if dunning has an open row for it."""
-    rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
-              WHERE invoice_id = $1 AND status <> 'closed'"""
-    await sql.execute(jobs.enqueue_sql(rows), invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)

@@ -127,8 +127,6 @@ def _outcome_of(events: Sequence[DisputeEvent]) -> Outcome:
 
 async def disputes_of(sql: Sql, payment: Payment) -> list[Dispute]:
     stored = await repository.stored_events(sql, payment.id, "DISPUTE.")
-    if not stored:
-        return []
     rows = await sql.fetch("SELECT * FROM dispute_settlements WHERE payment_id = $1 ORDER BY id", payment.id)
     return fold(
         (DisputeEvent.read(fields, to_unix(arrived_at)) for _, fields, arrived_at in stored),
@@ -136,10 +134,6 @@ async def disputes_of(sql: Sql, payment: Payment) -> list[Dispute]:
         payment.amount,
         payment.currency,
     )
-
-
-async def withheld_by(sql: Sql, payment: Payment) -> tuple[Reversal, ...]:
-    return tuple(dispute.withheld for dispute in await disputes_of(sql, payment))
 
 
 async def add_settlement(

@@ -149,7 +149,9 @@ async def ask_primer(ctx: Context, payment_id: str) -> Payment | None:
 
 
 async def with_disputes(sql: Sql, payment: Payment) -> Payment:
-    return replace(payment, disputes=await disputes.withheld_by(sql, payment))
+    if not await repository.stored_events(sql, payment.id, "DISPUTE."):
+        return payment
+    return replace(payment, disputes=tuple(it.withheld for it in await disputes.disputes_of(sql, payment)))
 
 
 def from_list(ctx: Context, row: ListedPayment) -> Payment:

@@ -10,7 +10,8 @@ import msgspec
 
 from paidup.entitlements.model import Reversal
 from paidup.infra.database import Sql, to_json
-from paidup.jobs.kinds import ADVANCE_PAYMENT
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT, RENEW_INVOICE
 from paidup.payments.model import Payment, RefundRecord, State
 from paidup.providers.chargebee.records import Invoice
 
@@ -210,6 +211,13 @@ async def mark_unknown_at_primer(sql: Sql, payment_id: str) -> None:
     await sql.execute(
         "UPDATE payments SET reason = 'unknown_at_primer' WHERE id = $1 AND primer_status IS NULL", payment_id
     )
+
+
+async def wake_dunning(sql: Sql, invoice_id: str, now: datetime) -> None:
+    """Enqueue the invoice's dunning job, if dunning has an open row for it."""
+    rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
+              WHERE invoice_id = $1 AND status <> 'closed'"""
+    await sql.execute(jobs.enqueue_sql(rows), invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
 
 
 # Finding payments that need another look

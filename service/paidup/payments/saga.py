@@ -406,7 +406,7 @@ async def _end(
         if payment.is_recorded:
             await jobs.enqueue(transaction, SETTLE_RETURNS, [payment.order_id], now, user_id=payment.user_id)
     if (payment.state, payment.reason) != (ending.state, ending.reason):
-        await collection_lock.wake_dunning(transaction, payment.order_id, now)
+        await repository.wake_dunning(transaction, payment.order_id, now)
         if ending.reason == FindingKind.CUSTOMER_MISMATCH and is_id(payment.user_id):
             await customer_changes.follow_later(transaction, payment.user_id, now)  # It may have been merged.
         log.info("payment_ended", state=ending.state, reason=ending.reason)

@@ -29,9 +29,9 @@ from paidup.providers.currencies import show
 from paidup.reconciliation.model import Action, Plan, Step
 from paidup.reconciliation.scope import Scope
 from paidup.subscriptions import activation
-from paidup.wallet import ledger, transfers
 from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
+from paidup.wallet import transfers
 
 
 @dataclass
@@ -255,12 +255,12 @@ async def _post(
     await store_cutover(transaction, ctx.settings.start_from, now)
     await wallets.lock(transaction, user_id)
     plan.balance_before = await wallet.balance(transaction, user_id, now)
-    before = await ledger.given_by_part(transaction, SOURCE_KIND, invoice_ids)
+    before = await wallets.given_by_part(transaction, SOURCE_KIND, invoice_ids)
     await sync.post_at(transaction, batch, now, also=scope.invoices.keys(), reprice=scope.repriced_ids)
     if scope.refreshes_unpriced:
         await unpriced.update_findings(transaction, now)
     plan.balance_after = await wallet.balance(transaction, user_id, now)
-    after = await ledger.given_by_part(transaction, SOURCE_KIND, invoice_ids)
+    after = await wallets.given_by_part(transaction, SOURCE_KIND, invoice_ids)
     differences = {
         invoice_id: sum(after.get(invoice_id, {}).values()) - sum(before.get(invoice_id, {}).values())
         for invoice_id in sorted(invoice_ids)

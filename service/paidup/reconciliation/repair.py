@@ -18,7 +18,7 @@ from paidup.invoices import sync
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.orders import repository as orders
-from paidup.payments import collection_lock, refunds, saga
+from paidup.payments import refunds, saga
 from paidup.payments import repository as payments
 from paidup.payments.model import Payment
 from paidup.providers.budget import Priority, spending
@@ -111,7 +111,7 @@ async def run(ctx: Context, scope: Scope | None, report: Report, apply: bool, by
     if apply and plan.steps:
         await carry_out(ctx, scope, plan, report, by)
     for invoice_id in scope.invoices if apply else ():
-        await collection_lock.wake_dunning(ctx.database, invoice_id, ctx.clock.now())
+        await payments.wake_dunning(ctx.database, invoice_id, ctx.clock.now())
 
 
 async def carry_out(ctx: Context, scope: Scope, plan: Plan, report: Report, by: Operator) -> None:

@@ -14,8 +14,6 @@ from paidup.infra.database import Sql
 from paidup.infra.errors import ErrorFamily, PaidupError
 from paidup.infra.limits import is_id
 from paidup.invoices import credits as invoice_credits
-from paidup.invoices.catalog import InvalidCreditMetadata, terms_of
-from paidup.invoices.model import earning_lines
 from paidup.jobs.kinds import KINDS, SETTLE_RETURNS
 from paidup.jobs.repository import DeadReason
 from paidup.payments.repository import of_orders
@@ -233,9 +231,8 @@ async def impact_of(sql: Sql, jobs: Sequence[ListedJob]) -> Impact:
             unrecorded[invoice_id] if invoice_id in reversing else invoice.total or 0
         )
 
-    credits_of = {
-        it.id: credits for it in known.values() if (credits := await _credits_of(sql, it)) is not None
-    }
+    by_line = {it.id: await invoice_credits.credits_by_catalog(sql, it) for it in known.values()}
+    credits_of = {key: sum(filter(None, lines)) for key, lines in by_line.items() if None not in lines}
     valued = sum(all(invoice_id in credits_of for invoice_id in ids) for ids in named.values())
     about_money = sum(
         len(ids) for noun, ids in subjects.items() if noun not in ("backfill", "upgrade", "run")
@@ -297,19 +294,6 @@ async def _unrecorded_reversals(sql: Sql, invoice_ids: Collection[str]) -> Count
         invoice_ids,
     )
     return owed - Counter({row["invoice_id"]: row["sum"] for row in recorded})
-
-
-async def _credits_of(sql: Sql, invoice: Invoice) -> int | None:
-    """Return the credits that the invoice earns by the catalog, or None if a price is unreadable."""
-    credits = 0
-    for position in earning_lines(invoice).values():
-        line = invoice.line_items[position]
-        try:
-            price, item = await invoice_credits.catalog_entry(sql, line.entity_id or "")
-            credits += int(terms_of(line, price, item, invoice.paid_at).credits)
-        except InvalidCreditMetadata:
-            return None
-    return credits
 
 
 async def _writes(sql: Sql, invoice_ids: Collection[str]) -> list[Write]:

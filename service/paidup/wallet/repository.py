@@ -1,6 +1,6 @@
-"""Loads a wallet and saves what changed, inside the caller's transaction."""
+"""Locks a wallet, loads its lots and posts what changed, inside the caller's transaction."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -14,6 +14,8 @@ from paidup.wallet.model import ClawbackDraw, Entry, EntryKind, Lot, Receipt, Wa
 
 # The kind of thing that earned a lot, its id, and which part of it.
 LotName = tuple[str, str, str]
+# What earns credits, and which part of it, such as an invoice's id and a line's key.
+Source = tuple[str, str]
 _LOTS_AT_ONCE = 1000
 
 
@@ -26,14 +28,42 @@ class Memo:
     user_description: str | None = None
 
 
+@dataclass(frozen=True)
+class Earning:
+    credits: int
+    paid_amount: int = 0
+    paid_currency: str | None = None
+    expires_at: datetime | None = None
+    payment_id: str | None = None
+    why_granted: str = ""
+    why_taken: str = "No longer earned"
+    # Replaces both descriptions if the difference only corrects an earlier posting.
+    correction: str = ""
+
+
 async def lock(transaction: Sql, user_id: str) -> None:
     """Lock the wallet's row until the transaction ends. Call it before reading what decides a posting."""
-    await transaction.execute("INSERT INTO wallets (user_id) VALUES ($1) ON CONFLICT DO NOTHING", user_id)
-    await transaction.execute("SELECT FROM wallets WHERE user_id = $1 FOR NO KEY UPDATE", user_id)
+    # DO UPDATE locks an existing row even if its condition is false.
+    await transaction.execute(
+        """INSERT INTO wallets (user_id) VALUES ($1)
+           ON CONFLICT (user_id) DO UPDATE SET balance = wallets.balance WHERE false""",
+        user_id,
+    )
 
 
 async def exists(sql: Sql, user_id: str) -> bool:
     return bool(await sql.fetchval("SELECT true FROM wallets WHERE user_id = $1", user_id))
+
+
+async def last_emptied(sql: Sql, user_ids: Collection[str]) -> dict[str, datetime]:
+    """Return when each of these wallets last moved to another, if it ever did."""
+    if not user_ids:
+        return {}
+    rows = await sql.fetch(
+        "SELECT from_user_id, max(created_at) FROM wallet_transfers WHERE from_user_id = ANY($1) GROUP BY 1",
+        list(user_ids),
+    )
+    return {row[0]: row[1] for row in rows}
 
 
 async def post_expiries(sql: Sql, user_id: str, now: datetime) -> int:
@@ -69,6 +99,74 @@ async def open_lot(
         now,
     )
     return lot_id
+
+
+async def settle(
+    transaction: Sql,
+    user_id: str,
+    source_kind: str,
+    source_ids: Collection[str],
+    earnings: Mapping[Source, Earning],
+    now: datetime,
+) -> bool:
+    """Make these sources' lots match their earnings. Returns whether any lot changed.
+
+    A part that is missing from `earnings` earns nothing. The caller holds the wallet's lock.
+    """
+    rows = await transaction.fetch(
+        "SELECT * FROM lots WHERE source_id = ANY($1) AND source_kind = $2 AND user_id = $3",
+        list(source_ids),
+        source_kind,
+        user_id,
+    )
+    held: dict[Source, asyncpg.Record] = {(row["source_id"], row["source_part"]): row for row in rows}
+    changes: dict[int, tuple[int, Earning]] = {}
+    for source in sorted(held.keys() | earnings.keys()):
+        row = held.get(source)
+        earning = earnings.get(source) or Earning(0, expires_at=held[source]["expires_at"])
+        if row is None and earning.credits:
+            paid = (earning.paid_amount, earning.paid_currency)
+            lot_id = await open_lot(
+                transaction, user_id, (source_kind, *source), now, earning.expires_at, paid
+            )
+            changes[lot_id] = (earning.credits, earning)
+        elif row is not None and (row["given"], row["expires_at"]) != (earning.credits, earning.expires_at):
+            changes[row["id"]] = (earning.credits - row["given"], earning)
+    if not changes:
+        return False
+
+    def act(wallet: Wallet) -> None:
+        # Grants go first, so that replacing one invoice by another never passes through debt.
+        for lot_id, (_, earning) in sorted(changes.items(), key=lambda change: change[1][0] < 0):
+            lot = wallet.lots[lot_id]
+            lot.expires_at = earning.expires_at
+            wallet.settle(lot, earning.credits)
+            if lot.expires_at and lot.expires_at > now:
+                wallet.revive(lot)
+
+    def memo_of(entry: Entry) -> Memo:
+        difference, earning = changes[entry.lot_id or 0]
+        restored = "what took them no longer stands" if difference > 0 else "they expire later now"
+        words = {EntryKind.GRANT: earning.why_granted, EntryKind.CLAWBACK: earning.why_taken}
+        return Memo(
+            earning.correction or words.get(entry.kind, f"Given back: {restored}"), earning.payment_id
+        )
+
+    takes = any(difference < 0 for difference, _ in changes.values())
+    await change(transaction, user_id, changes, now, act, memo_of, takes=takes)
+    return True
+
+
+async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str]) -> dict[str, dict[str, int]]:
+    given: dict[str, dict[str, int]] = {}
+    for source_id, part, credits in await sql.fetch(
+        """SELECT source_id, source_part, given FROM lots
+           WHERE source_id = ANY($1) AND source_kind = $2 AND given <> 0""",
+        list(source_ids),
+        source_kind,
+    ):
+        given.setdefault(source_id, {})[part] = credits
+    return given
 
 
 async def change(

@@ -109,16 +109,5 @@ async def latest(sql: Sql, user_id: str) -> Transfer | None:
     return None if row is None else _transfer_of(row)
 
 
-async def last_emptied(sql: Sql, user_ids: Collection[str]) -> dict[str, datetime]:
-    """Return when each of these wallets last moved to another, if it ever did."""
-    if not user_ids:
-        return {}
-    rows = await sql.fetch(
-        "SELECT from_user_id, max(created_at) FROM wallet_transfers WHERE from_user_id = ANY($1) GROUP BY 1",
-        list(user_ids),
-    )
-    return {row[0]: row[1] for row in rows}
-
-
 def _transfer_of(row: asyncpg.Record) -> Transfer:
     return msgspec.convert(dict(row), Transfer)

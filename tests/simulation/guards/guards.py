@@ -12,7 +12,7 @@ from paidup.invoices.poller import Poller
 from paidup.jobs import claims
 from paidup.payments import facts
 from paidup.payments.decisions import Facts
-from paidup.wallet import ledger
+from paidup.wallet import repository as wallets
 from tests.support.databases import execute_each
 
 
@@ -54,7 +54,7 @@ def _never(*_):
 
 GUARDS = {
     "grant-key": Guard(statements=("ALTER TABLE lots DROP CONSTRAINT lots_one_for_each_source",)),
-    "posting-the-difference": Guard(patches=((ledger, "settle", _ignoring_held_lots),)),
+    "posting-the-difference": Guard(patches=((wallets, "settle", _ignoring_held_lots),)),
     "read-before-repeat": Guard(patches=((facts, "read", _without_looking_for_a_record),)),
     "intent-number": Guard(
         statements=("ALTER TABLE intents DROP CONSTRAINT intents_pkey", "DROP INDEX intents_one_open")

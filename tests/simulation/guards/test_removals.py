@@ -5,7 +5,7 @@ from importlib import import_module
 import asyncpg
 import pytest
 
-from paidup.wallet import ledger
+from paidup.wallet import repository as wallets
 from tests.simulation.guards.checks import judge
 from tests.simulation.guards.guards import GUARDS, Guard, remove
 from tests.simulation.guards.removals import REMOVALS, Removal
@@ -27,7 +27,7 @@ async def test_a_guard_that_no_longer_exists_is_an_error(monkeypatch, database_u
     with pytest.raises(asyncpg.UndefinedObjectError):
         await remove(Guard(statements=("DROP INDEX renamed",)), monkeypatch, database_url)
     with pytest.raises(AttributeError):
-        await remove(Guard(patches=((ledger, "renamed", None),)), monkeypatch, database_url)
+        await remove(Guard(patches=((wallets, "renamed", None),)), monkeypatch, database_url)
 
 
 @pytest.mark.parametrize(
