@@ -7,6 +7,7 @@ from tests.support.client import TOKEN
 OPEN = {"GetCurrentUsage", "ListLedgerEntries", "SubmitPaidInvoice"}
 # Tested with the checkout.
 SHOP = {"ListProducts", "CreateCheckout", "CancelSubscription", "ResumeSubscription"}
+SHOP |= {"ListInvoices", "GetInvoicePdf"}
 
 
 async def test_an_end_user_reads_and_submits_only_their_own(make_world, issuer):

@@ -26,6 +26,7 @@ from paidup.wallet import service as wallet
 from paidup.wallet.service import GroupedSpends, Spend
 
 MAX_SUBMIT_SECONDS = 10
+PDFS_PER_HOUR = 60
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class Service:
         self._service_limit = CallLimit(redis, "service", settings.service_calls_per_user_per_minute, clock)
         # Counts refused calls too. Under the limits above alone, two users could block all checkouts.
         self._hourly_limit = CallLimit(redis, "shop", 3 * settings.checkouts_per_hour, clock, HOUR_MS)
+        self.pdf_limit = CallLimit(redis, "pdf", PDFS_PER_HOUR, clock, HOUR_MS)
         self._usages: Batcher[str, Usage] = Batcher(
             lambda users: read_usages(ctx.database, users, clock.now())
         )

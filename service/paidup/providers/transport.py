@@ -82,7 +82,7 @@ class Transport:
         self.circuit = Circuit(provider)
         # By the provider's clock, so it is never in the provider's future, however wrong our clock is.
         self.last_answered_at = clock.now()
-        self._base_url = base_url
+        self.base_url = base_url
         self._read_error = read_error
         self.gate = gate
         self._clock = clock
@@ -198,7 +198,7 @@ class Transport:
         json: object,
         headers: Mapping[str, str] | None,
     ) -> Reply:
-        url = URL(self._base_url + target, encoded=True)
+        url = URL(self.base_url + target, encoded=True)
         async with self._session.request(
             method, url, data=form, json=json, headers=headers, allow_redirects=False
         ) as response:

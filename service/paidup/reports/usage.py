@@ -73,7 +73,7 @@ _ENTRIES = """
 
 class UnknownPosition(PaidupError):
     def __init__(self) -> None:
-        super().__init__("page_token is not one that this user's ledger gave")
+        super().__init__("page_token is not one that this call gave for this user")
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,50 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _InvoiceStatus:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _InvoiceStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_InvoiceStatus.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    INVOICE_STATUS_UNSPECIFIED: _InvoiceStatus.ValueType  # 0
+    """Never sent."""
+    INVOICE_STATUS_OPEN: _InvoiceStatus.ValueType  # 1
+    """Not paid, or not in full. It is overdue after its due_at."""
+    INVOICE_STATUS_BEING_PAID: _InvoiceStatus.ValueType  # 2
+    """A payment or a charge is under way, or waits for review. The user should not pay again."""
+    INVOICE_STATUS_PAID: _InvoiceStatus.ValueType  # 3
+    """Paid by money or credit, or it cost nothing."""
+    INVOICE_STATUS_PARTLY_REFUNDED: _InvoiceStatus.ValueType  # 4
+    """Paid, and some of the money has gone back."""
+    INVOICE_STATUS_REFUNDED: _InvoiceStatus.ValueType  # 5
+    """Paid, and all the money has gone back."""
+    INVOICE_STATUS_DISPUTED: _InvoiceStatus.ValueType  # 6
+    """Paid, but the payer's bank disputes it. Its credits are withheld meanwhile."""
+    INVOICE_STATUS_VOID: _InvoiceStatus.ValueType  # 7
+    """Voided, or written off or adjusted in full. Nothing is owed."""
+
+class InvoiceStatus(_InvoiceStatus, metaclass=_InvoiceStatusEnumTypeWrapper):
+    """Where an invoice stands. More may be added."""
+
+INVOICE_STATUS_UNSPECIFIED: InvoiceStatus.ValueType  # 0
+"""Never sent."""
+INVOICE_STATUS_OPEN: InvoiceStatus.ValueType  # 1
+"""Not paid, or not in full. It is overdue after its due_at."""
+INVOICE_STATUS_BEING_PAID: InvoiceStatus.ValueType  # 2
+"""A payment or a charge is under way, or waits for review. The user should not pay again."""
+INVOICE_STATUS_PAID: InvoiceStatus.ValueType  # 3
+"""Paid by money or credit, or it cost nothing."""
+INVOICE_STATUS_PARTLY_REFUNDED: InvoiceStatus.ValueType  # 4
+"""Paid, and some of the money has gone back."""
+INVOICE_STATUS_REFUNDED: InvoiceStatus.ValueType  # 5
+"""Paid, and all the money has gone back."""
+INVOICE_STATUS_DISPUTED: InvoiceStatus.ValueType  # 6
+"""Paid, but the payer's bank disputes it. Its credits are withheld meanwhile."""
+INVOICE_STATUS_VOID: InvoiceStatus.ValueType  # 7
+"""Voided, or written off or adjusted in full. Nothing is owed."""
+Global___InvoiceStatus: _TypeAlias = InvoiceStatus  # noqa: Y015
+
 class _LedgerEntryKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -1297,25 +1341,147 @@ Global___ListInvoicesResponse: _TypeAlias = ListInvoicesResponse  # noqa: Y015
 
 @_typing.final
 class Invoice(_message.Message):
-    """A Chargebee invoice, as paidup last saw it."""
+    """A Chargebee invoice, as paidup last saw it. Amounts are in minor units."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    DATE_FIELD_NUMBER: _builtins.int
+    DUE_AT_FIELD_NUMBER: _builtins.int
+    CURRENCY_CODE_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    TAX_FIELD_NUMBER: _builtins.int
+    AMOUNT_DUE_FIELD_NUMBER: _builtins.int
+    AMOUNT_REFUNDED_FIELD_NUMBER: _builtins.int
+    BILLING_REASON_FIELD_NUMBER: _builtins.int
+    SUBSCRIPTION_ID_FIELD_NUMBER: _builtins.int
+    LINES_FIELD_NUMBER: _builtins.int
+    LINE_COUNT_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    CREDITS_KEPT_FIELD_NUMBER: _builtins.int
+    IS_PAYABLE_FIELD_NUMBER: _builtins.int
+    UNPAYABLE_REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chargebee's invoice id."""
+    status: Global___InvoiceStatus.ValueType
+    """Where it stands, for the user."""
+    currency_code: _builtins.str
+    """ISO 4217."""
+    total: _builtins.int
+    """With discount and tax."""
+    tax: _builtins.int
+    """In the total."""
+    amount_due: _builtins.int
+    """What is left to pay. Zero unless it is OPEN or BEING_PAID."""
+    amount_refunded: _builtins.int
+    """What has gone back to the payer, by refunds and lost disputes."""
+    billing_reason: _builtins.str
+    """Why it was raised, as in OverdueInvoice."""
+    subscription_id: _builtins.str
+    """The subscription that it bills. Empty if it bills none."""
+    line_count: _builtins.int
+    """How many lines it has in all."""
+    credits: _builtins.int
+    """The credits that it has given this user so far. Zero until it is paid, and for those that the system
+    before paidup gave.
+    """
+    credits_kept: _builtins.int
+    """Those credits, less what a refund, a dispute or a change of plan took back. Spending and expiry do
+    not lower it.
+    """
+    is_payable: _builtins.bool
+    """CreateCheckout would take it."""
+    unpayable_reason: _builtins.str
+    """Otherwise, the reason that CreateCheckout would refuse it with: nothing_to_pay, payment_under_way,
+    already_subscribed or unsupported_currency.
+    """
+    @_builtins.property
+    def date(self) -> _timestamp_pb2.Timestamp:
+        """The date on the invoice."""
+
+    @_builtins.property
+    def due_at(self) -> _timestamp_pb2.Timestamp:
+        """When it falls or fell due."""
+
+    @_builtins.property
+    def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___InvoiceLine]:
+        """Its first 10 lines."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        status: Global___InvoiceStatus.ValueType = ...,
+        date: _timestamp_pb2.Timestamp | None = ...,
+        due_at: _timestamp_pb2.Timestamp | None = ...,
+        currency_code: _builtins.str = ...,
+        total: _builtins.int = ...,
+        tax: _builtins.int = ...,
+        amount_due: _builtins.int = ...,
+        amount_refunded: _builtins.int = ...,
+        billing_reason: _builtins.str = ...,
+        subscription_id: _builtins.str = ...,
+        lines: _abc.Iterable[Global___InvoiceLine] | None = ...,
+        line_count: _builtins.int = ...,
+        credits: _builtins.int = ...,
+        credits_kept: _builtins.int = ...,
+        is_payable: _builtins.bool = ...,
+        unpayable_reason: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["date", b"date", "due_at", b"due_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount_due", b"amount_due", "amount_refunded", b"amount_refunded", "billing_reason", b"billing_reason", "credits", b"credits", "credits_kept", b"credits_kept", "currency_code", b"currency_code", "date", b"date", "due_at", b"due_at", "id", b"id", "is_payable", b"is_payable", "line_count", b"line_count", "lines", b"lines", "status", b"status", "subscription_id", b"subscription_id", "tax", b"tax", "total", b"total", "unpayable_reason", b"unpayable_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Invoice: _TypeAlias = Invoice  # noqa: Y015
+
+@_typing.final
+class InvoiceLine(_message.Message):
+    """A line of an invoice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    QUANTITY_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    PERIOD_START_FIELD_NUMBER: _builtins.int
+    PERIOD_END_FIELD_NUMBER: _builtins.int
+    item_price_id: _builtins.str
+    """Empty for a charge that is not in the catalog."""
+    name: _builtins.str
+    """The item price's present name, as in Product. Empty if there is no item price."""
+    quantity: _builtins.int
+    """How many."""
+    amount: _builtins.int
+    """Before discount, in minor units."""
+    @_builtins.property
+    def period_start(self) -> _timestamp_pb2.Timestamp:
+        """The start of the time that a plan or an addon is billed for. Otherwise unset."""
+
+    @_builtins.property
+    def period_end(self) -> _timestamp_pb2.Timestamp:
+        """The end of that time."""
+
+    def __init__(
+        self,
+        *,
+        item_price_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        quantity: _builtins.int = ...,
+        amount: _builtins.int = ...,
+        period_start: _timestamp_pb2.Timestamp | None = ...,
+        period_end: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["period_end", b"period_end", "period_start", b"period_start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "item_price_id", b"item_price_id", "name", b"name", "period_end", b"period_end", "period_start", b"period_start", "quantity", b"quantity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InvoiceLine: _TypeAlias = InvoiceLine  # noqa: Y015
 
 @_typing.final
 class GetInvoicePdfRequest(_message.Message):

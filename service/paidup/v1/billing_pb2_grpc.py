@@ -293,8 +293,8 @@ class BillingServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListInvoices(self, request, context):
-        """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
-        CreateCheckout. Open to end users.
+        """Lists a user's invoices, newest first, without calling a provider. To pay one that is_payable, give its
+        id to CreateCheckout. Those that are deleted, or not yet closed, are left out. Open to end users.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -304,6 +304,7 @@ class BillingServiceServicer:
         """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
 
         NOT_FOUND: the user has no such invoice.
+        RESOURCE_EXHAUSTED: the user has asked for too many links.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

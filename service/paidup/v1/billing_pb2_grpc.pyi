@@ -126,13 +126,14 @@ class BillingServiceStub:
     FAILED_PRECONDITION: payment_under_way, until an order that is paid has been invoiced.
     """
     ListInvoices: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListInvoicesRequest, _billing_pb2.ListInvoicesResponse]
-    """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
-    CreateCheckout. Open to end users.
+    """Lists a user's invoices, newest first, without calling a provider. To pay one that is_payable, give its
+    id to CreateCheckout. Those that are deleted, or not yet closed, are left out. Open to end users.
     """
     GetInvoicePdf: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GetInvoicePdfRequest, _billing_pb2.GetInvoicePdfResponse]
     """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
 
     NOT_FOUND: the user has no such invoice.
+    RESOURCE_EXHAUSTED: the user has asked for too many links.
     """
     ListPaymentMethods: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListPaymentMethodsRequest, _billing_pb2.ListPaymentMethodsResponse]
     """Lists a user's saved cards, from Primer. Open to end users."""
@@ -257,13 +258,14 @@ class BillingServiceAsyncStub(BillingServiceStub):
     FAILED_PRECONDITION: payment_under_way, until an order that is paid has been invoiced.
     """
     ListInvoices: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListInvoicesRequest, _billing_pb2.ListInvoicesResponse]  # type: ignore[assignment]
-    """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
-    CreateCheckout. Open to end users.
+    """Lists a user's invoices, newest first, without calling a provider. To pay one that is_payable, give its
+    id to CreateCheckout. Those that are deleted, or not yet closed, are left out. Open to end users.
     """
     GetInvoicePdf: _aio.UnaryUnaryMultiCallable[_billing_pb2.GetInvoicePdfRequest, _billing_pb2.GetInvoicePdfResponse]  # type: ignore[assignment]
     """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
 
     NOT_FOUND: the user has no such invoice.
+    RESOURCE_EXHAUSTED: the user has asked for too many links.
     """
     ListPaymentMethods: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListPaymentMethodsRequest, _billing_pb2.ListPaymentMethodsResponse]  # type: ignore[assignment]
     """Lists a user's saved cards, from Primer. Open to end users."""
@@ -469,8 +471,8 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.ListInvoicesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ListInvoicesResponse, _abc.Awaitable[_billing_pb2.ListInvoicesResponse]]:
-        """Lists a user's invoices, newest first, without calling a provider. To pay an open one, give its id to
-        CreateCheckout. Open to end users.
+        """Lists a user's invoices, newest first, without calling a provider. To pay one that is_payable, give its
+        id to CreateCheckout. Those that are deleted, or not yet closed, are left out. Open to end users.
         """
 
     @_abc_1.abstractmethod
@@ -482,6 +484,7 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         """Fetches a short-lived link to an invoice's PDF from Chargebee. Open to end users.
 
         NOT_FOUND: the user has no such invoice.
+        RESOURCE_EXHAUSTED: the user has asked for too many links.
         """
 
     @_abc_1.abstractmethod

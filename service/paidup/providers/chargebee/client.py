@@ -15,7 +15,7 @@ from paidup.infra.errors import ReadOnly, RetryLater
 from paidup.infra.settings import Settings
 from paidup.infra.telemetry import Telemetry
 from paidup.providers.budget import Gate, spending, write_priority
-from paidup.providers.chargebee import forms, responses
+from paidup.providers.chargebee import downloads, forms, responses
 from paidup.providers.chargebee.forms import fits_a_path, path_of
 from paidup.providers.chargebee.records import CatalogEntry, CreditNote, Document, Estimate, Event, Invoice, R
 from paidup.providers.errors import NotSent, ProviderError, Rejected, Unreadable
@@ -243,6 +243,12 @@ class Chargebee:
     ) -> WriteResult:
         path = path_of("subscriptions", subscription_id, "remove_scheduled_cancellation")
         return await self._write(path, parameters, key)
+
+    async def invoice_pdf(self, invoice_id: str) -> downloads.Download:
+        body = await self.transport.post(
+            path_of("invoices", invoice_id, "pdf"), {"disposition_type": "attachment"}
+        )
+        return downloads.read_download(body, self.transport.base_url)
 
     async def _get(self, path: str, query: Parameters | None = None) -> bytes:
         return (await self.transport.get(path, query)).body
