@@ -116,6 +116,15 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
         "selling a plan": "for the amount of its estimate",
         "repeated subscription id": "duplicate_entry",
         "undoing a cancellation": "active again",
+        "an order with several lines": "the lines and the amount of its estimate",
+        "an invoice's PDF": "lasts 60 minutes",
+        "a change's estimate": "the lines and the amount of its estimate",
+        "a change at the term's end": "scheduled, read and removed",
+        "a refused coupon": "names coupon_ids",
+        "a manual discount": "the same total",
+        "a trial": "in_trial, with no invoice",
+        "a free plan": "active, with no invoice",
+        "billing details": "erases",
         "unknown payment": "400",
         "payment list's date": "on creation, in UTC",
         "payment paging": "newest first; on the last page it is absent",
@@ -123,7 +132,7 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
     assert_saw(results, {name: ("ok", words) for name, words in expected.items()})
     assert [await ids(control, kind) for kind in kinds] == before
     assert {request["method"] for request in await control.requests("primer")} == {"GET"}
-    assert len(await control.requests("chargebee")) <= 90  # A test site allows 150 in a minute.
+    assert len(await control.requests("chargebee")) <= 125  # A test site allows 150 in a minute.
 
 
 # Switches that do not meet share a run.
@@ -197,7 +206,21 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
                 "payment paging": ("ok", "oldest first; on the last page it is null"),
             },
         ),
-        ({"primer_list_date": "updated"}, {}, {"payment list's date": ("note", "on the last change")}),
+        (
+            {
+                "primer_list_date": "updated",
+                "manual_discounts": False,
+                "zero_value_invoices": True,
+                "billing_info_update": "merge",
+            },
+            {},
+            {
+                "payment list's date": ("note", "on the last change"),
+                "a manual discount": ("note", "configuration_incompatible"),
+                "a free plan": ("ok", "an invoice for 0"),
+                "billing details": ("note", "keeps"),
+            },
+        ),
     ],
 )
 async def test_it_tells_the_behaviours_apart(doctor, control, payments, switches, variables, expected):
@@ -274,6 +297,72 @@ async def test_a_site_on_which_checkout_cannot_work(doctor, control):
     await control.add_fault("chargebee", "error", path="-sale/subscription_for", status=400)
     expected = {"selling a plan": ("fault", "Refused"), "undoing a cancellation": ("skipped", "Needs")}
     assert_saw(await doctor(probe=True), expected | {"clean-up": ("ok", "Deleted all")})
+
+
+def estimate_of(amount, **line):
+    document = {"total": amount, "amount_due": amount, "line_items": [line]}
+    return {"estimate": {"invoice_estimate": document}}
+
+
+# Each path gets its reply, or for a number that error.
+@pytest.mark.parametrize(
+    ("replies", "expected"),
+    [
+        (
+            {
+                "-order/create_subscription": estimate_of(900),
+                "/pdf": {"download": {"download_url": "https://example.com/a", "valid_till": 5}},
+                "/estimates/update_": estimate_of(1),
+                "retrieve_with_scheduled": {"subscription": {"subscription_items": [{"item_price_id": "x"}]}},
+                "-reduced/create_subscription": estimate_of(700, discount_amount=100),
+                "update_billing_info": {},
+            },
+            {
+                "an order with several lines": "The estimate is 900, but 4000 is due",
+                "an invoice's PDF": "expired",
+                "a change's estimate": "The estimate is 1, but 7000 is due",
+                "a change at the term's end": "cannot be read",
+                "a refused coupon": "accepted",
+                "a manual discount": "700 with a coupon, but 900",
+                "billing details": "not saved",
+            },
+        ),
+        (
+            {
+                "-order/create_subscription": estimate_of(4000),
+                "/pdf": 400,
+                "remove_scheduled_changes": {"subscription": {"has_scheduled_changes": True}},
+                "-reduced/create_subscription": 400,
+                "-reduced/subscription_for": {"subscription": {"status": "active"}, "invoice": {"total": 5}},
+            },
+            {
+                "an order with several lines": "other lines",
+                "an invoice's PDF": "Refused",
+                "a change at the term's end": "still scheduled",
+                "a refused coupon": "does not name",
+                "a trial": "an invoice for 5",
+                "a free plan": "an invoice for 5",
+            },
+        ),
+        (
+            {"-order/update_for_items": {}, "-reduced/create_subscription": estimate_of(1000)},
+            {
+                "a change's estimate": "No invoice is raised",
+                "a change at the term's end": "not scheduled",
+                "a manual discount": "no discount",
+            },
+        ),
+        ({"-order/subscription_for": 400}, {"an order with several lines": "Refused"}),
+    ],
+)
+async def test_a_site_on_which_orders_and_changes_cannot_work(doctor, control, replies, expected):
+    for path, reply in replies.items():
+        fault = {"status": reply} if isinstance(reply, int) else {"body": json.dumps(reply)}
+        await control.add_fault(
+            "chargebee", "error" if "status" in fault else "garbage", path, times=None, **fault
+        )
+    faults = {name: ("fault", words) for name, words in expected.items()}
+    assert_saw(await doctor(probe=True), faults | {"clean-up": ("ok", "Deleted all")})
 
 
 async def test_without_payments_at_primer_it_says_what_it_could_not_try(doctor):

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import pytest
 from aiohttp import web
 from yarl import URL
 
 from paidup.devtools.sandbox import SandboxControl
+from paidup.devtools.sandbox.control.client import SandboxError
 from tests.support.waiting import eventually
 
 Json = dict[str, Any]
@@ -93,6 +95,29 @@ def items(*lines: str | tuple[str, int], prefix: str = "subscription_items") -> 
         if not isinstance(line, str):
             params[f"{prefix}[quantity][{row}]"] = line[1]
     return params
+
+
+def amounts(document: Json) -> dict[str, int]:
+    return {line["entity_id"]: line["amount"] for line in document["line_items"]}
+
+
+def assert_as_estimated(invoice: Json, estimate: Json) -> None:
+    def money(document: Json) -> object:
+        names = ("entity_type", "entity_id", "quantity", "amount", "discount_amount", "tax_amount")
+        totals = ("sub_total", "discounts", "taxes", "total", "credits_applied", "amount_paid", "amount_due")
+        lines = [[line[name] for name in names] for line in document["line_items"]]
+        return lines, [document.get(name) for name in totals]
+
+    assert money(invoice) == money(estimate)
+
+
+async def refusal(control: SandboxControl, path: str, params: Json) -> tuple[int, str, str | None]:
+    """The status, code and parameter with which Chargebee refuses a POST."""
+    with pytest.raises(SandboxError) as raised:
+        await control.chargebee("POST", path, params)
+    error = raised.value.provider_error
+    assert error is not None
+    return raised.value.status, error["api_error_code"], error.get("param")
 
 
 async def read(control: SandboxControl, kind: str, resource_id: str) -> Json:

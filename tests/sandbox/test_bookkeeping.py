@@ -1,4 +1,4 @@
-"""Whatever staff do, in whatever order, the books add up and a refusal changes nothing."""
+"""Whatever staff do, in whatever order, the books add up and a refusal or an estimate changes nothing."""
 
 import random
 
@@ -35,6 +35,7 @@ def random_call(site, rng):
     amount = rng.choice([None, 1, 333, 5000])
     money = PAYMENT | {"transaction[amount]": amount, "transaction[date]": site.now}
     items = {PLAN: rng.choice(list(PRICES)), "subscription_items[quantity][0]": rng.randint(1, 3)}
+    items |= rng.choice([{}, {"coupon_ids[0]": "third"}, {"coupon_ids[0]": "flat"}])
     start = {"start_date": rng.choice([0, site.now + 20 * DAY])}
     new_note = {"reference_invoice_id": one("invoice"), "type": rng.choice(["adjustment", "refundable"])}
     credit = {"credit_option_for_current_term_charges": rng.choice(["none", "prorate", "full"])}
@@ -64,6 +65,7 @@ def random_call(site, rng):
             ("customers/a/subscription_for_items", items | start),
             (f"{subscription}/update_for_items", items | {"end_of_term": rng.random() < 0.2}),
             (f"{subscription}/update_for_items", start),
+            ("estimates/update_subscription_for_items", items | {"subscription[id]": one("subscription")}),
             (f"{subscription}/charge_future_renewals", {"terms_to_charge": rng.randint(1, 3)}),
             (f"{subscription}/cancel_for_items", credit | {"end_of_term": rng.random() < 0.3}),
             *[(f"{invoice}/record_payment", money)] * 3,
@@ -93,7 +95,7 @@ def check_books(site):
     for note in notes:
         parts = [note[name] for name in ("amount_available", "amount_allocated", "amount_refunded")]
         assert (sum(parts), min(parts) >= 0) == (note["total"], True)
-        assert sum(line["amount"] for line in note["line_items"]) == note["total"]
+        assert sum(line["amount"] - line["discount_amount"] for line in note["line_items"]) == note["total"]
 
     def total(resources, *names):
         return sum(resource[name] for resource in resources for name in names)
@@ -114,11 +116,17 @@ def test_random_histories(seed, caplog):
         early_start=("keep", "redate", "replace", "second_invoice")[seed % 4],
         quantity_change=rng.choice(["replace", "difference"]),
         advance_invoice_lines=rng.choice(["one_line", "per_term"]),
+        zero_value_invoices=seed % 3 == 0,
         void_with_credit_note=rng.random() < 0.5,
     )
     site = Site(Clock(), switches)
     post(site, "customers", {"id": "a", "auto_collection": "off"})
     post(site, "items", {"id": "plan", "name": "Plan", "type": "plan", "item_family_id": "all"})
+    for coupon in (
+        {"id": "third", "discount_percentage": 33.33},
+        {"id": "flat", "discount_type": "fixed_amount", "discount_amount": 1500, "duration_type": "one_time"},
+    ):
+        post(site, "coupons/create_for_items", coupon | {"name": "Coupon", "apply_on": "invoice_amount"})
     for name, price in PRICES.items():
         unit = "year" if name == "yearly" else "month"
         post(
@@ -131,9 +139,13 @@ def test_random_histories(seed, caplog):
         site.clock.advance(rng.choice([0, 0, 0, 3 * DAY]))
         catch_up(site)
         before = [site.tables[kind].get(key) for kind, key in site.accounts["a"].owned]
+        path, params = random_call(site, rng)
+        may_change = not path.startswith("estimates/")
         try:
-            post(site, *random_call(site, rng))
+            post(site, path, params)
         except ChargebeeError:
+            may_change = False
+        if not may_change:
             assert [site.tables[kind].get(key) for kind, key in site.accounts["a"].owned] == before
         check_books(site)
     assert caplog.records == []

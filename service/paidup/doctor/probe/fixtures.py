@@ -20,6 +20,8 @@ from paidup.providers.wire import Word, decode
 
 PREFIX = "paidup-probe"
 PRICE = 1000
+_MONTHLY: Parameters = {"pricing_model": "flat_fee", "price": PRICE, "period": 1, "period_unit": "month"}
+_NO_CREDITS = {"metadata": '{"credits":0}'}
 
 
 class _Price(msgspec.Struct):
@@ -65,13 +67,15 @@ class ProbeSite:
             return rejection
         return None
 
+    async def read(self, path: str) -> bytes:
+        return self.body_of(await self._transport.send("GET", path))
+
     async def get(self, kind: type[R], resource_id: str) -> R:
-        reply = await self._transport.send("GET", path_of(kind.COLLECTION, resource_id))
-        return read_wrapped(self.body_of(reply), kind)
+        return read_wrapped(await self.read(path_of(kind.COLLECTION, resource_id)), kind)
 
     async def rows(self, collection: str, query: Parameters) -> list[msgspec.Raw]:
-        reply = await self._transport.send("GET", f"/{collection}?{urlencode(query)}")
-        return decode(self.body_of(reply), Listing, f"Chargebee's list of {collection}").list
+        body = await self.read(f"/{collection}?{urlencode(query)}")
+        return decode(body, Listing, f"Chargebee's list of {collection}").list
 
     async def create_plan(self) -> None:
         # A site with several currencies needs one to be named, so use an existing price's.
@@ -79,36 +83,60 @@ class ProbeSite:
             self._currency = {
                 "currency_code": decode(row, _Row, "Chargebee's price").item_price.currency_code
             }
-        name, no_credits = self.name, {"name": self.name, "metadata": '{"credits":0}'}
-        await self._create("item_families", name, {"name": name})
-        item = {"type": "plan", "item_family_id": name, "enabled_for_checkout": "false"}
-        await self._create("items", name, {**no_credits, **item, "enabled_in_portal": "false"})
-        monthly: Parameters = {
-            "pricing_model": "flat_fee",
-            "price": PRICE,
-            "period": 1,
-            "period_unit": "month",
-        }
-        await self._create(
-            "item_prices", self.price_id, {**no_credits, **monthly, **self._currency, "item_id": name}
-        )
+        await self._create("item_families", self.name, {"name": self.name})
+        await self._item(self.name, "plan")
+        await self._price(self.price_id, self.name, _MONTHLY)
 
     async def top_up_price(self) -> str:
-        name = f"{self.name}-top-up"
-        no_credits = {"name": name, "metadata": '{"credits":0}'}
-        await self._create("items", name, {**no_credits, "type": "charge", "item_family_id": self.name})
-        once: Parameters = {"pricing_model": "flat_fee", "price": PRICE, "item_id": name}
-        await self._create("item_prices", f"{name}-once", {**no_credits, **once, **self._currency})
-        return f"{name}-once"
+        return await self._item_with_price("top-up", "charge", {"pricing_model": "flat_fee", "price": PRICE})
+
+    async def addon_price(self) -> str:
+        return await self._item_with_price("addon", "addon", {**_MONTHLY, "pricing_model": "per_unit"})
+
+    async def free_price(self) -> str:
+        return await self._item_with_price("free", "plan", {**_MONTHLY, "price": 0})
+
+    async def yearly_price(self) -> str:
+        form = {**_MONTHLY, "price": 10 * PRICE, "period_unit": "year"}
+        return await self._price(f"{self.name}-yearly", self.name, form)
+
+    async def coupon(self) -> str:
+        form: Parameters = {
+            "name": self.name,
+            "discount_type": "percentage",
+            "discount_percentage": 25,
+            "apply_on": "invoice_amount",
+            "duration_type": "one_time",
+        }
+        await self._create("coupons", self.name, form, "create_for_items")
+        return self.name
+
+    async def _item_with_price(self, label: str, item_type: str, form: Parameters) -> str:
+        name = f"{self.name}-{label}"
+        await self._item(name, item_type)
+        return await self._price(f"{name}-price", name, form)
+
+    async def _item(self, item_id: str, item_type: str) -> None:
+        form = {"name": item_id, "type": item_type, "item_family_id": self.name}
+        hidden = {"enabled_for_checkout": "false", "enabled_in_portal": "false"}
+        await self._create("items", item_id, {**form, **hidden, **_NO_CREDITS})
+
+    async def _price(self, price_id: str, item_id: str, form: Parameters) -> str:
+        fields = {"name": price_id, "item_id": item_id, **form, **_NO_CREDITS, **self._currency}
+        await self._create("item_prices", price_id, fields)
+        return price_id
 
     @property
     def price_id(self) -> str:
         return f"{self.name}-monthly"
 
-    async def _create(self, collection: str, resource_id: str, form: Parameters) -> None:
+    async def _create(self, collection: str, resource_id: str, form: Parameters, *action: str) -> None:
+        """Does nothing for a record that an earlier experiment made."""
+        if (collection, resource_id) in self._created:
+            return
         self._created.append((collection, resource_id))
         try:
-            await self.post(path_of(collection), {"id": resource_id, **form})
+            await self.post(path_of(collection, *action), {"id": resource_id, **form})
         except Rejected:
             self._created.pop()
             raise

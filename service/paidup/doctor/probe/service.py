@@ -6,6 +6,7 @@ The probe writes, so it runs only where it can tell that both accounts are for t
 from collections.abc import AsyncIterator, Mapping
 
 from paidup.doctor.probe import chargebee as at_chargebee
+from paidup.doctor.probe import orders
 from paidup.doctor.probe import primer as at_primer
 from paidup.doctor.probe.fixtures import ProbeSite
 from paidup.doctor.providers import Contact
@@ -74,6 +75,9 @@ async def probe(chargebee: Chargebee, primer: Primer, settings: Settings) -> lis
                     "time filters": at_chargebee.time_filters(site),
                     "plan checkout": at_chargebee.plan_checkout(site, chargebee),
                     at_chargebee.TOP_UP: at_chargebee.top_up_estimate(site, chargebee),
+                    "orders and changes": orders.order_and_changes(site),
+                    "coupons, trials and free plans": orders.reductions(site),
+                    orders.BILLING_INFO: orders.billing_details(site),
                 }
             )
         finally:

@@ -55,5 +55,7 @@ def regenerate_invoice(site: Site, params: Params, subscription_id: str) -> Json
         raise invalid_state("The current term, or a later one, has an invoice that is not voided.")
     prorated, items = params.flag("prorate"), subscription["subscription_items"]
     invoices.refuse_automatic_collection(site, params, subscription["customer_id"], subscription_id)
+    for discount in site.schedules[subscription_id].discounts:
+        discount.given_in_term = 0
     invoice_id = terms.bill_part_of_term(site, subscription, items, date_from, date_to, prorated)
     return site.snapshots({"invoice": invoice_id})

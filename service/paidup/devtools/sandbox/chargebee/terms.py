@@ -97,11 +97,7 @@ def bill_part_of_term(
     whole = usual_end - subscription["current_term_start"]
     part = end - start if prorated else whole
     lines = [_item_line(site, item, prorate(item["amount"], part, whole), start, end) for item in items]
-    billed = site.schedules[subscription["id"]].billed
-    is_first = start == subscription["current_term_start"] and not any(
-        live_invoice(site, line.invoice_id) for line in billed
-    )
-    return _bill(site, subscription, lines, in_advance=False, within_term=not is_first)
+    return _bill(site, subscription, lines, in_advance=False, within_term=True)
 
 
 def bill_extension(site: Site, subscription: Json, old_end: int) -> str | None:
