@@ -141,23 +141,14 @@ def _moment(text: str, order: DateOrder | None) -> datetime:
         return datetime.fromisoformat(text)
     if len(text) > _LONGEST_CELL or re.fullmatch(r"\d+([.,]\d+)?", text):
         raise ValueError(text)  # Such as a spreadsheet's day number, whose epoch is unknown.
-    if re.match(r"\d{4}\D", text):
+    if re.match(r"\d{4}\D|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?!\d)", text):  # The year first, or 31-Jan-27.
         return _parse(text, day_first=False)
-    if re.match(r"\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?!\d)", text):  # As spreadsheets write it: 31-Jan-27.
-        return _parse(text, day_first=True)
-    if order is not None:
-        return _in_order(text, order)
-    moment = _parse(text, day_first=True)
-    if moment != _parse(text, day_first=False) or str(moment.year) not in text:
+    moment = _parse(text, day_first=order is not DateOrder.MONTH_FIRST)
+    if order is None and (moment != _parse(text, day_first=False) or str(moment.year) not in text):
         raise BadCell(f"{quoted(text)} can be read as two dates; give --date-order day-first or month-first")
-    return moment
-
-
-def _in_order(text: str, order: DateOrder) -> datetime:
-    moment = _parse(text, day_first=order is DateOrder.DAY_FIRST)
     # dateutil swaps day and month when it must. That is a sign that the file's other dates are misread.
     first = re.match(r"(\d\d?)[-/.]\d", text)
-    if first and int(first[1]) != (moment.day if order is DateOrder.DAY_FIRST else moment.month):
+    if order and first and int(first[1]) != (moment.day if order is DateOrder.DAY_FIRST else moment.month):
         raise BadCell(f"{quoted(text)} is not a {order} date")
     return moment
 
