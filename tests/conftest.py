@@ -26,7 +26,16 @@ hypothesis_settings.register_profile("thorough", hypothesis_settings.get_profile
 hypothesis_settings.load_profile("seeded")
 
 # The service's own loop is faster, but starts programs by a full fork, which gRPC's threads make unsafe.
-ON_UVLOOP = {"checkout", "dunning", "invoices", "lifecycle", "payments", "reconciliation", "subscriptions"}
+ON_UVLOOP = {
+    "cards",
+    "checkout",
+    "dunning",
+    "invoices",
+    "lifecycle",
+    "payments",
+    "reconciliation",
+    "subscriptions",
+}
 
 
 def pytest_configure(config):

@@ -8,6 +8,8 @@ OPEN = {"GetCurrentUsage", "ListLedgerEntries", "SubmitPaidInvoice"}
 # Tested with the checkout.
 SHOP = {"ListProducts", "CreateCheckout", "CancelSubscription", "ResumeSubscription"}
 SHOP |= {"ListInvoices", "GetInvoicePdf"}
+# Tested with the cards.
+CARDS = {"ListPaymentMethods", "SetUpPaymentMethod", "SetDefaultPaymentMethod", "RemovePaymentMethod"}
 
 
 async def test_an_end_user_reads_and_submits_only_their_own(make_world, issuer):
@@ -39,7 +41,7 @@ async def test_every_other_rpc_needs_the_service_token(make_world, issuer):
         "ReverseSpend": {"idempotency_key": "spent"},
         "GrantCredits": {"credits": 1, "idempotency_key": "k", "reason": "Sorry"},
     }
-    assert OPEN | SHOP | set(calls) == set(rpcs.REQUEST_TYPES)
+    assert OPEN | SHOP | CARDS | set(calls) == set(rpcs.REQUEST_TYPES)
     for method in rpcs.REQUEST_TYPES:
         assert await code(world, "wrong", method) == "UNAUTHENTICATED"
     for method, fields in calls.items():

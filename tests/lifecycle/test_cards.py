@@ -63,7 +63,7 @@ async def test_a_few_cents_are_left_to_a_person(world, answer):
     subscriber = await Subscriber.owing(world)
     await world.pay_by_transfer(subscriber.invoice_id, amount=970)
     await world.poll()
-    for days in (0, 1, 3, 24):
+    for days in (0, 1, 3, 22):
         await world.collect(after=days * DAY)
     assert (await subscriber.standing(), await requests_to_charge(world)) == (
         ("exhausted", "amount_too_small"),

@@ -245,6 +245,18 @@ async def test_primer_responses_and_webhooks(primer, control, receiver, primer_s
         schema = json_schema(primer_specification["paths"][path][method]["responses"][str(status)])
         assert (answer.status, problems(primer_specification, schema, answer.json)) == (status, [])
 
+    client_token = (await primer.post("/client-session", json=ORDER)).json["clientToken"]
+    update = {"clientToken": client_token, "order": {"countryCode": "FR", "lineItems": [{"amount": 1}]}}
+    for method, path, options, status in (
+        ("patch", "/client-session", {"json": update}, 200),
+        ("post", "/payment-instruments/{paymentMethodToken}/default", {}, 200),
+        ("delete", "/payment-instruments/{paymentMethodToken}", {}, 200),
+        ("delete", "/payment-instruments/{paymentMethodToken}", {}, 400),
+    ):
+        answer = await primer.send(method, path.format(paymentMethodToken=token), **options)
+        schema = json_schema(primer_specification["paths"][path][method]["responses"][str(status)])
+        assert (answer.status, problems(primer_specification, schema, answer.json)) == (status, [])
+
     await control.flush_webhooks()
     webhooks = primer_specification["x-webhooks"]
     names = [body["eventType"].lower().replace(".", "-") for body in receiver.bodies]

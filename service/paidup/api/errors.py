@@ -17,6 +17,7 @@ from paidup.infra.errors import (
     RetryLater,
     describe,
 )
+from paidup.payments.payment_methods import InvalidCardToken, TooManyCards
 from paidup.providers.errors import ProviderError
 from paidup.reports.usage import UnknownPosition
 from paidup.wallet import errors as wallet_errors
@@ -96,6 +97,8 @@ REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
     checkout_errors.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
     checkout_errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
     checkout_errors.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
+    InvalidCardToken: (StatusCode.INVALID_ARGUMENT, "invalid_card_token"),
+    TooManyCards: (StatusCode.RESOURCE_EXHAUSTED, "too_many_cards"),
     wallet_errors.AlreadyExpired: (StatusCode.INVALID_ARGUMENT, "already_expired"),
     wallet_errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
     wallet_errors.NoSuchSpend: (StatusCode.NOT_FOUND, "not_found"),

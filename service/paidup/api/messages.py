@@ -47,6 +47,7 @@ def _of_overdue(overdue: Overdue) -> api.OverdueInvoice:
         is_being_charged=overdue.is_being_charged,
         needs_new_method=overdue.needs_new_method,
         billing_reason=overdue.billing_reason,
+        needs_authentication=overdue.needs_authentication,
     )
     message.due_at.FromDatetime(overdue.due_at)
     if overdue.next_attempt_at:

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from paidup.api import fields, invoices
+from paidup.api import cards, fields, invoices
 from paidup.api.auth import Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
 from paidup.api.service import Call, Service
@@ -61,6 +61,10 @@ RPCS = {
     "ListInvoices": Rpc(invoices.list_invoices, open_to_end_users=True, only_reads=True),
     # It changes nothing, but it is a POST, and a read-only paidup promises to send only GET.
     "GetInvoicePdf": Rpc(invoices.get_invoice_pdf, open_to_end_users=True),
+    "ListPaymentMethods": Rpc(cards.list_payment_methods, open_to_end_users=True, only_reads=True),
+    "SetUpPaymentMethod": Rpc(cards.set_up_payment_method, open_to_end_users=True),
+    "SetDefaultPaymentMethod": Rpc(cards.set_default_payment_method, open_to_end_users=True),
+    "RemovePaymentMethod": Rpc(cards.remove_payment_method, open_to_end_users=True),
     "SpendCredits": Rpc(Service.spend_credits),
     "ReverseSpend": Rpc(Service.reverse_spend),
     "GrantCredits": Rpc(Service.grant_credits),

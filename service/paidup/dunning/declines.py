@@ -62,9 +62,14 @@ def decline_of(payment: PaymentDetails, cancelled_for: Reason | None = None) -> 
         return Decline(TOO_SMALL)
     if cancelled_for is Reason.AUTHENTICATION_REQUIRED:
         bars.append(Bar.INVOICE)
+    # The bank can ask for 3-D Secure by a result code alone, under any other name.
+    wants_the_payer = cancelled_for is Reason.AUTHENTICATION_REQUIRED or any(
+        map(_asks_to_authenticate, reasons)
+    )
+    named = Reason.AUTHENTICATION_REQUIRED if wants_the_payer and Bar.CARD not in bars else None
     codes, types = [reason.code for reason in reasons], [reason.type for reason in reasons]
     return Decline(
-        _as_code(next(filter(None, [*codes, cancelled_for, *types, payment.status]), "")),
+        _as_code(next(filter(None, [named, *codes, cancelled_for, *types, payment.status]), "")),
         max(bars, key=list(Bar).index, default=Bar.NOTHING),
         max(
             (_ADVISED_WAIT_HOURS.get(_two_digits(it.payment_method_advice_code), 0) for it in reasons),
@@ -108,8 +113,13 @@ def _bar_of(reason: StatusReason, network: str) -> Bar:
         or advice == _NEW_DETAILS_ADVICE
     ):
         return Bar.METHOD
-    needs_the_customer = reason.code == "AUTHENTICATION_REQUIRED" or result == _AUTHENTICATE_RESULT
-    return Bar.INVOICE if needs_the_customer or reason.advised_action == "DO_NOT_RETRY" else Bar.NOTHING
+    is_final = _asks_to_authenticate(reason) or reason.advised_action == "DO_NOT_RETRY"
+    return Bar.INVOICE if is_final else Bar.NOTHING
+
+
+def _asks_to_authenticate(reason: StatusReason) -> bool:
+    result = _two_digits(reason.payment_method_result_code)
+    return reason.code == "AUTHENTICATION_REQUIRED" or result == _AUTHENTICATE_RESULT
 
 
 def _two_digits(code: str | int | None) -> str:

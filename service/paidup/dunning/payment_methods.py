@@ -1,4 +1,5 @@
-"""Which saved methods a subscription may be charged to: the one that paid for it, and any saved since.
+"""Which saved methods a subscription may be charged to: the chosen default, the one that paid for it, and
+any saved since.
 
 Only its customer's own count, under their present id or one that was merged into it. So a subscription
 that was moved to another customer is never charged to its former owner.
@@ -6,25 +7,24 @@ that was moved to another customer is never charged to its former owner.
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from paidup.context import Context
 from paidup.customers import repository as customer_repository
 from paidup.dunning.declines import Bar, decline_of
 from paidup.dunning.policy import RenewalFacts, without_methods
 from paidup.dunning.retry_schedule import Method
-from paidup.infra.clock import as_utc
 from paidup.invoices import mirror
 from paidup.invoices.billing_reason import BillingReason
+from paidup.orders import repository as order_repository
+from paidup.payments import payment_methods
 from paidup.payments import repository as payments
+from paidup.payments.payment_methods import LONG_AGO, SavedMethod
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.providers.primer import records
-from paidup.providers.primer.records import SETTLED, PaymentDetails, PaymentInstrument
-from paidup.wallet import repository as wallets
+from paidup.providers.primer.records import SETTLED, PaymentDetails
 
 # How many of a subscription's payments are looked through, newest first.
 MAX_PAYMENTS = 12
-_LONG_AGO = datetime.fromtimestamp(0, UTC)
 
 
 async def for_renewal(ctx: Context, facts: RenewalFacts) -> list[Method]:
@@ -53,33 +53,22 @@ async def of_subscription(
     ctx: Context, user_id: str, subscription_id: str, *, had_a_trial: bool = False
 ) -> list[Method]:
     """Return the subscription's methods, the preferred first."""
-    user_ids = [user_id, *await customer_repository.former_ids(ctx.database, user_id)]
-    saved: list[PaymentInstrument] = []
-    owners: dict[str, str] = {}
-    for owner_id in user_ids:
-        for instrument in await ctx.primer.saved_methods(owner_id, deleted_too=True):
-            saved.append(instrument)
-            owners[instrument.token] = owner_id
-    if all(it.deleted for it in saved):
+    vault = await payment_methods.vault_of(ctx, user_id)
+    if all(it.instrument.deleted for it in vault):
         return []
-    methods = await _allowed_methods(ctx, saved, user_ids, subscription_id, had_a_trial=had_a_trial)
-    # A merged id can be used again, and what is saved under it then is not the survivor's.
-    merged_at = await wallets.last_emptied(ctx.database, user_ids[1:])
-    return [
-        replace(method, owner_id=owners[method.token])
-        for method in methods
-        if method.used_at or method.saved_at <= merged_at.get(owners[method.token], method.saved_at)
+    allowed = await _allowed_methods(ctx, vault, user_id, subscription_id, had_a_trial=had_a_trial)
+    theirs = {it.token for it in vault if it.is_theirs}
+    methods = {it.token: it for it in allowed if it.used_at or it.token in theirs}
+    chosen = [
+        replace(methods.pop(it.token, _method_of(it)), chosen_at=it.chosen_at) for it in vault if it.chosen_at
     ]
+    return [*chosen, *methods.values()]
 
 
 async def _allowed_methods(
-    ctx: Context,
-    saved: Sequence[PaymentInstrument],
-    user_ids: Sequence[str],
-    subscription_id: str,
-    *,
-    had_a_trial: bool,
+    ctx: Context, vault: Sequence[SavedMethod], user_id: str, subscription_id: str, *, had_a_trial: bool
 ) -> list[Method]:
+    user_ids = [user_id, *await customer_repository.former_ids(ctx.database, user_id)]
     # The mirror keeps a paid invoice under the wallet that it earned for.
     wallets = {*user_ids, *await customer_repository.former_owners(ctx.database, subscription_id)}
     invoices = [
@@ -90,15 +79,30 @@ async def _allowed_methods(
     ]
     async for payment_id, is_own in _payments_for(ctx, user_ids, invoices):
         payment = await ctx.primer.details(payment_id)
-        if payment and (methods := _used_and_newer(payment, saved, is_own=is_own)) is not None:
+        if payment and (methods := _used_and_newer(payment, vault, is_own=is_own)) is not None:
             return methods
+    cards = sorted(payment_methods.cards_in(vault), key=lambda it: not it.instrument.default)
+    if not await _has_been_free(ctx, subscription_id, invoices, had_a_trial=had_a_trial):
+        # It is paid some other way, so a card that was saved for something else is not for it.
+        added = await payment_methods.added_ids(ctx.database, vault)
+        cards = [it for it in cards if it.id in added]
+    return [_method_of(it) for it in cards]
+
+
+async def _has_been_free(
+    ctx: Context, subscription_id: str, invoices: Sequence[Invoice], *, had_a_trial: bool
+) -> bool:
+    """Whether it began as a trial, a free plan or a full coupon, and nothing has been paid for it since."""
+    if any(it.is_paid and it.successful_payments for it in invoices):
+        return False
     subscription = await mirror.get(ctx.database, Subscription, subscription_id)
-    had_a_trial = had_a_trial or bool(subscription and subscription.trial_end)
-    if not had_a_trial or any(it.is_paid and it.successful_payments for it in invoices):
-        return []
-    # A trial begins with a saved card and no payment.
-    usable = sorted((it for it in saved if not it.deleted), key=lambda it: (it.default, _saved_at(it)))
-    return [_method_of(it) for it in reversed(usable)]
+    if had_a_trial or (subscription and subscription.trial_end):
+        return True
+    # A site can be set to raise no invoice for nothing.
+    checkout = await order_repository.get(ctx.database, subscription_id)
+    return (checkout is not None and not checkout.amount) or any(
+        it.is_paid and not it.total for it in invoices
+    )
 
 
 async def _payments_for(
@@ -119,44 +123,35 @@ async def _payments_for(
             for row in page.rows
         ]
         earlier = [row for row in rows if row.order_id in unexplained and row.status == SETTLED]
-        earlier.sort(key=lambda row: row.created_at or _LONG_AGO, reverse=True)
+        earlier.sort(key=lambda row: row.created_at or LONG_AGO, reverse=True)
         for row in earlier[:MAX_PAYMENTS]:
             yield row.id, True
 
 
 def _used_and_newer(
-    payment: PaymentDetails, saved: Sequence[PaymentInstrument], *, is_own: bool
+    payment: PaymentDetails, vault: Sequence[SavedMethod], *, is_own: bool
 ) -> list[Method] | None:
     """Return the payment's method and those saved since, or None if it used no saved method.
 
-    A former owner's methods are not among `saved`.
+    A former owner's methods are not in `vault`.
     """
-    used = payment.payment_method
-    if used is None:
+    same = payment_methods.used_by(payment, vault)
+    if payment.payment_method is None or (is_own and not same and not payment.payment_method.is_vaulted):
         return None
-    # A first payment can show a token for a single use, while its card was saved under another.
-    same = [it for it in saved if it.token == used.payment_method_token]
-    same = same or [it for it in saved if used.analytics_id and it.analytics_id == used.analytics_id]
-    if is_own and not same and not used.is_vaulted:
-        return None
-    paid_with = max(same, key=lambda it: (not it.deleted, _saved_at(it)), default=None)
-    since = _saved_at(paid_with) if paid_with else payment.created_at
-    newer = [it for it in saved if since and _saved_at(it) > since and not it.deleted]
-    newer.sort(key=_saved_at, reverse=True)
+    paid_with = max(same, key=lambda it: (not it.instrument.deleted, it.saved_at), default=None)
+    since = paid_with.saved_at if paid_with else payment.created_at
+    newer = [it for it in vault if since and it.saved_at > since and not it.instrument.deleted]
+    newer.sort(key=lambda it: it.saved_at, reverse=True)
     return [
-        *(_method_of(it) for it in newer if it.default),
+        *(_method_of(it) for it in newer if it.instrument.default),
         *(
             [replace(_method_of(paid_with), used_at=payment.created_at)]
-            if paid_with and not paid_with.deleted
+            if paid_with and not paid_with.instrument.deleted
             else []
         ),
-        *(_method_of(it) for it in newer if not it.default),
+        *(_method_of(it) for it in newer if not it.instrument.default),
     ]
 
 
-def _method_of(instrument: PaymentInstrument) -> Method:
-    return Method(instrument.token, instrument.analytics_id or instrument.token, _saved_at(instrument))
-
-
-def _saved_at(instrument: PaymentInstrument) -> datetime:
-    return as_utc(instrument.created_at) if instrument.created_at else _LONG_AGO
+def _method_of(saved: SavedMethod) -> Method:
+    return Method(saved.token, saved.card, saved.saved_at, owner_id=saved.owner_id)

@@ -3,6 +3,7 @@
 Each method is tried when the invoice is due, then once after each wait in PAIDUP_DUNNING_WAITS_DAYS. A wait
 counts from that method's last decline, so the default of 2, 5, 7, 7 charges on days 0, 2, 7, 14 and 21.
 A decline can also delay a method or bar it (see declines.py), and an operator's approval restarts the count.
+A method that the user has chosen as the default since its last decline gets one try at once.
 
 The result depends only on the declines and the saved methods, not on how or how often we heard of them.
 """
@@ -31,6 +32,8 @@ class Method:
     used_at: datetime | None = None
     # The customer id that Primer keeps it under, which a merge in Chargebee does not change.
     owner_id: str | None = None
+    # When the user chose it as the default.
+    chosen_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,13 @@ def next_step(
     attempts = []
     for method in usable:
         tries = [failure for failure in own if failure.was_of(method)]
-        if len(tries) <= len(waits) and (tries or may_try_another):
+        if tries and method.chosen_at and method.chosen_at > tries[-1].at:
+            at = due_at
+        elif len(tries) <= len(waits) and (tries or may_try_another):
             at = tries[-1].at + waits[len(tries) - 1] if tries else due_at
-            attempts.append(Attempt(max([at, *_not_before(method, failures)]), method))
+        else:
+            continue
+        attempts.append(Attempt(max([at, *_not_before(method, failures)]), method))
     if attempts:
         return min(attempts, key=lambda attempt: attempt.at)
     if usable:

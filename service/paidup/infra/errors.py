@@ -74,6 +74,7 @@ class RefusalReason(StrEnum):
     BILLING_COUNTRY_NEEDED = "billing_country_needed"
     UNSUPPORTED_CURRENCY = "unsupported_currency"
     SUBSCRIPTION_ENDED = "subscription_ended"
+    NO_PAYMENT_METHOD = "no_payment_method"
     NOT_RESUMABLE = "not_resumable"
     REFUSED_BY_CHARGEBEE = "refused_by_chargebee"
 

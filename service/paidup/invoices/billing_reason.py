@@ -42,7 +42,7 @@ def billing_reason(
     is_billed_again = plan is not None and any(_replaces(plan, it, subscription) for it in earlier)
     if plan and not is_billed_again and _follows_the_trial(plan, invoice, subscription):
         return BillingReason.TRIAL_END
-    if invoice.first_invoice:
+    if invoice.first_invoice and not _follows_free_time(plan, invoice, subscription):
         is_regenerated = any(map(_is_withdrawn, earlier))
         return BillingReason.SUBSCRIPTION_UPDATE if is_regenerated else BillingReason.SUBSCRIPTION_CREATE
     if plan is None:
@@ -91,6 +91,13 @@ def _follows_the_trial(plan: Line, invoice: Invoice, subscription: Subscription)
     # The snapshot was stored without `trial_end`. Activation after the start then implies a trial.
     is_at_activation = abs(plan.date_from - (subscription.activated_at or 0)) <= SAME_TERM_SECONDS
     return invoice.first_invoice and is_at_activation and not _is_from_the_start(plan, subscription)
+
+
+def _follows_free_time(plan: Line | None, invoice: Invoice, subscription: Subscription) -> bool:
+    """Whether the subscription ran before its first invoice. A site can raise none for a free term."""
+    if not subscription.started_at or invoice.raised_at <= subscription.started_at + SAME_TERM_SECONDS:
+        return False
+    return plan is None or not _is_from_the_start(plan, subscription)
 
 
 def _is_from_the_start(plan: Line, subscription: Subscription) -> bool:

@@ -220,6 +220,13 @@ async def wake_dunning(sql: Sql, invoice_id: str, now: datetime) -> None:
     await sql.execute(jobs.enqueue_sql(rows), invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
 
 
+async def wake_dunning_of(sql: Sql, user_id: str, now: datetime) -> None:
+    """Enqueue the dunning job of each of the user's open invoices."""
+    rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
+              WHERE user_id = $1 AND status <> 'closed'"""
+    await sql.execute(jobs.enqueue_sql(rows), user_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
+
+
 # Finding payments that need another look
 
 

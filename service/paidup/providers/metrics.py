@@ -1,5 +1,6 @@
 """Records one replica's calls to a provider, for metrics, traces and health checks."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from paidup.infra.telemetry import CallOutcome, Telemetry
 
 # An idle replica's last call, and its circuit, say nothing about now.
 _REMEMBER_SECONDS = 120
+_CARD_TOKEN = re.compile(r"(?<=/payment-instruments/)[^/]+")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class CallMetrics:
         call = Call()
         self._in_flight.add(call)
         with self._telemetry.span_within_a_trace(f"{self._provider} {method}", SpanKind.CLIENT) as span:
-            span.set_attributes({"http.request.method": method, "url.path": target.partition("?")[0]})
+            path = _CARD_TOKEN.sub("{token}", target.partition("?")[0])
+            span.set_attributes({"http.request.method": method, "url.path": path})
             try:
                 yield call
             except Exception:

@@ -7,6 +7,7 @@ from typing import Any
 
 from paidup.infra.database import Sql
 from paidup.infra.errors import PaidupError
+from paidup.payments.cancellations import Reason
 from paidup.wallet.service import balance_sql, next_expiry_sql, spent_since_sql
 
 MAX_OVERDUE = 10
@@ -88,6 +89,10 @@ class Overdue:
     is_being_charged: bool
     needs_new_method: bool
     billing_reason: str
+
+    @property
+    def needs_authentication(self) -> bool:
+        return self.decline_reason == Reason.AUTHENTICATION_REQUIRED and not self.is_being_charged
 
 
 @dataclass(frozen=True, slots=True)

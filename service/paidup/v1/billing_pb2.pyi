@@ -1590,16 +1590,46 @@ class PaymentMethod(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    LAST4_FIELD_NUMBER: _builtins.int
+    EXPIRY_MONTH_FIELD_NUMBER: _builtins.int
+    EXPIRY_YEAR_FIELD_NUMBER: _builtins.int
+    IS_DEFAULT_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Treat it as opaque."""
+    """Treat it as opaque. It stays the same if the card is saved again, and means nothing to Primer."""
+    type: _builtins.str
+    """Primer's type in lower case, such as payment_card, apple_pay or paypal."""
+    network: _builtins.str
+    """In lower case, such as visa. Empty if it is not a card."""
+    last4: _builtins.str
+    """The card's last four digits. Empty if it is not a card."""
+    expiry_month: _builtins.int
+    """From 1 to 12. Zero if it is not a card."""
+    expiry_year: _builtins.int
+    """Such as 2031. Zero if it is not a card."""
+    is_default: _builtins.bool
+    """It is charged first. True for exactly one of a user's methods."""
+    @_builtins.property
+    def created_at(self) -> _timestamp_pb2.Timestamp:
+        """When it was last saved."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        type: _builtins.str = ...,
+        network: _builtins.str = ...,
+        last4: _builtins.str = ...,
+        expiry_month: _builtins.int = ...,
+        expiry_year: _builtins.int = ...,
+        is_default: _builtins.bool = ...,
+        created_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expiry_month", b"expiry_month", "expiry_year", b"expiry_year", "id", b"id", "is_default", b"is_default", "last4", b"last4", "network", b"network", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1614,22 +1644,26 @@ class SetUpPaymentMethodRequest(_message.Message):
     USER_ID_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     PAYMENT_METHOD_TOKEN_FIELD_NUMBER: _builtins.int
+    MAKE_DEFAULT_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """Whose card."""
     idempotency_key: _builtins.str
-    """Required; an id of your choosing."""
+    """Required in the first call; an id of your choosing. The second call needs none, as a token is saved once."""
     payment_method_token: _builtins.str
     """Empty in the first call. In the second, the token that Primer's SDK gave."""
+    make_default: _builtins.bool
+    """In the second call: also choose it as the default. A user's only card is the default anyway."""
     def __init__(
         self,
         *,
         user_id: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
         payment_method_token: _builtins.str = ...,
+        make_default: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "payment_method_token", b"payment_method_token", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "make_default", b"make_default", "payment_method_token", b"payment_method_token", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2131,6 +2165,7 @@ class OverdueInvoice(_message.Message):
     IS_BEING_CHARGED_FIELD_NUMBER: _builtins.int
     NEEDS_NEW_METHOD_FIELD_NUMBER: _builtins.int
     BILLING_REASON_FIELD_NUMBER: _builtins.int
+    NEEDS_AUTHENTICATION_FIELD_NUMBER: _builtins.int
     invoice_id: _builtins.str
     """What CreateCheckout takes, to pay it with another card."""
     subscription_id: _builtins.str
@@ -2150,6 +2185,10 @@ class OverdueInvoice(_message.Message):
     billing_reason: _builtins.str
     """Why it was raised: purchase, subscription_create, subscription_cycle, trial_end,
     subscription_update or manual.
+    """
+    needs_authentication: _builtins.bool
+    """The bank wants the user to confirm the payment, by 3-D Secure. Open a checkout for the invoice,
+    without a payment_method_id; the same card can pay it there.
     """
     @_builtins.property
     def due_at(self) -> _timestamp_pb2.Timestamp:
@@ -2172,10 +2211,11 @@ class OverdueInvoice(_message.Message):
         is_being_charged: _builtins.bool = ...,
         needs_new_method: _builtins.bool = ...,
         billing_reason: _builtins.str = ...,
+        needs_authentication: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["due_at", b"due_at", "next_attempt_at", b"next_attempt_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "billing_reason", b"billing_reason", "currency_code", b"currency_code", "decline_reason", b"decline_reason", "due_at", b"due_at", "invoice_id", b"invoice_id", "is_being_charged", b"is_being_charged", "needs_new_method", b"needs_new_method", "next_attempt_at", b"next_attempt_at", "subscription_id", b"subscription_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "billing_reason", b"billing_reason", "currency_code", b"currency_code", "decline_reason", b"decline_reason", "due_at", b"due_at", "invoice_id", b"invoice_id", "is_being_charged", b"is_being_charged", "needs_authentication", b"needs_authentication", "needs_new_method", b"needs_new_method", "next_attempt_at", b"next_attempt_at", "subscription_id", b"subscription_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -321,13 +321,16 @@ class BillingServiceServicer:
         """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
         SDK turns the card into a token. The second saves that token, and retries what is overdue.
         Open to end users.
+
+        INVALID_ARGUMENT: invalid_card_token, if Primer does not accept the token.
+        RESOURCE_EXHAUSTED: too_many_cards, after 5 tokens or 20 sessions in a day.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetDefaultPaymentMethod(self, request, context):
-        """Chooses the card that is charged first. Open to end users.
+        """Chooses the card that is charged first, and retries what is overdue. Open to end users.
 
         NOT_FOUND: the user has no such payment method.
         """
@@ -336,7 +339,7 @@ class BillingServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RemovePaymentMethod(self, request, context):
-        """Deletes a saved card. Open to end users.
+        """Deletes a saved card. If it was the default, the newest other card takes its place. Open to end users.
 
         NOT_FOUND: the user has no such payment method.
         """

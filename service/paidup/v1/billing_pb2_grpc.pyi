@@ -141,14 +141,17 @@ class BillingServiceStub:
     """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
     SDK turns the card into a token. The second saves that token, and retries what is overdue.
     Open to end users.
+
+    INVALID_ARGUMENT: invalid_card_token, if Primer does not accept the token.
+    RESOURCE_EXHAUSTED: too_many_cards, after 5 tokens or 20 sessions in a day.
     """
     SetDefaultPaymentMethod: _grpc.UnaryUnaryMultiCallable[_billing_pb2.SetDefaultPaymentMethodRequest, _billing_pb2.SetDefaultPaymentMethodResponse]
-    """Chooses the card that is charged first. Open to end users.
+    """Chooses the card that is charged first, and retries what is overdue. Open to end users.
 
     NOT_FOUND: the user has no such payment method.
     """
     RemovePaymentMethod: _grpc.UnaryUnaryMultiCallable[_billing_pb2.RemovePaymentMethodRequest, _billing_pb2.RemovePaymentMethodResponse]
-    """Deletes a saved card. Open to end users.
+    """Deletes a saved card. If it was the default, the newest other card takes its place. Open to end users.
 
     NOT_FOUND: the user has no such payment method.
     """
@@ -273,14 +276,17 @@ class BillingServiceAsyncStub(BillingServiceStub):
     """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
     SDK turns the card into a token. The second saves that token, and retries what is overdue.
     Open to end users.
+
+    INVALID_ARGUMENT: invalid_card_token, if Primer does not accept the token.
+    RESOURCE_EXHAUSTED: too_many_cards, after 5 tokens or 20 sessions in a day.
     """
     SetDefaultPaymentMethod: _aio.UnaryUnaryMultiCallable[_billing_pb2.SetDefaultPaymentMethodRequest, _billing_pb2.SetDefaultPaymentMethodResponse]  # type: ignore[assignment]
-    """Chooses the card that is charged first. Open to end users.
+    """Chooses the card that is charged first, and retries what is overdue. Open to end users.
 
     NOT_FOUND: the user has no such payment method.
     """
     RemovePaymentMethod: _aio.UnaryUnaryMultiCallable[_billing_pb2.RemovePaymentMethodRequest, _billing_pb2.RemovePaymentMethodResponse]  # type: ignore[assignment]
-    """Deletes a saved card. Open to end users.
+    """Deletes a saved card. If it was the default, the newest other card takes its place. Open to end users.
 
     NOT_FOUND: the user has no such payment method.
     """
@@ -504,6 +510,9 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         """Saves a card without buying anything, in two calls. The first opens a Primer session, in which the
         SDK turns the card into a token. The second saves that token, and retries what is overdue.
         Open to end users.
+
+        INVALID_ARGUMENT: invalid_card_token, if Primer does not accept the token.
+        RESOURCE_EXHAUSTED: too_many_cards, after 5 tokens or 20 sessions in a day.
         """
 
     @_abc_1.abstractmethod
@@ -512,7 +521,7 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.SetDefaultPaymentMethodRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.SetDefaultPaymentMethodResponse, _abc.Awaitable[_billing_pb2.SetDefaultPaymentMethodResponse]]:
-        """Chooses the card that is charged first. Open to end users.
+        """Chooses the card that is charged first, and retries what is overdue. Open to end users.
 
         NOT_FOUND: the user has no such payment method.
         """
@@ -523,7 +532,7 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.RemovePaymentMethodRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.RemovePaymentMethodResponse, _abc.Awaitable[_billing_pb2.RemovePaymentMethodResponse]]:
-        """Deletes a saved card. Open to end users.
+        """Deletes a saved card. If it was the default, the newest other card takes its place. Open to end users.
 
         NOT_FOUND: the user has no such payment method.
         """

@@ -19,7 +19,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     provider: ProviderName
     kind: FaultKind
     path: str | None = None
-    method: Literal["GET", "POST", "PATCH"] | None = None
+    method: Literal["GET", "POST", "PATCH", "DELETE"] | None = None
     times: Annotated[int, Meta(ge=1)] | None = 1
     status: Annotated[int, Meta(ge=400, le=599)] = 500
     seconds: Annotated[float, Meta(ge=0, le=600)] = 0

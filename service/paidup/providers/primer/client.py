@@ -1,10 +1,11 @@
 """The calls that paidup makes to Primer. Only `charge` and `cancel` change a payment."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+import structlog
 from msgspec import Raw
 
 from paidup.infra.clock import Clock
@@ -23,7 +24,10 @@ from paidup.providers.primer.records import (
 from paidup.providers.transport import Transport, path_of
 from paidup.providers.wire import Page, decode
 
+log = structlog.get_logger()
+
 PAGE_SIZE = 100
+_MAX_TEXT = 255
 _DATE_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 # Primer gives up on a processor after 90 s.
 CHARGE_TIMEOUT_SECONDS = 100
@@ -33,6 +37,14 @@ _KEY_IS_KNOWN = ("IdempotencyKeyAlreadyExists", "TransactionRequestIdempotencyKe
 # Not PaymentError: "creation failed" does not say how far it got.
 _NOT_CREATED = ("RequestValidationError", "InvalidPaymentInstrumentToken")
 P = TypeVar("P", bound=ListedPayment)
+
+
+@dataclass(frozen=True)
+class LineItem:
+    item_id: str
+    description: str
+    # For the whole line, with its tax and less its discount.
+    amount: int
 
 
 @dataclass(frozen=True)
@@ -140,9 +152,48 @@ class Primer:
             if each.token_type == "MULTI_USE" and (deleted_too or not each.deleted)
         ]
 
+    async def save_method(self, customer_id: str, single_use_token: str) -> str | None:
+        """Return the saved token, or None if Primer refuses. A repeat gives the same token."""
+        path = path_of("payment-instruments", single_use_token, "vault")
+        try:
+            body = await self.transport.post(path, json={"customerId": customer_id})
+        except Rejected:
+            return None
+        return records.read_instrument(body).token
+
+    async def make_default(self, token: str) -> bool:
+        """Returns False if the method is gone. Primer does not ask whose it is."""
+        return await self._change_method("POST", path_of("payment-instruments", token, "default"))
+
+    async def delete_method(self, token: str) -> bool:
+        """Returns False if the method was already gone. Primer does not ask whose it is."""
+        return await self._change_method("DELETE", path_of("payment-instruments", token))
+
+    async def _change_method(self, verb: str, path: str) -> bool:
+        reply = await self.transport.send(verb, path)
+        failure = self.transport.failure_of(reply)
+        if isinstance(failure, Rejected) and failure.code == "InvalidPaymentInstrumentToken":
+            return False
+        if failure:
+            raise failure
+        records.read_instrument(reply.body)  # A proxy's page confirms nothing.
+        return True
+
     async def create_client_session(
-        self, order_id: str, customer_id: str, amount: int, currency: str, *, vault: bool
+        self,
+        order_id: str,
+        customer_id: str,
+        amount: int,
+        currency: str,
+        *,
+        vault: bool,
+        email: str = "",
+        country: str = "",
+        items: Sequence[LineItem] = (),
     ) -> ClientSession:
+        """3-D Secure needs the e-mail. Apple Pay, Google Pay and Klarna need the country and the items."""
+        if items and (sum(it.amount for it in items) != amount or min(it.amount for it in items) < 0):
+            raise ValueError("Line items must not be negative, and must add up to the amount")
         body = _order(order_id, customer_id, amount, currency)
         if vault:
             body["paymentMethod"] = {
@@ -150,18 +201,38 @@ class Primer:
                 "paymentType": "FIRST_PAYMENT",
                 "firstPaymentReason": "Recurring",
             }
+        order: dict[str, object] = {"lineItems": [_line_item(it) for it in items]} if items else {}
+        if order:
+            body["order"] = order
+        payer: dict[str, object] = {"customer": {"emailAddress": email}} if email else {}
+        if country:
+            payer["order"] = order | {"countryCode": country.upper()}
+        try:
+            return await self._open_session(body | payer)
+        except Rejected as rejection:
+            if not payer or rejection.status != 422:
+                raise
+        # Chargebee takes some that Primer does not, such as the country XK. A card can still pay.
+        log.warning("payer_details_refused", order_id=order_id)
+        return await self._open_session(body)
+
+    async def create_card_session(self, customer_id: str) -> ClientSession:
+        """Open a session in which a card can be entered, and nothing can be paid."""
+        return await self._open_session({"customerId": customer_id})
+
+    async def _open_session(self, body: Mapping[str, object]) -> ClientSession:
         return records.read_client_session(await self.transport.post("/client-session", json=body))
 
     async def close_client_session(self, client_token: str) -> bool:
-        """Clear the session's amount, so that it cannot be paid. Returns whether Primer confirmed that."""
-        body = {"clientToken": client_token, "amount": None}
+        """Clear the session's amount and items, so that it cannot be paid. True if Primer confirms that."""
+        body = {"clientToken": client_token, "amount": None, "order": None}
         reply = await self.transport.send("PATCH", "/client-session", json=body)
         failure = self.transport.failure_of(reply)
         if isinstance(failure, Rejected):
             return False
         if failure:
             raise failure
-        return records.read_client_session(reply.body).amount is None
+        return not records.has_a_price(reply.body)
 
     async def charge(
         self, order_id: str, customer_id: str, amount: int, currency: str, token: str, key: str
@@ -208,6 +279,15 @@ class Primer:
         )
         if failure := self.transport.failure_of(reply):
             raise failure
+
+
+def _line_item(item: LineItem) -> dict[str, object]:
+    return {
+        "itemId": item.item_id[:_MAX_TEXT],
+        "description": item.description[:_MAX_TEXT],
+        "amount": item.amount,
+        "quantity": 1,
+    }
 
 
 def _order(order_id: str, customer_id: str, amount: int, currency: str) -> dict[str, object]:

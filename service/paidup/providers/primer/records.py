@@ -152,12 +152,31 @@ class PaymentDetails(ListedPayment, frozen=True, kw_only=True):
         return [reason for reason in (self.status_reason, last) if reason]
 
 
+class _Order(Record, frozen=True):
+    line_items: list[msgspec.Raw] | None = None
+
+
 class ClientSession(Record, frozen=True):
     client_token: Annotated[str, msgspec.Meta(max_length=65_536, pattern=r"\A[^\x00]+\Z")]
     order_id: Word | None = None
     amount: Amount | None = None
     currency_code: Word | None = None
     client_token_expiration_date: datetime | None = None
+
+
+class _UpdatedSession(Record, frozen=True):
+    order_id: Word
+    amount: Amount | None = None
+    order: _Order | None = None
+
+
+class CardDetails(Record, frozen=True):
+    """Shown to the card's owner, and never stored or logged."""
+
+    network: Word | None = None
+    last4_digits: Word | int | None = None
+    expiration_month: Word | int | None = None
+    expiration_year: Word | int | None = None
 
 
 class PaymentInstrument(Record, frozen=True):
@@ -168,6 +187,15 @@ class PaymentInstrument(Record, frozen=True):
     # The same for every token of one card.
     analytics_id: Word | None = None
     created_at: datetime | None = None
+    payment_method_type: Word | None = None
+    # Read only to be shown, so that an odd value stops no renewal.
+    payment_method_data: msgspec.Raw = msgspec.Raw(b"{}")
+
+    def card_details(self) -> CardDetails:
+        try:
+            return decode(self.payment_method_data, CardDetails, "Primer's card")
+        except Unreadable:
+            return CardDetails()
 
 
 class Listing(Record, frozen=True):
@@ -222,6 +250,16 @@ def read_client_session(body: bytes) -> ClientSession:
     session = decode(body, ClientSession, "Primer's client session")
     _check_dates("client session", session.client_token_expiration_date)
     return session
+
+
+def has_a_price(session: bytes) -> bool:
+    """Whether an updated session still has an amount, or line items from which Primer works one out."""
+    updated = decode(session, _UpdatedSession, "Primer's client session")
+    return updated.amount is not None or bool(updated.order and updated.order.line_items)
+
+
+def read_instrument(body: bytes) -> PaymentInstrument:
+    return decode(body, PaymentInstrument, "Primer's saved payment method")
 
 
 def read_instruments(body: bytes) -> list[PaymentInstrument]:

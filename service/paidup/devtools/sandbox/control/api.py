@@ -35,6 +35,8 @@ COMMANDS: dict[str, type[Command]] = {
     "create_payment": primer_commands.CreatePayment,
     "set_payment_status": primer_commands.SetPaymentStatus,
     "pay_client_session": primer_commands.PayClientSession,
+    "client_session": primer_commands.ShowClientSession,
+    "tokenize_card": primer_commands.TokenizeCard,
     "save_method": primer_commands.SaveMethod,
     "replace_method": primer_commands.ReplaceMethod,
     "delete_method": primer_commands.DeleteMethod,

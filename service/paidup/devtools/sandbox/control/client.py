@@ -244,6 +244,26 @@ class SandboxControl:
             expires_in_days=expires_in_days,
         )
 
+    async def client_session(self, client_token: str) -> Json:
+        return await self._object("client_session", client_token=client_token)
+
+    async def tokenize_card(
+        self,
+        client_token: str,
+        network: str = "VISA",
+        card: str | None = None,
+        method_type: str = "PAYMENT_CARD",
+        expires_in_days: float | None = None,
+    ) -> Json:
+        return await self._object(
+            "tokenize_card",
+            client_token=client_token,
+            network=network,
+            card=card,
+            method_type=method_type,
+            expires_in_days=expires_in_days,
+        )
+
     async def save_method(
         self,
         customer_id: str,

@@ -119,6 +119,32 @@ class PayClientSession(StartsPayment):
         return self._create(world, fields)
 
 
+class ShowClientSession(Command):
+    """Its `amount` is what would be paid."""
+
+    client_token: str
+
+    async def run(self, world: World) -> Json:
+        return world.primer.sessions.view(self.client_token)
+
+
+class TokenizeCard(Command):
+    """As Primer's SDK does when a card is entered. The answer's `token` is for a single use."""
+
+    client_token: str
+    network: Id = "VISA"
+    card: Id | None = None
+    method_type: MethodType = "PAYMENT_CARD"
+    expires_in_days: Days | None = None
+
+    async def run(self, world: World) -> Json:
+        customer_id = world.primer.sessions.view(self.client_token).get("customerId")
+        expires_at = _after(world, self.expires_in_days)
+        return world.vault.tokenize(
+            new_card(customer_id, self.network, self.card, self.method_type, expires_at)
+        )
+
+
 class SaveMethod(Command):
     customer_id: Id
     network: Id = "VISA"

@@ -16,6 +16,7 @@ from paidup.devtools.sandbox.primer.requests import (
     ClientSession,
     Operation,
     Refund,
+    VaultRequest,
     payment_fields,
     read_body,
 )
@@ -88,10 +89,8 @@ class PrimerApi:
             case "GET", ["payments", payment_id]:
                 with_events = ("expand", "transactions.events") in call.query
                 return views.detail(self._payments.get(payment_id), self._switches, with_events)
-            case "GET", ["payment-instruments"]:
-                if not (customer_id := dict(call.query).get("customer_id")):
-                    raise invalid_request("customer_id", "is required")
-                return {"data": self._vault.instruments(customer_id)}
+            case _, ["payment-instruments", *rest]:
+                return self._route_to_vault(call, rest)
             case "POST", ["client-session"]:
                 return self.sessions.create(read_body(call.body, ClientSession))
             case "PATCH", ["client-session"]:
@@ -100,7 +99,21 @@ class PrimerApi:
                 return self._charge(call)
             case "POST", ["payments", payment_id, action] if action in OPERATIONS:
                 return self._operate(call, payment_id, OPERATIONS[action])
-        raise PrimerError(404, description=f"The sandbox does not serve {call.method} {call.raw_path}.")
+        raise _not_served(call)
+
+    def _route_to_vault(self, call: Call, segments: list[str]) -> Json:
+        match call.method, segments:
+            case "GET", []:
+                if not (customer_id := dict(call.query).get("customer_id")):
+                    raise invalid_request("customer_id", "is required")
+                return {"data": self._vault.instruments(customer_id)}
+            case "POST", [token, "vault"]:
+                return self._vault.vault(token, read_body(call.body, VaultRequest).customer_id)
+            case "POST", [token, "default"]:
+                return self._vault.make_default(token)
+            case "DELETE", [token]:
+                return self._vault.delete(token)
+        raise _not_served(call)
 
     def _charge(self, call: Call) -> Json:
         charge = read_body(call.body, Charge)
@@ -176,3 +189,7 @@ class PrimerApi:
             raise PrimerError(
                 status, REUSED_KEY_ERRORS[status], "The idempotency key has been used.", **details
             )
+
+
+def _not_served(call: Call) -> PrimerError:
+    return PrimerError(404, description=f"The sandbox does not serve {call.method} {call.raw_path}.")

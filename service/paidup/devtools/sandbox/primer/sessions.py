@@ -9,7 +9,7 @@ from paidup.devtools.sandbox.primer.errors import PrimerError, invalid_request
 from paidup.devtools.sandbox.primer.requests import ClientSession, SessionUpdate, read_body
 from paidup.devtools.sandbox.primer.times import timestamp
 from paidup.devtools.sandbox.switches import Switches
-from paidup.devtools.sandbox.wire import Json
+from paidup.devtools.sandbox.wire import Json, without_none
 
 LIFETIME_MICROSECONDS = DAY_SECONDS * 1_000_000
 
@@ -25,23 +25,24 @@ class Sessions:
             raise invalid_request("customerId", "is needed to vault a payment method")
         token, expires_at = secrets.token_urlsafe(48), self._clock.microseconds() + LIFETIME_MICROSECONDS
         self._sessions[token] = (expires_at, session)
-        fields: Json = msgspec.to_builtins(session)
-        return fields | {"clientToken": token, "clientTokenExpirationDate": timestamp(expires_at)}
+        return self.view(token)
 
     def update(self, body: bytes) -> Json:
-        """Only the fields that are given change, and a null clears one."""
+        """Only the fields that are given change, at any depth. A null clears one, and a list is replaced."""
         token = read_body(body, SessionUpdate).client_token
-        is_applied = self._switches.session_updates == "apply"
-        changes: Json = msgspec.json.decode(body) if is_applied else {"clientToken": token}
         expires_at, session = self._live(token)
-        fields: Json = msgspec.to_builtins(session) | changes
-        del fields["clientToken"]
-        fields = {name: value for name, value in fields.items() if value is not None}
-        self._sessions[token] = (expires_at, read_body(msgspec.json.encode(fields), ClientSession))
+        if self._switches.session_updates == "apply":
+            fields = _merged(msgspec.to_builtins(session), msgspec.json.decode(body) | {"clientToken": None})
+            self._sessions[token] = (expires_at, read_body(msgspec.json.encode(fields), ClientSession))
+        return {name: value for name, value in self.view(token).items() if not name.startswith("clientToken")}
+
+    def view(self, token: str) -> Json:
+        expires_at, session = self._live(token)
+        fields: Json = msgspec.to_builtins(session.priced())
         return fields | {"clientToken": token, "clientTokenExpirationDate": timestamp(expires_at)}
 
     def payable(self, token: str) -> ClientSession:
-        _, session = self._live(token)
+        session = self._live(token)[1].priced()
         if None in (session.order_id, session.amount, session.currency_code):
             raise _refusal("A client session needs orderId, amount and currencyCode to be paid.")
         return session
@@ -52,6 +53,13 @@ class Sessions:
         if self._clock.microseconds() >= self._sessions[token][0]:
             raise _refusal("The client token has expired.")
         return self._sessions[token]
+
+
+def _merged(fields: Json, changes: Json) -> Json:
+    merged = dict(fields)
+    for name, value in changes.items():
+        merged[name] = _merged(fields.get(name, {}), value) if isinstance(value, dict) else value
+    return without_none(merged)
 
 
 def _refusal(description: str) -> PrimerError:

@@ -62,6 +62,9 @@ class Vault:
         self._switches = switches
         self._instruments: dict[str, Json] = {}
         self._tokens: defaultdict[str, list[str]] = defaultdict(list)  # By customer, oldest first.
+        # What the SDK has tokenized, and the saved token that each has become.
+        self._single_use: dict[str, Json] = {}
+        self._vaulted_as: dict[str, str] = {}
 
     def instruments(self, customer_id: str) -> list[Json]:
         """Deleted ones too."""
@@ -88,6 +91,22 @@ class Vault:
             "deleted": False,
             "createdAt": timestamp(self._clock.microseconds()),
         }
+        return self._instruments[token]
+
+    def tokenize(self, card: Json) -> Json:
+        token = uuid.uuid4().hex
+        self._single_use[token] = card
+        return card | {"token": token, "tokenType": "SINGLE_USE"}
+
+    def vault(self, token: str, customer_id: str) -> Json:
+        """A token that is already saved gives the saved one, whoever asks."""
+        if token in self._single_use:
+            self._vaulted_as[token] = self.save(customer_id, self._single_use.pop(token))["token"]
+        return self.get(self._vaulted_as.get(token, token))
+
+    def make_default(self, token: str) -> Json:
+        for each in self.instruments(self.get(token)["customerId"]):
+            self._instruments[each["token"]] = each | {"default": each["token"] == token}
         return self._instruments[token]
 
     def replace(self, token: str, keep_token: bool) -> Json:
