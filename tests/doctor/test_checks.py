@@ -309,6 +309,7 @@ async def test_a_secret_that_an_error_quotes_is_hidden(doctor, control, sandbox,
 
 async def test_the_command(providers_only, servers_too):
     variables = providers_only | {f"PAIDUP_{name}": value for name, value in servers_too.items()}
+    variables["PAIDUP_CHARGEBEE_REQUESTS_PER_MINUTE"] = "1000"  # Or the probe waits a minute for its turn.
     probed, broken, refused = await asyncio.gather(
         paidup("doctor", "--probe", "--json", variables=variables),
         paidup("doctor", variables=variables | {"PAIDUP_PRIMER_API_KEY": "hunter2"}),

@@ -24,6 +24,7 @@ LASTING = {
     "primer_key_lifetime_seconds": [None, 86_400],
     "primer_repeated_key_status": [None, 409, 400],
     "tax_percent": [0, 0, 19],
+    "site_country": ["IE", "DE"],
     "background_delay_seconds": [0, 0, 60],
     "invoice_number_prefix": ["", "", "INV/2027/"],
     "credit_note_number_prefix": ["cn-", "cn-", "CN/2027/"],

@@ -37,8 +37,8 @@ class Switches(msgspec.Struct, forbid_unknown_fields=True):
     start_date_accepts: Literal["both", "zero", "now"] = "both"
     # What a start date in the past does; `refuse` allows 60 seconds.
     past_start_date: Literal["start_now", "backdate", "refuse"] = "start_now"
-    # Whether all units are credited and charged anew, or only those that changed.
-    quantity_change: Literal["replace", "difference"] = "replace"
+    # Whether all units are credited and charged anew, or only those that changed, as documented.
+    quantity_change: Literal["replace", "difference"] = "difference"
     # That invoice after a cancellation; an adjusted one is `paid`.
     cancel_unpaid_advance_invoice: Literal["left_due", "adjusted"] = "left_due"
     # The site's default credit on cancellation.
