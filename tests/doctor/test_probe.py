@@ -131,7 +131,7 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
     }
     assert_saw(results, {name: ("ok", words) for name, words in expected.items()})
     assert [await ids(control, kind) for kind in kinds] == before
-    assert {request["method"] for request in await control.requests("primer")} == {"GET"}
+    assert len(await control.payments()) == 2
     assert len(await control.requests("chargebee")) <= 125  # A test site allows 150 in a minute.
 
 
@@ -278,6 +278,27 @@ async def test_answers_that_paidup_cannot_cope_with(doctor, control, payments):
         "reading a payment": "cannot be read",
     }
     assert_saw(await doctor(probe=True), {name: ("fault", words) for name, words in expected.items()})
+
+
+async def test_an_account_on_which_sessions_and_cards_do_not_work(doctor, control):
+    await control.configure(session_updates="ignore")
+    await control.add_fault(
+        "primer", "garbage", path="/client-session", method="GET", body='{"amount": 1000}'
+    )
+    odd = json.dumps({"error": {"errorId": "Odd"}})
+    await control.add_fault("primer", "latency", path="/client-session", method="POST")
+    await control.add_fault("primer", "error", path="/client-session", method="POST", status=422, body=odd)
+    await control.add_fault("primer", "error", path="/default", status=403)
+    await control.add_fault("primer", "error", path="/payments", method="POST", status=422)
+    expected = {
+        "a session's payer and items": "the e-mail or the country or the items",
+        "closing a session": "keeps",
+        "a session to add a card in": "422 Odd",
+        "an unknown card": "Not every",
+    }
+    results = await doctor(probe=True)
+    assert_saw(results, {name: ("fault", words) for name, words in expected.items()})
+    assert [it.split()[0] for it in results["an unknown card"].details] == ["choosing", "charging"]
 
 
 async def test_a_site_on_which_checkout_cannot_work(doctor, control):

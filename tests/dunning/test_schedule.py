@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paidup.dunning.declines import Bar, Decline
 from paidup.dunning.retry_schedule import Attempt, Failure, Method, next_step
+from paidup.payments.declines import Bar, Decline
 
 DUE = datetime(2027, 1, 1, tzinfo=UTC)
 DECLINES = st.builds(

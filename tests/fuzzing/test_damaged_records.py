@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paidup.checkout.catalog import product_of
-from paidup.dunning.declines import Decline, decline_of
 from paidup.infra.clock import as_utc, from_unix
 from paidup.infra.database import to_json
 from paidup.infra.errors import NotPossible
+from paidup.payments.declines import Decline, decline_of
 from paidup.payments.disputes import DisputeEvent, fold
 from paidup.providers.chargebee import responses
 from paidup.providers.chargebee.records import Snapshots

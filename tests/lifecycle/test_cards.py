@@ -5,8 +5,8 @@ import json
 import pytest
 
 from paidup.admin import renewals as renewal_admin
-from paidup.dunning.declines import Bar, decline_of
 from paidup.infra.audit import Operator
+from paidup.payments.declines import Bar, decline_of
 from paidup.providers.primer import records
 from tests.support.renewing import CHARGE, Subscriber
 from tests.support.world import DAY

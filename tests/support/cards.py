@@ -48,3 +48,22 @@ async def refused(call):
     except grpc.aio.AioRpcError as error:
         return error.code().name, error.trailing_metadata()["paidup-reason"]
     raise AssertionError(f"the call succeeded: {answer}")
+
+
+def buy_with_card(world, key="key", user_id="user-1", card="default", **order):
+    order = order or {"item_price_id": "topup-USD"}
+    return world.call("CreateCheckout", user_id=user_id, idempotency_key=key, payment_method_id=card, **order)
+
+
+async def set_top_up(world, user_id="user-1", **fields):
+    usual = {"item_price_id": "topup-USD", "threshold": 50, "max_per_month": 5}
+    return (await world.call("SetAutoTopUp", user_id=user_id, **usual | fields)).usage.auto_top_up
+
+
+async def top_up_state(world, user_id="user-1"):
+    top_up = (await world.usage(user_id)).auto_top_up
+    return top_up.state, top_up.reason
+
+
+async def statuses(world):
+    return [payment["status"] for payment in await world.control.payments()]

@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from paidup.context import Context
-from paidup.dunning import charges, collection
 from paidup.dunning import repository as renewal_repository
-from paidup.dunning.charges import RESEND_AFTER, RESEND_WITHIN, Charge, ChargeState
-from paidup.dunning.policy import RenewalFacts, decide
+from paidup.dunning.policy import Status, decide
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.infra import audit
 from paidup.infra.audit import Operator
+from paidup.infra.database import Sql
 from paidup.infra.errors import PaidupError, printable
-from paidup.payments import collection_lock
+from paidup.infra.limits import is_checkout_id
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import FINISH_CHARGE
+from paidup.payments import charges, charging, collection_lock
 from paidup.payments import repository as payments
+from paidup.payments.charges import RESEND_AFTER, RESEND_WITHIN, Charge, ChargeState
 from paidup.providers.primer.records import PENDING
 from paidup.reports import renewals as renewal_reports
 from paidup.reports.renewal_text import in_words
@@ -106,10 +109,17 @@ async def release(
     ctx: Context, invoice_id: str, by: Operator, *, apply: bool, even_if_received: bool = False
 ) -> Release:
     """Void a charge whose outcome stays unknown, or that Primer refuses to cancel."""
-    facts = await renewal_reports.read_facts(ctx, ctx.database, invoice_id)
-    if facts is None:
+    facts, charge = None, None
+    if is_checkout_id(invoice_id):
+        charge = await charges.of_checkout(ctx.database, invoice_id)
+    elif facts := await renewal_reports.read_facts(ctx, ctx.database, invoice_id):
+        charge = facts.live_charge
+    else:
         raise CannotRelease(invoice_id, "paidup has not heard of it")
-    charge = _stuck_charge(facts, is_uncancellable=await _is_uncancellable(ctx, facts.live_charge))
+    if charge is None:
+        raise CannotRelease(invoice_id, "it has no charge whose outcome is unknown")
+    if not await _is_uncancellable(ctx, charge):
+        _check_stays_unknown(charge, ctx.clock.now())
     release = Release(
         invoice_id,
         charge.user_id,
@@ -119,13 +129,15 @@ async def release(
         charge.created_at,
         charge.was_received,
     )
-    payment = await collection.payment_of(ctx, charge)
+    payment = await charging.payment_of(ctx, charge)
     if payment and not (charge.state is ChargeState.PENDING and payment.status == PENDING):
         if apply:
             await _follow(ctx, charge, payment.id, by)
         return replace(release, payment_id=payment.id, payment_status=payment.status)
     if apply:
         await _void(ctx, charge, by, even_if_received=even_if_received)
+    if facts is None:
+        return replace(release, once_released=RenewalStatus(Status.CLOSED, "checkout"))
     others = [it for it in facts.charges if it != charge]
     status = await status_of(replace(facts, charges=others), renewal_reports.saved_methods(ctx))
     return replace(release, once_released=status)
@@ -163,33 +175,36 @@ async def _approve(ctx: Context, seen: UnpaidRenewal, saved: SavedMethods, by: O
     return True
 
 
-def _stuck_charge(facts: RenewalFacts, *, is_uncancellable: bool) -> Charge:
-    invoice_id, charge = facts.invoice.id, facts.live_charge
-    if charge is None:
-        raise CannotRelease(invoice_id, "it has no charge whose outcome is unknown")
-    if is_uncancellable:
-        return charge
+def _check_stays_unknown(charge: Charge, now: datetime) -> None:
+    invoice_id = charge.invoice_id
     if charge.state is not ChargeState.UNKNOWN:
-        raise CannotRelease(invoice_id, f"its charge is {charge.state}, as payment {charge.payment_id}")
-    if not charge.stays_unknown(facts.now):
+        payment = f", as payment {charge.payment_id}" if charge.payment_id else ""
+        raise CannotRelease(invoice_id, f"its charge is {charge.state}{payment}")
+    if not charge.stays_unknown(now):
         until = charge.created_at + RESEND_WITHIN + RESEND_AFTER
         raise CannotRelease(invoice_id, f"a request may be on its way until {until:%Y-%m-%d %H:%M:%S} UTC")
-    return charge
 
 
-async def _is_uncancellable(ctx: Context, charge: Charge | None) -> bool:
-    if charge is None or charge.state is not ChargeState.PENDING or charge.payment_id is None:
+async def _is_uncancellable(ctx: Context, charge: Charge) -> bool:
+    if charge.state is not ChargeState.PENDING or charge.payment_id is None:
         return False
     unresolved = await findings.unresolved(ctx.database, [charge.payment_id])
     return any(finding.kind is FindingKind.CANCEL_REFUSED for finding, _ in unresolved)
 
 
 async def _follow(ctx: Context, charge: Charge, payment_id: str, by: Operator) -> None:
-    await collection.check_outcome(ctx, charge.invoice_id)
+    await charging.check_outcome(ctx, charge.invoice_id)
     now, before, after = ctx.clock.now(), _audit_fields(charge), {"payment_id": payment_id}
     async with ctx.database.transaction() as transaction:
-        await payments.wake_dunning(transaction, charge.invoice_id, now)
+        await _wake(transaction, charge, now)
         await audit.record(transaction, by, FOLLOW, charge.invoice_id, charge.user_id, before, after, now)
+
+
+async def _wake(transaction: Sql, charge: Charge, now: datetime) -> None:
+    if charge.is_for_a_checkout:
+        await jobs.enqueue(transaction, FINISH_CHARGE, [charge.invoice_id], now)
+    else:
+        await payments.wake_dunning(transaction, charge.invoice_id, now)
 
 
 def _audit_fields(charge: Charge) -> dict[str, object]:
@@ -220,6 +235,6 @@ async def _void(ctx: Context, seen: Charge, by: Operator, *, even_if_received: b
         if charge != seen or not await charges.void_if_unchanged(transaction, seen, now):
             raise CannotRelease(invoice_id, "its charge has just changed; look again")
         await findings.clear(transaction, [invoice_id], [FindingKind.CHARGE_UNKNOWN], now)
-        await payments.wake_dunning(transaction, invoice_id, now)
+        await _wake(transaction, seen, now)
         before, after = _audit_fields(seen), _audit_fields(replace(seen, state=ChargeState.VOID))
         await audit.record(transaction, by, RELEASE, invoice_id, seen.user_id, before, after, now)

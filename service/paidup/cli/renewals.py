@@ -125,7 +125,9 @@ def approve(
 
 @renewals.command()
 def release(
-    invoice: Annotated[str, typer.Argument(metavar="INVOICE", help="The invoice whose charge is unknown.")],
+    invoice: Annotated[
+        str, typer.Argument(metavar="INVOICE", help="The invoice or checkout whose charge is unknown.")
+    ],
     even_if_received: Annotated[
         bool,
         typer.Option("--even-if-received", help="Also if Primer has said that it knows the charge's key."),

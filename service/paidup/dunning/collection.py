@@ -1,50 +1,30 @@
-"""Claims a charge, sends it to Primer, and finds out its outcome."""
+"""Claims a renewal's charge, and cancels the customer's own payments that hold one up."""
 
-import uuid
-from dataclasses import replace
-from datetime import datetime, timedelta
-
-import structlog
+from datetime import timedelta
 
 from paidup.context import Context
-from paidup.dunning import charges
-from paidup.dunning.charges import Charge, ChargeState
-from paidup.dunning.declines import decline_of, is_small, refusal_of
 from paidup.dunning.policy import RenewalFacts, without_methods
 from paidup.dunning.retry_schedule import Method
 from paidup.infra.database import Sql
-from paidup.infra.errors import RetryLater, describe
-from paidup.infra.telemetry import ChargeOutcome
-from paidup.jobs import repository as jobs
-from paidup.jobs.kinds import ADVANCE_PAYMENT
-from paidup.payments import cancellations, collection_lock
-from paidup.payments import repository as payments
+from paidup.payments import cancellations, charges, collection_lock
 from paidup.payments.cancellations import Reason
-from paidup.providers.errors import ProviderError, Rejected
+from paidup.payments.charges import Charge
 from paidup.providers.primer import deadlines
-from paidup.providers.primer.client import CHARGE_MARK, Created, KeyIsKnown, NotCreated, TurnedAway
-from paidup.providers.primer.records import PENDING, SETTLED, WITHOUT_MONEY, PaymentDetails
-from paidup.providers.writes import SEND_WITHIN
+from paidup.providers.primer.records import AUTHENTICATIONS, PENDING, PaymentDetails
 
-log = structlog.get_logger()
-
-# Each try costs two Chargebee requests before Primer turns it away.
-_TURNED_AWAY_SECONDS = 60
 # A customer may be this long on their bank's page, whatever the method.
 ABANDONED_AFTER = timedelta(hours=1)
-_AUTHENTICATIONS = ("3DS_AUTHENTICATION", "PROCESSOR_3DS")
 
 
 async def claim(transaction: Sql, facts: RenewalFacts, method: Method) -> Charge:
     """Add the next charge. The caller holds the payer's lock, and has read the facts under it."""
     invoice = facts.invoice
     number = max((charge.number for charge in facts.own_charges), default=0) + 1
-    payer_id = method.owner_id or invoice.customer_id
     charge = Charge(
         invoice.id,
         number,
-        f"paidup-{uuid.uuid4()}",
-        payer_id,
+        charges.new_key(),
+        method.owner_id or invoice.customer_id,
         method.token,
         method.card,
         invoice.amount_due or 0,
@@ -54,66 +34,6 @@ async def claim(transaction: Sql, facts: RenewalFacts, method: Method) -> Charge
     )
     await charges.add(transaction, charge)
     return charge
-
-
-async def claim_again(transaction: Sql, charge: Charge, now: datetime) -> Charge:
-    charge = replace(charge, sent_at=now)
-    await charges.mark_sent(transaction, charge)
-    return charge
-
-
-async def send(ctx: Context, charge: Charge) -> None:
-    if ctx.clock.now() - charge.sent_at > SEND_WITHIN:
-        await charges.withdraw_if_sent_once(ctx.database, charge)
-        raise RetryLater("the claim grew stale before it was used", retry_in=0)
-    log.info("charging", number=charge.number, amount=charge.amount, currency=charge.currency)
-    try:
-        answer = await ctx.primer.charge(
-            charge.invoice_id,
-            charge.user_id,
-            charge.amount,
-            charge.currency,
-            charge.token,
-            charge.idempotency_key,
-        )
-    except ProviderError as error:
-        is_refusal = isinstance(error, Rejected) and error.code == "PaymentError"
-        if not (is_refusal and is_small(charge.amount, charge.currency)):
-            log.warning("charge_unanswered", number=charge.number, cause=describe(error))
-            return ctx.telemetry.charge(ChargeOutcome.UNANSWERED)
-        # This error can hide a payment. That is safe here, as a charge that is too small is not retried.
-        answer = NotCreated("PaymentError")
-    match answer:
-        case Created(payment_id, details):
-            await _store_outcome(ctx, charge, payment_id, None)
-            # A later reading need not show the required action.
-            if details and (reason := _why_cancel(details, timedelta())):
-                await cancellations.cancel(ctx, payment_id, reason)
-        case KeyIsKnown():
-            await charges.mark_received(ctx.database, charge)
-        case NotCreated(code):
-            refusal = refusal_of(code, charge.amount, charge.currency)
-            if await charges.refuse_if_sent_once(ctx.database, charge, refusal):
-                log.warning("charge_refused", number=charge.number, code=code)
-                ctx.telemetry.charge(ChargeOutcome.REFUSED)
-        case TurnedAway(cause):
-            await charges.withdraw_if_sent_once(ctx.database, charge)
-            if isinstance(cause, RetryLater):
-                cause.retry_in = max(cause.retry_in, _TURNED_AWAY_SECONDS)
-            raise cause
-
-
-async def check_outcome(ctx: Context, invoice_id: str) -> None:
-    """Ask Primer about the invoice's unfinished charge, if any, and cancel it once it is overdue."""
-    charge = await charges.unfinished(ctx.database, invoice_id)
-    if charge is None or (payment := await payment_of(ctx, charge)) is None:
-        return
-    if payment.status == PENDING:
-        earlier_reason = await cancellations.reason_for(ctx.database, payment.id)
-        if reason := earlier_reason or _why_cancel(payment, ctx.clock.now() - charge.sent_at):
-            await cancellations.cancel(ctx, payment.id, reason)
-            payment = await ctx.primer.details(payment.id) or payment
-    await _store_outcome(ctx, charge, payment.id, payment)
 
 
 async def cancel_abandoned(ctx: Context, facts: RenewalFacts) -> bool:
@@ -134,50 +54,8 @@ async def cancel_abandoned(ctx: Context, facts: RenewalFacts) -> bool:
     return bool(old)
 
 
-async def payment_of(ctx: Context, charge: Charge) -> PaymentDetails | None:
-    """Find the charge's payment at Primer. None proves nothing, as the search lags."""
-    if charge.payment_id:
-        return await ctx.primer.details(charge.payment_id)
-    known = [payment.id for payment in await payments.of_order(ctx.database, charge.invoice_id)]
-    listed = await ctx.primer.payment_ids(order_id=charge.invoice_id)
-    others = {it.payment_id for it in await charges.of_user(ctx.database, charge.user_id)}
-    for payment_id in sorted({*known, *listed} - others):
-        payment = await ctx.primer.details(payment_id)
-        if payment and (payment.metadata or {}).get(CHARGE_MARK) == charge.idempotency_key:
-            return payment
-    return None
-
-
-async def _store_outcome(
-    ctx: Context, charge: Charge, payment_id: str, payment: PaymentDetails | None
-) -> None:
-    """Store the charge's payment and state, and enqueue the saga for that payment."""
-    state, decline, ended_at, now = ChargeState.PENDING, None, None, ctx.clock.now()
-    if payment and payment.status in (SETTLED, *WITHOUT_MONEY):
-        ended_at = max(charge.created_at, payment.changed_at or now)
-        if payment.status != SETTLED:
-            decline = decline_of(payment, await cancellations.reason_for(ctx.database, payment_id))
-        state = ChargeState.DECLINED if decline else ChargeState.PAID
-    async with ctx.database.transaction() as transaction:
-        if not await charges.note_payment(transaction, charge, payment_id, state, decline, ended_at):
-            return
-        if await payments.announce(transaction, [payment_id], [payment.status if payment else PENDING], now):
-            await jobs.enqueue(transaction, ADVANCE_PAYMENT, [payment_id], now, user_id=charge.user_id)
-    if ended_at:
-        log.info("charge_ended", payment_id=payment_id, state=state, reason=decline and decline.reason)
-        ctx.telemetry.charge(ChargeOutcome.DECLINED if decline else ChargeOutcome.PAID)
-
-
-def _why_cancel(payment: PaymentDetails, age: timedelta) -> Reason | None:
-    """Return why our charge should be cancelled, if it should. Nobody is present to authenticate it."""
-    deadline = deadlines.for_method(payment.method_type).pending
-    if payment.action in _AUTHENTICATIONS or (payment.action and deadline):
-        return Reason.AUTHENTICATION_REQUIRED
-    return Reason.TIMED_OUT if payment.status == PENDING and deadline and age >= deadline else None
-
-
 def _is_abandoned(payment: PaymentDetails, age: timedelta) -> bool:
     """Whether a payment that the customer began has been pending for too long."""
-    is_authenticating = payment.action in _AUTHENTICATIONS
+    is_authenticating = payment.action in AUTHENTICATIONS
     deadline = ABANDONED_AFTER if is_authenticating else deadlines.for_method(payment.method_type).pending
     return payment.status == PENDING and deadline is not None and age >= max(deadline, ABANDONED_AFTER)

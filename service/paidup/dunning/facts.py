@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from paidup.context import Context
 from paidup.customers import repository as customer_repository
-from paidup.dunning import charges, policy, repository
+from paidup.dunning import policy, repository
 from paidup.dunning.payment_methods import MAX_PAYMENTS
 from paidup.dunning.policy import RenewalFacts
 from paidup.findings import repository as findings
@@ -21,8 +21,8 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.orders import repository as order_repository
 from paidup.orders import sessions
+from paidup.payments import charges, saga
 from paidup.payments import repository as payments
-from paidup.payments import saga
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Customer, Invoice, Item, ItemPrice, R, Resource, Subscription
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from paidup.context import Context
 from paidup.customers import repository as customer_repository
-from paidup.dunning.declines import Bar, decline_of
 from paidup.dunning.policy import RenewalFacts, without_methods
 from paidup.dunning.retry_schedule import Method
 from paidup.invoices import mirror
@@ -18,6 +17,7 @@ from paidup.invoices.billing_reason import BillingReason
 from paidup.orders import repository as order_repository
 from paidup.payments import payment_methods
 from paidup.payments import repository as payments
+from paidup.payments.declines import Bar, decline_of
 from paidup.payments.payment_methods import LONG_AGO, SavedMethod
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.providers.primer import records

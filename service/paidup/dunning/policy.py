@@ -10,12 +10,12 @@ from datetime import datetime, timedelta
 from enum import StrEnum
 
 from paidup.dunning import retry_schedule
-from paidup.dunning.charges import Charge, ChargeState, was_too_small
-from paidup.dunning.declines import TOO_SMALL
 from paidup.dunning.retry_schedule import Attempt, Method, NoMethodLeft
 from paidup.infra.clock import from_unix
 from paidup.invoices.billing_reason import SAME_TERM_SECONDS, BillingReason
 from paidup.payments import collection_lock
+from paidup.payments.charges import Charge, ChargeState, was_too_small
+from paidup.payments.declines import TOO_SMALL
 from paidup.payments.model import Payment
 from paidup.providers import currencies
 from paidup.providers.chargebee.records import Invoice, Line, Subscription

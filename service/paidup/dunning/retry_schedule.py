@@ -2,7 +2,7 @@
 
 Each method is tried when the invoice is due, then once after each wait in PAIDUP_DUNNING_WAITS_DAYS. A wait
 counts from that method's last decline, so the default of 2, 5, 7, 7 charges on days 0, 2, 7, 14 and 21.
-A decline can also delay a method or bar it (see declines.py), and an operator's approval restarts the count.
+A decline can also delay a method or bar it (payments/declines.py). An operator's approval restarts the count.
 A method that the user has chosen as the default since its last decline gets one try at once.
 
 The result depends only on the declines and the saved methods, not on how or how often we heard of them.
@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from paidup.dunning.charges import Charge
-from paidup.dunning.declines import Bar, Decline
+from paidup.payments.charges import Charge
+from paidup.payments.declines import Bar, Decline
 
 # Declines for one card, over all invoices: the stricter of Visa's and Mastercard's limits.
 NETWORK_LIMITS = ((10, timedelta(hours=24)), (15, timedelta(days=30)))

@@ -15,7 +15,6 @@ import structlog
 from paidup.context import Context
 from paidup.dunning import collection, payment_methods, policy, repository
 from paidup.dunning import facts as renewal_facts
-from paidup.dunning.charges import Charge
 from paidup.dunning.policy import Decision, RenewalFacts, Status, block_reason
 from paidup.dunning.retry_schedule import Method
 from paidup.findings import repository as findings
@@ -28,7 +27,8 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import RENEW_INVOICE, SWEEP_RENEWALS, handles
 from paidup.jobs.repository import REVIVE_AFTER, NoSuchSubject
 from paidup.orders import sessions
-from paidup.payments import collection_lock
+from paidup.payments import charging, checkout_charges, collection_lock
+from paidup.payments.charges import Charge
 from paidup.providers.chargebee.records import Invoice
 from paidup.subscriptions import service as subscriptions
 
@@ -57,12 +57,13 @@ async def sweep_renewals(ctx: Context) -> None:
     ids += await repository.waiting_on_primer(database, METHOD_CHECKS_PER_SWEEP)
     unattended = await jobs.unattended(database, RENEW_INVOICE, set(ids), now - REVIVE_AFTER)
     await jobs.enqueue_if_absent(database, RENEW_INVOICE, unattended, now)
+    await checkout_charges.revive(ctx)
 
 
 @handles(RENEW_INVOICE)
 async def renew_invoice(ctx: Context, invoice_id: str) -> None:
     structlog.contextvars.bind_contextvars(invoice_id=invoice_id)
-    await collection.check_outcome(ctx, invoice_id)
+    await charging.check_outcome(ctx, invoice_id)
     facts = await _read(ctx, ctx.database, invoice_id)
     if policy.lacks_its_subscription(facts):
         await renewal_facts.refresh(ctx, facts)
@@ -88,8 +89,8 @@ async def renew_invoice(ctx: Context, invoice_id: str) -> None:
         if facts.invoice.customer_id != user_id:  # Those methods were its former customer's.
             methods = await payment_methods.for_renewal(ctx, facts)
         if charge := await _claim_if_due(ctx, invoice_id, facts.invoice.customer_id, methods):
-            await collection.send(ctx, charge)
-            await collection.check_outcome(ctx, invoice_id)
+            await charging.send(ctx, charge)
+            await charging.check_outcome(ctx, invoice_id)
         facts = await _read(ctx, ctx.database, invoice_id)
         methods = methods or await payment_methods.for_renewal(ctx, facts)
 
@@ -114,7 +115,7 @@ async def _claim_if_due(
         if facts.invoice.customer_id != user_id:
             return None
         if unanswered := policy.charge_to_resend(facts):
-            charge = await collection.claim_again(transaction, unanswered, facts.now)
+            charge = await charging.claim_again(transaction, unanswered, facts.now)
         elif method := policy.method_to_charge(facts, methods):
             charge = await collection.claim(transaction, facts, method)
         else:
@@ -182,14 +183,7 @@ async def _report_exhausted(ctx: Context, facts: RenewalFacts, decision: Decisio
 async def _update_findings(transaction: Sql, facts: RenewalFacts, decision: Decision) -> None:
     gone = []
     if (charge := facts.live_charge) and charge.stays_unknown(facts.now):
-        unknown = _finding(
-            facts,
-            FindingKind.CHARGE_UNKNOWN,
-            charge.amount,
-            idempotency_key=charge.idempotency_key,
-            first_sent_at=charge.created_at,
-            primer_knows_the_key=charge.was_received,
-        )
+        unknown = charging.unknown_finding(charge, facts.invoice.customer_id, facts.invoice.id)
         await findings.report(transaction, unknown, facts.now)
     else:
         gone.append(FindingKind.CHARGE_UNKNOWN)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from paidup.context import Context
-from paidup.dunning.charges import ChargeState
 from paidup.dunning.policy import POLICY, Handling, Status
 from paidup.explain import repository, sources
 from paidup.explain.model import Case, Kind, Outcome, Reading, Records, Verdict, command_for
 from paidup.explain.timeline import Event, events_of
 from paidup.explain.verdicts import verdicts_of
 from paidup.invoices import cutover
+from paidup.payments.charges import ChargeState
 from paidup.reports import renewals as renewal_reports
 from paidup.reports.renewals import SavedMethods, UnpaidRenewal
 

@@ -75,6 +75,8 @@ class RefusalReason(StrEnum):
     UNSUPPORTED_CURRENCY = "unsupported_currency"
     SUBSCRIPTION_ENDED = "subscription_ended"
     NO_PAYMENT_METHOD = "no_payment_method"
+    PAYMENT_METHOD_BLOCKED = "payment_method_blocked"
+    NOT_A_TOP_UP = "not_a_top_up"
     NOT_RESUMABLE = "not_resumable"
     REFUSED_BY_CHARGEBEE = "refused_by_chargebee"
 

@@ -86,6 +86,11 @@ SETTLE_RETURNS = _job(
 RENEW_INVOICE = _job(
     "renew_invoice", Queue.RENEWALS, "Charges a renewal when that is due, and learns the outcome", "invoice"
 )
+FINISH_CHARGE = _job(
+    "finish_charge", Queue.RENEWALS, "Learns the outcome of a checkout's charge to a saved card", "checkout"
+)
+# The schema's `wallet_alert` has this name and queue too.
+AUTO_TOP_UP = _job("auto_top_up", Queue.RENEWALS, "Buys a user's top-up if their balance is low", "user")
 APPLY_EVENT = _job("apply_event", Queue.EVENTS, "Applies a change made in Chargebee to the wallets", "event")
 FOLLOW_CUSTOMER = _job(
     "follow_customer", Queue.EVENTS, "Moves a wallet if its customer has been merged into another", "user"
@@ -113,6 +118,7 @@ RECONCILE = _periodic("reconcile", "Runs the daily reconciliation", _daily, firs
 SWEEP_RENEWALS = _periodic(
     "sweep_renewals", "Finds renewals that are new, have changed or are due", lambda it: _each_sweep(it) / 2
 )
+SWEEP_TOP_UPS = _periodic("sweep_top_ups", "Finds automatic top-ups whose wait is over", _each_sweep)
 COPY_CATALOG = _periodic("copy_catalog", "Copies Chargebee's items and prices, for ListProducts", _daily)
 WATCH_RETURNS = _periodic("watch_returns", "Finds refunds that Chargebee has not been told of", _each_sweep)
 RECHECK_PAYMENTS = _periodic("recheck_payments", "Looks for refunds whose webhook never came", _each_sweep)

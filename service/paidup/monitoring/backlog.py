@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from paidup.dunning import repository as renewal_repository
-from paidup.dunning.charges import RESEND_AFTER
 from paidup.infra.database import Sql
 from paidup.infra.limits import CHECKOUT_PREFIX
+from paidup.payments.charges import RESEND_AFTER
 from paidup.reports.renewals import DUE_AT
 
 # Webhook to credits normally takes about a second.

@@ -1,6 +1,6 @@
 """The lock and checks that keep a checkout and dunning from both collecting one invoice."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
@@ -35,14 +35,14 @@ async def has_changed(sql: Sql, invoice: Invoice) -> bool:
     return known is not None and (known.version > invoice.version or known.deleted)
 
 
-async def is_being_charged(sql: Sql, invoice_id: str) -> bool:
-    """Whether dunning has a charge for the invoice that has neither failed nor been recorded."""
-    return bool(
+async def is_being_charged(sql: Sql, order_ids: Collection[str]) -> bool:
+    """Whether one of these invoices or checkouts has a charge that has neither failed nor been recorded."""
+    return bool(order_ids) and bool(
         await sql.fetchval(
             """SELECT 1 FROM charges LEFT JOIN payments ON payments.id = payment_id
-               WHERE invoice_id = $1 AND (
+               WHERE invoice_id = ANY($1) AND (
                    charges.state IN ('unknown', 'pending')
                    OR (charges.state = 'paid' AND payments.state IN ('received', 'verified')))""",
-            invoice_id,
+            list(order_ids),
         )
     )

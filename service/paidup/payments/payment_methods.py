@@ -295,7 +295,7 @@ async def remove(ctx: Context, user_id: str, method_id: str) -> list[SavedMethod
         )
         if left and cards[0].id == method_id:
             await _store_choice(transaction, user_id, left[0].id, ctx.clock.now())
-        await repository.wake_dunning_of(transaction, user_id, ctx.clock.now())
+        await _retry_what_waits(transaction, user_id, ctx.clock.now())
     return left
 
 
@@ -326,6 +326,7 @@ async def _store_choice(transaction: Sql, user_id: str, method_id: str, now: dat
 
 async def _retry_what_waits(transaction: Sql, user_id: str, now: datetime) -> None:
     await repository.wake_dunning_of(transaction, user_id, now)
+    await repository.wake_auto_top_up(transaction, user_id, now)
 
 
 def _digest(text: str) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from paidup.entitlements.model import Reversal
 from paidup.infra.database import Sql, to_json
 from paidup.jobs import repository as jobs
-from paidup.jobs.kinds import ADVANCE_PAYMENT, RENEW_INVOICE
+from paidup.jobs.kinds import ADVANCE_PAYMENT, AUTO_TOP_UP, RENEW_INVOICE
 from paidup.payments.model import Payment, RefundRecord, State
 from paidup.providers.chargebee.records import Invoice
 
@@ -225,6 +225,12 @@ async def wake_dunning_of(sql: Sql, user_id: str, now: datetime) -> None:
     rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
               WHERE user_id = $1 AND status <> 'closed'"""
     await sql.execute(jobs.enqueue_sql(rows), user_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
+
+
+async def wake_auto_top_up(sql: Sql, user_id: str, now: datetime) -> None:
+    """Enqueue the user's automatic top-up, if they have one."""
+    rows = "SELECT $2, $3, user_id, user_id, $4, $4, NULL FROM auto_top_ups WHERE user_id = $1"
+    await sql.execute(jobs.enqueue_sql(rows), user_id, AUTO_TOP_UP.queue, AUTO_TOP_UP.name, now)
 
 
 # Finding payments that need another look

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import partial
 
 import structlog
 
@@ -24,8 +25,9 @@ from paidup.invoices.repository import InvoiceStatus
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT, COLLECT_INVOICE, JobKind, handles
 from paidup.orders import repository as order_repository
-from paidup.payments import decisions, repository, saga
+from paidup.payments import charges, charging, checkout_charges, decisions, repository, saga
 from paidup.payments import facts as payment_facts
+from paidup.payments.charges import Charge
 from paidup.payments.decisions import Answer, Facts, Status
 from paidup.payments.model import UNDER_WAY, Payment, State
 from paidup.providers.budget import Priority, spending
@@ -127,23 +129,54 @@ class Submissions:
             await self._advance_payments_of(user_id, checkout_id, progress)
             await self._withdraw(COLLECT_INVOICE, checkout_id, progress.job_runs_at)
 
-        async def best_answer() -> Answer | None:
-            payments = [
-                payment
-                for each in sorted(await customers.all_ids(self._database, user_id))
-                for payment in await repository.of_checkout(self._database, each, checkout_id)
-            ]
-            return decisions.best_answer([await self._answer_for_payment(payment) for payment in payments])
-
+        best_answer = partial(self._answer_for_checkout, user_id, checkout_id)
         theirs = await customers.all_ids(self._database, user_id)
         checkout = await order_repository.get(self._database, checkout_id)
         if checkout is None or checkout.user_id not in theirs:
             raise NotFound("this user has no such checkout")
         if (answer := await best_answer()) and answer.status is Status.COMPLETED:
             return _with_already_processed(answer, already_processed=True)
+        if charge := await charges.of_checkout(self._database, checkout_id):
+            if not charge.is_live and not charge.payment_id:
+                return checkout_charges.answer_for(charge, answer)
+            await limit.admit(user_id)
+            return await self._follow_charge(user_id, charge, seconds, is_unsent=False)
         await limit.admit(user_id)
         progress = await self._store_and_try(COLLECT_INVOICE, checkout_id, user_id, attempt, seconds)
         return await best_answer() or _nothing_found(progress)
+
+    async def send_charge(self, user_id: str, charge: Charge, seconds: float) -> Answer:
+        """Send a checkout's charge that has just been claimed, and take its payment as far as time allows."""
+        return await self._follow_charge(user_id, charge, seconds, is_unsent=True)
+
+    async def _follow_charge(
+        self, user_id: str, charge: Charge, seconds: float, *, is_unsent: bool
+    ) -> Answer:
+        checkout_id = charge.invoice_id
+
+        async def attempt(_: _Progress) -> None:
+            if is_unsent:
+                await checkout_charges.send(self._ctx, charge)
+            else:
+                await charging.check_outcome(self._ctx, checkout_id)
+            sent = await charges.of_checkout(self._database, checkout_id)
+            if sent and sent.payment_id and (payment := await saga.fetch(self._ctx, sent.payment_id)):
+                await saga.advance(self._ctx, payment)
+
+        # Its job was stored with the claim.
+        await self._try(attempt, _Progress(), asyncio.get_running_loop().time() + seconds)
+        answer = await self._answer_for_checkout(user_id, checkout_id)
+        return checkout_charges.answer_for(
+            await charges.of_checkout(self._database, checkout_id) or charge, answer
+        )
+
+    async def _answer_for_checkout(self, user_id: str, checkout_id: str) -> Answer | None:
+        payments = [
+            payment
+            for each in sorted(await customers.all_ids(self._database, user_id))
+            for payment in await repository.of_checkout(self._database, each, checkout_id)
+        ]
+        return decisions.best_answer([await self._answer_for_payment(payment) for payment in payments])
 
     async def _answer_for_payment(self, payment: Payment) -> Answer:
         status = await invoice_repository.status_of(self._database, payment.order_id)
@@ -239,8 +272,14 @@ class Submissions:
         attempt: Callable[[_Progress], Awaitable[None]],
         seconds: float,
     ) -> _Progress:
-        progress = _Progress()
+        deadline = asyncio.get_running_loop().time() + seconds
+        progress = _Progress(await self._store(kind, [subject], user_id))
+        await self._try(attempt, progress, deadline)
+        return progress
 
+    async def _try(
+        self, attempt: Callable[[_Progress], Awaitable[None]], progress: _Progress, deadline: float
+    ) -> None:
         async def run() -> None:
             try:
                 with spending(Priority.PAYMENT):
@@ -252,14 +291,11 @@ class Submissions:
             else:
                 progress.ended = True
 
-        deadline = asyncio.get_running_loop().time() + seconds
-        progress.job_runs_at = await self._store(kind, [subject], user_id)
         if len(self._attempts) < MAX_ATTEMPTS_AT_ONCE:
             task = asyncio.create_task(run())
             self._attempts.add(task)
             task.add_done_callback(self._attempts.discard)
             await asyncio.wait([task], timeout=max(0, deadline - asyncio.get_running_loop().time()))
-        return progress
 
     async def drain(self, seconds: float) -> None:
         await drain(self._attempts, seconds)

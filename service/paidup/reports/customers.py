@@ -6,9 +6,9 @@ from datetime import datetime
 
 import msgspec
 
-from paidup.dunning.charges import ChargeState
 from paidup.infra.database import Sql
 from paidup.orders.repository import CheckoutKind
+from paidup.payments.charges import ChargeState
 from paidup.payments.model import State
 from paidup.wallet.model import SPENDING_ORDER_SQL
 

@@ -44,6 +44,7 @@ _REASONS = {
     "paid_in_advance": "an early start raised it for a term that was paid in advance",
     "before_upgrade": "an earlier release of paidup had left it uncollected",
     "term_ended": "its term has ended, and its credits would have expired with it",
+    "checkout": "the checkout ends unpaid, and the user can buy again",
     "closing_checkout": "a checkout for it can still be paid, and has to be closed first",
 }
 

@@ -2,6 +2,7 @@
 
 from paidup.dunning import service as dunning
 from paidup.payments import sweep
+from tests.simulation.crashing.card_flows import CARD_FLOWS
 from tests.simulation.crashing.flow import Flow, work_in_order
 from tests.support.world import DAY
 
@@ -324,4 +325,5 @@ FLOWS = {
     "abandoned-checkout": AbandonedCheckout,
     "lapsed-plan": LapsedPlan,
     "merge": Merge,
+    **CARD_FLOWS,
 }

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from paidup.dunning import policy
-from paidup.dunning.charges import Charge
 from paidup.invoices import cursor
 from paidup.invoices.poller import Poller
 from paidup.jobs import claims
 from paidup.payments import facts
+from paidup.payments.charges import Charge
 from paidup.payments.decisions import Facts
 from paidup.wallet import repository as wallets
 from tests.support.databases import execute_each

@@ -8,11 +8,11 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
-from paidup.dunning import charges
 from paidup.dunning import service as dunning
 from paidup.infra.errors import RetryLater
 from paidup.invoices import cursor
 from paidup.jobs.kinds import Queue
+from paidup.payments import charges
 from paidup.wallet import repository as wallets
 from tests.simulation.auditing import audit
 from tests.support.renewing import Subscriber

@@ -1,21 +1,24 @@
-"""Experiments at Primer. They only read, and need no card."""
+"""Experiments at Primer. They need no card, and create nothing but client sessions."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime, timedelta
+from functools import partial
 from urllib.parse import urlencode
 
 import msgspec
 
 from paidup.doctor.results import FAULT, NOTE, OK, Result
 from paidup.infra.clock import as_utc
-from paidup.providers.errors import Rejected, Unreadable
-from paidup.providers.primer.client import Primer
+from paidup.providers.errors import KeyRefused, Rejected, Unreadable
+from paidup.providers.primer.client import LineItem, NotCreated, PaymentType, Primer
 from paidup.providers.primer.records import PaymentSummary, read_error, read_payment
 from paidup.providers.transport import path_of
 from paidup.providers.wire import decode
 
 _UNKNOWN_ID = "paidup-probe-nothing"
+_EMAIL = "probe@example.com"
 _MARGIN = timedelta(seconds=2)
 _UNSAFE = "The sweep and reconciliation could miss payments. Do not go live with this account."
 
@@ -29,6 +32,12 @@ class _Row(PaymentSummary, frozen=True, kw_only=True):
 class _Page(msgspec.Struct, rename="camel"):
     data: list[_Row]
     next_cursor: str | msgspec.UnsetType | None = msgspec.UNSET
+
+
+class _Session(msgspec.Struct):
+    amount: int | None = None
+    customer: dict[str, object] = {}
+    order: dict[str, object] = {}
 
 
 async def unknown_payment(primer: Primer) -> AsyncIterator[Result]:
@@ -131,6 +140,80 @@ async def payment_fields(primer: Primer) -> AsyncIterator[Result]:
     else:
         advice = "paidup needs an invoice's or a checkout's id as orderId, and the user id as customerId."
         yield Result(name, NOTE, f"{payment.id} has no orderId or no customerId", advice)
+
+
+async def checkout_session(primer: Primer) -> AsyncIterator[Result]:
+    name, items = (
+        "a session's payer and items",
+        [LineItem("a", "A plan", 900), LineItem("b", "An addon", 100)],
+    )
+    session = await primer.create_client_session(
+        _UNKNOWN_ID, _UNKNOWN_ID, 1000, "USD", vault=True, email=_EMAIL, country="DE", items=items
+    )
+    held = decode(
+        await _read(primer, f"/client-session?{urlencode({'clientToken': session.client_token})}"),
+        _Session,
+        "Primer's client session",
+    )
+    kept = {
+        "the amount": held.amount == 1000,
+        "the e-mail": held.customer.get("emailAddress") == _EMAIL,
+        "the country": held.order.get("countryCode") == "DE",
+        "the items": bool(held.order.get("lineItems")),
+    }
+    if lost := [what for what, is_kept in kept.items() if not is_kept]:
+        advice = "3-D Secure, Apple Pay, Google Pay and Klarna may fail."
+        yield Result(name, FAULT, f"It does not hold {' or '.join(lost)}", advice)
+    else:
+        yield Result(name, OK, "It holds the e-mail, the country and the items")
+    if await primer.close_client_session(session.client_token):
+        yield Result("closing a session", OK, "Its amount and items are cleared")
+    else:
+        advice = (
+            "An abandoned checkout would hold up a renewal for 24 hours, and a paid one could be paid again."
+        )
+        yield Result("closing a session", FAULT, "It keeps its amount or its items", advice)
+
+
+async def card_session(primer: Primer) -> AsyncIterator[Result]:
+    name = "a session to add a card in"
+    try:
+        await primer.create_card_session(_UNKNOWN_ID)
+    except Rejected as refusal:
+        yield Result(name, FAULT, f"Refused: {refusal}", "Users could save a card only by paying with it.")
+    else:
+        yield Result(name, OK, "It needs no order or amount")
+
+
+async def unknown_card(primer: Primer) -> AsyncIterator[Result]:
+    """Every call names a token that does not exist, so nothing is changed or charged."""
+    name, problems = "an unknown card", []
+    changes: dict[str, Callable[[str], Awaitable[object]]] = {
+        "saving": partial(primer.save_method, _UNKNOWN_ID),
+        "choosing": primer.make_default,
+        "deleting": primer.delete_method,
+    }
+    for what, change in changes.items():
+        try:
+            if await change(_UNKNOWN_ID):
+                problems.append(f"{what} it is accepted")
+        except (Rejected, KeyRefused) as refusal:
+            problems.append(f"{what} it: {refusal}")
+    for payment_type in PaymentType:
+        key = f"paidup-probe-{uuid.uuid4()}"
+        try:
+            answer: object = await primer.charge(
+                _UNKNOWN_ID, _UNKNOWN_ID, 1000, "USD", _UNKNOWN_ID, key, payment_type
+            )
+        except Rejected as refusal:
+            answer = refusal
+        if answer != NotCreated("InvalidPaymentInstrumentToken"):
+            problems.append(f"charging it as {payment_type}: {answer}")
+    if problems:
+        advice = "Check the key's scopes. A charge of a deleted card could stay unknown."
+        yield Result(name, FAULT, "Not every call says that the token is invalid", advice, tuple(problems))
+    else:
+        yield Result(name, OK, "Saving, choosing, deleting and each type of charge call its token invalid")
 
 
 async def _read(primer: Primer, target: str) -> bytes:

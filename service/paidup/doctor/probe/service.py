@@ -89,6 +89,9 @@ async def probe(chargebee: Chargebee, primer: Primer, settings: Settings) -> lis
             "payment list's date": at_primer.dates(primer),
             "payment paging": at_primer.pagination(primer),
             "reading a payment": at_primer.payment_fields(primer),
+            "a session's payer and items": at_primer.checkout_session(primer),
+            "a session to add a card in": at_primer.card_session(primer),
+            "an unknown card": at_primer.unknown_card(primer),
         }
     )
     return [*results, *read, cleared]

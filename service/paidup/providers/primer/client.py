@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import TypeVar
 
 import structlog
@@ -37,6 +38,16 @@ _KEY_IS_KNOWN = ("IdempotencyKeyAlreadyExists", "TransactionRequestIdempotencyKe
 # Not PaymentError: "creation failed" does not say how far it got.
 _NOT_CREATED = ("RequestValidationError", "InvalidPaymentInstrumentToken")
 P = TypeVar("P", bound=ListedPayment)
+
+
+class PaymentType(StrEnum):
+    """Why a saved method is charged. The card networks treat each differently."""
+
+    SUBSCRIPTION = "SUBSCRIPTION"
+    # The customer is present, and has asked for it.
+    ECOMMERCE = "ECOMMERCE"
+    # The customer is away, and it follows no schedule.
+    UNSCHEDULED = "UNSCHEDULED"
 
 
 @dataclass(frozen=True)
@@ -235,12 +246,19 @@ class Primer:
         return not records.has_a_price(reply.body)
 
     async def charge(
-        self, order_id: str, customer_id: str, amount: int, currency: str, token: str, key: str
+        self,
+        order_id: str,
+        customer_id: str,
+        amount: int,
+        currency: str,
+        token: str,
+        key: str,
+        payment_type: PaymentType = PaymentType.SUBSCRIPTION,
     ) -> ChargeAnswer:
         """Charge a saved method, sending once. If this raises, money may have moved."""
         body = _order(order_id, customer_id, amount, currency) | {
             "paymentMethodToken": token,
-            "paymentMethod": {"paymentType": "SUBSCRIPTION"},
+            "paymentMethod": {"paymentType": payment_type},
             "metadata": {CHARGE_MARK: key},
         }
         try:

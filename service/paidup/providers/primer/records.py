@@ -18,6 +18,8 @@ SETTLING = "SETTLING"
 SETTLED = "SETTLED"
 PARTIALLY_SETTLED = "PARTIALLY_SETTLED"
 WITHOUT_MONEY = ("DECLINED", "FAILED", "CANCELLED")
+# The required actions that mean 3-D Secure.
+AUTHENTICATIONS = ("3DS_AUTHENTICATION", "PROCESSOR_3DS")
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):

@@ -91,6 +91,8 @@ class PrimerApi:
                 return views.detail(self._payments.get(payment_id), self._switches, with_events)
             case _, ["payment-instruments", *rest]:
                 return self._route_to_vault(call, rest)
+            case "GET", ["client-session"]:
+                return self.sessions.view(dict(call.query).get("clientToken", ""))
             case "POST", ["client-session"]:
                 return self.sessions.create(read_body(call.body, ClientSession))
             case "PATCH", ["client-session"]:

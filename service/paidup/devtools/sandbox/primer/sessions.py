@@ -25,7 +25,7 @@ class Sessions:
             raise invalid_request("customerId", "is needed to vault a payment method")
         token, expires_at = secrets.token_urlsafe(48), self._clock.microseconds() + LIFETIME_MICROSECONDS
         self._sessions[token] = (expires_at, session)
-        return self.view(token)
+        return self.view(token) | {"clientToken": token, "clientTokenExpirationDate": timestamp(expires_at)}
 
     def update(self, body: bytes) -> Json:
         """Only the fields that are given change, at any depth. A null clears one, and a list is replaced."""
@@ -34,12 +34,11 @@ class Sessions:
         if self._switches.session_updates == "apply":
             fields = _merged(msgspec.to_builtins(session), msgspec.json.decode(body) | {"clientToken": None})
             self._sessions[token] = (expires_at, read_body(msgspec.json.encode(fields), ClientSession))
-        return {name: value for name, value in self.view(token).items() if not name.startswith("clientToken")}
+        return self.view(token)
 
     def view(self, token: str) -> Json:
-        expires_at, session = self._live(token)
-        fields: Json = msgspec.to_builtins(session.priced())
-        return fields | {"clientToken": token, "clientTokenExpirationDate": timestamp(expires_at)}
+        fields: Json = msgspec.to_builtins(self._live(token)[1].priced())
+        return fields
 
     def payable(self, token: str) -> ClientSession:
         session = self._live(token)[1].priced()

@@ -8,6 +8,8 @@ from paidup.payments.cancellations import Reason
 from paidup.providers.primer.records import PaymentDetails, StatusReason
 
 TOO_SMALL = "amount_too_small"
+# Users see these as `declined`, so that a card thief is not warned.
+_HIDDEN = ("lost_or_stolen_card", "suspected_fraud")
 
 # Lost, stolen or to be picked up, on every network.
 _NEVER_RESULTS = ("04", "07", "41", "43")
@@ -46,6 +48,10 @@ class Decline:
     reason: str
     bars: Bar = Bar.NOTHING
     wait_hours: int = 0
+
+
+def for_its_user(reason: str) -> str:
+    return "declined" if reason in _HIDDEN else reason
 
 
 def is_small(amount: int, currency: str) -> bool:

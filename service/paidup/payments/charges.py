@@ -1,5 +1,6 @@
-"""The charges table: each attempt to take a renewal's money, with its own idempotency key."""
+"""The charges table: each attempt to charge a saved method, with its own idempotency key."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -8,9 +9,11 @@ from enum import StrEnum
 import asyncpg
 import msgspec
 
-from paidup.dunning.declines import TOO_SMALL, Decline, is_small
 from paidup.infra.database import Sql, to_json
+from paidup.infra.limits import CHECKOUT_PREFIX, is_checkout_id
 from paidup.payments.cancellations import Reason
+from paidup.payments.declines import TOO_SMALL, Decline, is_small
+from paidup.providers.primer.client import PaymentType
 
 # Primer's 90 s for the request, and the minute that its search can lag.
 RESEND_AFTER = timedelta(minutes=3)
@@ -29,11 +32,13 @@ class ChargeState(StrEnum):
     # Primer refused the request without creating a payment.
     REFUSED = "refused"
     # An operator has said that Primer has no payment for it, or that its pending one will take no money.
+    # Also a checkout's charge that never reached Primer.
     VOID = "void"
 
 
 @dataclass(frozen=True)
 class Charge:
+    # Primer's orderId: a renewal's invoice, or a checkout.
     invoice_id: str
     number: int
     idempotency_key: str
@@ -50,6 +55,15 @@ class Charge:
     was_received: bool = False
     # By Primer's clock, so that it does not depend on when or how we heard.
     ended_at: datetime | None = None
+    payment_type: PaymentType = PaymentType.SUBSCRIPTION
+
+    @property
+    def is_for_a_checkout(self) -> bool:
+        return is_checkout_id(self.invoice_id)
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.state in (ChargeState.UNKNOWN, ChargeState.PENDING)
 
     @property
     def is_live(self) -> bool:
@@ -64,8 +78,7 @@ class Charge:
         return is_declined and not is_small(self.amount, self.currency)
 
     def awaits_its_answer(self, now: datetime) -> bool:
-        is_unfinished = self.state in (ChargeState.UNKNOWN, ChargeState.PENDING)
-        return is_unfinished and now < self.sent_at + RESEND_AFTER
+        return self.is_unfinished and now < self.sent_at + RESEND_AFTER
 
     def may_be_resent(self, now: datetime) -> bool:
         is_in_time = self.sent_at + RESEND_AFTER <= now < self.created_at + RESEND_WITHIN
@@ -74,6 +87,10 @@ class Charge:
     def stays_unknown(self, now: datetime) -> bool:
         """Whether its outcome is unknown, and no request for it is in flight or will be sent."""
         return self.state is ChargeState.UNKNOWN and now >= self.created_at + RESEND_WITHIN + RESEND_AFTER
+
+
+def new_key() -> str:
+    return f"paidup-{uuid.uuid4()}"
 
 
 def was_too_small(charges: Sequence[Charge], amount: int | None, approved_at: datetime | None) -> bool:
@@ -105,11 +122,26 @@ async def unfinished(sql: Sql, invoice_id: str) -> Charge | None:
     return None if row is None else _charge_of(row)
 
 
+async def of_checkout(sql: Sql, checkout_id: str) -> Charge | None:
+    """A checkout is charged once at most."""
+    row = await sql.fetchrow("SELECT * FROM charges WHERE invoice_id = $1", checkout_id)
+    return None if row is None else _charge_of(row)
+
+
+async def unfinished_checkouts(sql: Sql) -> list[str]:
+    rows = await sql.fetch(
+        """SELECT invoice_id FROM charges
+           WHERE state IN ('unknown', 'pending') AND starts_with(invoice_id, $1)""",
+        CHECKOUT_PREFIX,
+    )
+    return [row[0] for row in rows]
+
+
 async def add(transaction: Sql, charge: Charge) -> None:
     await transaction.execute(
         """INSERT INTO charges (invoice_id, number, idempotency_key, user_id, token, card, amount, currency,
-                                state, created_at, sent_at)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'unknown', $9, $9)""",
+                                state, created_at, sent_at, payment_type)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'unknown', $9, $9, $10)""",
         charge.invoice_id,
         charge.number,
         charge.idempotency_key,
@@ -119,6 +151,7 @@ async def add(transaction: Sql, charge: Charge) -> None:
         charge.amount,
         charge.currency,
         charge.created_at,
+        charge.payment_type,
     )
 
 
@@ -165,8 +198,10 @@ async def refuse_if_sent_once(sql: Sql, charge: Charge, decline: Decline) -> boo
 
 
 async def withdraw_if_sent_once(sql: Sql, charge: Charge) -> None:
-    """Delete a charge that never reached Primer, so that it does not count as an attempt."""
-    await sql.execute(f"DELETE FROM charges WHERE {_SENT_ONCE}", charge.idempotency_key)
+    """Take back a charge that never reached Primer. A renewal's is deleted, as it was no attempt."""
+    void = "UPDATE charges SET state = 'void', ended_at = sent_at"
+    change = void if charge.is_for_a_checkout else "DELETE FROM charges"
+    await sql.execute(f"{change} WHERE {_SENT_ONCE}", charge.idempotency_key)
 
 
 async def void_if_unchanged(transaction: Sql, charge: Charge, now: datetime) -> bool:

@@ -1,0 +1,34 @@
+"""A wallet's low-balance alert. The schema's `wallet_spend` and `wallet_lock` fire it, once."""
+
+from datetime import datetime
+
+from paidup.infra.database import Sql
+
+
+async def set_level(transaction: Sql, user_id: str, below: int | None) -> None:
+    """The caller has read the balance under the wallet's lock, so that no spend falls in between."""
+    await transaction.execute(
+        "UPDATE wallets SET alert_below = $2 WHERE user_id = $1 AND alert_below IS DISTINCT FROM $2",
+        user_id,
+        below,
+    )
+
+
+async def next_expiries(sql: Sql, by: datetime) -> dict[str, datetime]:
+    """Return when credits next expire in each wallet that has an alert, if they do by then."""
+    rows = await sql.fetch(
+        "SELECT user_id, next_expiry_at FROM wallets WHERE next_expiry_at <= $1 AND alert_below IS NOT NULL",
+        by,
+    )
+    return {user_id: at for user_id, at in rows}
+
+
+async def was_last_lowered_by_others(sql: Sql, user_id: str, since: datetime) -> bool:
+    """Whether the last fall of the balance since then was neither a spend nor an expiry."""
+    kind = await sql.fetchval(
+        """SELECT kind FROM ledger_entries WHERE user_id = $1 AND created_at >= $2 AND credits < 0
+           ORDER BY created_at DESC, id DESC LIMIT 1""",
+        user_id,
+        since,
+    )
+    return kind not in (None, "spend", "expiry")
