@@ -40,7 +40,7 @@ class Answers:
 @asynccontextmanager
 async def wires_for(server: Server, traffic: Traffic, callers: int) -> AsyncIterator[list[Any]]:
     """One for each caller. Callers of gRPC share a few connections, as a frontend's servers would."""
-    is_grpc = traffic.wire is GrpcWire
+    is_grpc = issubclass(traffic.wire, GrpcWire)
     port, loop, wires = server.grpc_port if is_grpc else server.http_port, asyncio.get_running_loop(), []
     try:
         for _ in range(min(callers, GRPC_CONNECTIONS) if is_grpc else callers):

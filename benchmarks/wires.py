@@ -65,9 +65,13 @@ class _Wire(asyncio.Protocol):
 class GrpcWire(_Wire):
     """Unary calls over HTTP/2. Header compression is off, so that a status can be read as it stands."""
 
+    # If set, `replies` has each answer's message, by its stream.
+    keeps_replies = False
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._stream, self._window = -1, _FIRST_WINDOW
+        self.stream, self._window = -1, _FIRST_WINDOW
+        self.replies: dict[int, bytes] = {}
         self._unsent: deque[tuple[int, bytes]] = deque()
         self.transport.write(
             b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -77,12 +81,12 @@ class GrpcWire(_Wire):
 
     def send(self, request: tuple[bytes, bytes]) -> asyncio.Future[str]:
         headers, message = request
-        self._stream += 2
+        self.stream += 2
         body = len(message).to_bytes(5) + message
-        opening = _frame(_HEADERS, _END_HEADERS, self._stream, headers)
-        self._unsent.append((len(body), opening + _frame(_DATA, _END_STREAM, self._stream, body)))
+        opening = _frame(_HEADERS, _END_HEADERS, self.stream, headers)
+        self._unsent.append((len(body), opening + _frame(_DATA, _END_STREAM, self.stream, body)))
         self._send_what_fits()
-        return self._await_answer(self._stream)
+        return self._await_answer(self.stream)
 
     def _send_what_fits(self) -> None:
         while self._unsent and self._unsent[0][0] <= self._window:
@@ -105,6 +109,8 @@ class GrpcWire(_Wire):
         if kind == _HEADERS and flags & _END_STREAM:
             status = found[1].decode() if (found := _GRPC_STATUS.search(payload)) else "unreadable"
             self._answer(stream, OK if status == "0" else f"gRPC status {status}")
+        elif kind == _DATA and self.keeps_replies:
+            self.replies[stream] = payload[5:]
         elif kind == _RESET:
             self._answer(stream, f"HTTP/2 reset {int.from_bytes(payload)}")
         elif kind == _WINDOW_UPDATE and stream == 0:

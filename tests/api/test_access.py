@@ -4,7 +4,7 @@ from paidup.api import rpcs
 from tests.support.calling import code, post
 from tests.support.client import TOKEN
 
-OPEN = {"GetCurrentUsage", "ListLedgerEntries", "SubmitPaidInvoice"}
+OPEN = {"GetCurrentUsage", "ListLedgerEntries", "SubmitPaidInvoice", "GetUsageHistory"}
 # Tested with the checkout.
 SHOP = {"ListProducts", "CreateCheckout", "CancelSubscription", "ResumeSubscription"}
 SHOP |= {"ListInvoices", "GetInvoicePdf"}
@@ -36,7 +36,12 @@ async def test_every_other_rpc_needs_the_service_token(make_world, issuer):
     world = await make_world(**issuer.settings)
     await world.buy()
     await world.spend(1, "spent")
+    captured, released = [(await world.hold(1, key)).hold_id for key in "ab"]
+    before = await world.entries()
     calls = {
+        "HoldCredits": {"credits": 1, "idempotency_key": "k"},
+        "CaptureHold": {"hold_id": captured, "credits": 1},
+        "ReleaseHold": {"hold_id": released},
         "SpendCredits": {"credits": 1, "idempotency_key": "k"},
         "ReverseSpend": {"idempotency_key": "spent"},
         "GrantCredits": {"credits": 1, "idempotency_key": "k", "reason": "Sorry"},
@@ -46,7 +51,7 @@ async def test_every_other_rpc_needs_the_service_token(make_world, issuer):
         assert await code(world, "wrong", method) == "UNAUTHENTICATED"
     for method, fields in calls.items():
         assert await code(world, issuer.token(), method, **fields) == "PERMISSION_DENIED"
-    assert await world.entries() == [("grant", 100), ("spend", -1)]
+    assert await world.entries() == before
     for method, fields in calls.items():
         assert await code(world, TOKEN, method, **fields) == "OK"
 

@@ -155,3 +155,14 @@ async def test_a_run_whose_job_was_cancelled_says_so(world, operator):
     )
     seen = await operator.get("run", n=1)
     assert ("Stopped" in seen.text, seen.html.select("[data-refresh]")) == (True, [])
+
+
+async def test_the_wallet_shows_its_open_holds(world, operator):
+    await world.buy()
+    await world.capture(await world.hold(20, "done"), 5)
+    await world.hold(30, "open", description=HOSTILE, feature="<b>render")
+    seen = await operator.get("/console/wallet?user=user-1")
+    [row] = seen.html.find("h2", string="Open holds, the next to expire first").parent.select("tbody tr")
+    assert [cell.text for cell in row("td")][2:4] == ["<b>render", "30"]
+    assert "On hold 30" in " ".join(seen.html.select_one(".tiles").get_text(" ").split())
+    assert not seen.html.select("main img")

@@ -21,6 +21,7 @@ from paidup.wallet import service as wallet
 from tests.support.books import assert_wallets_add_up
 from tests.support.databases import count_blocked
 from tests.support.processes import paidup
+from tests.support.wallets import spend
 from tests.support.world import database_settings
 
 NOW = datetime.now(UTC)
@@ -49,7 +50,7 @@ async def test_a_preview_changes_nothing_and_a_repeat_adds_nothing(database, dat
     assert await exported(database_url) == []
 
     assert await load(database_url, *rows) == preview
-    await wallet.spend(database, "a", 25, "key", "", NOW)
+    await spend(database, "a", 25, "key", NOW)
     again = await load(database_url, *reversed(rows))
     assert (again.users, again.already_imported) == (0, 3)
     assert await exported(database_url) == [("a", 95, None), ("b", -30, None), ("c", 0, None)]
@@ -95,7 +96,7 @@ async def test_an_import_does_to_any_wallet_what_the_model_does(database, databa
             then = PAST - timedelta(days=1)
             for key, (credits, at) in enumerate(gifts):
                 await wallet.grant(database, user_id, credits, str(key), "gift", at, then)
-            await wallet.spend(database, user_id, spent, "key", "", then, allow_debt=True)
+            await spend(database, user_id, spent, "key", then, allow_debt=True)
         for key, part in enumerate(parts):
             await settle_new_lot(database, f"twin {number}", str(key), *part)
     await load(database_url, *rows)
@@ -150,7 +151,7 @@ async def test_an_import_waits_for_a_wallet_that_is_being_changed(database, data
         importing = asyncio.create_task(load(database_url, ("a", -8, None)))
         while not await count_blocked(database):
             assert not importing.done()
-        await wallet.spend(transaction, "a", 6, "key", "", NOW)
+        await spend(transaction, "a", 6, "key", NOW)
     assert (await importing).balance_before == 4
     assert await exported(database_url) == [("a", -4, None)]
     await assert_wallets_add_up(database)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     "parts",
-    [("throughput", "ledger", "memory", "overload"), ("crediting", "requests", "idling", "poller")],
+    [("throughput", "holds", "ledger", "memory", "overload"), ("crediting", "requests", "idling", "poller")],
     ids=["serving", "working"],
 )
 async def test_every_part_runs(parts, monkeypatch):

@@ -10,6 +10,7 @@ from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding, FindingState
 from paidup.infra.audit import Operator
 from paidup.reconciliation import repair
+from tests.support.calling import stop_clock
 from tests.support.databases import every_row
 from tests.support.world import DAY
 
@@ -189,7 +190,8 @@ async def test_with_something_down_it_shows_the_rest_and_says_so(world, monkeypa
 async def test_a_long_ledger_is_summarised_and_says_what_it_leaves_out(world, monkeypatch):
     invoice_id, _ = await world.buy(quantity=10)
     await world.database.execute(
-        "SELECT wallet_spend('user-1', 2, n::text, '', false, $1) FROM generate_series(1, 300) n",
+        "SELECT wallet_draw('user-1', 2, n::text, '', false, NULL, NULL, $1, NULL)"
+        " FROM generate_series(1, 300) n",
         world.clock.now(),
     )
     assert "-600 credits spent, balance 400 (300 spends)" in text_of(await explain(world, invoice_id))
@@ -210,3 +212,15 @@ async def test_a_read_only_paidup_suggests_only_what_it_may_do(make_world):
     verdict = await verdict_on(world, "user-1")
     assert (verdict.command, "read-only" in verdict.words) == (("paidup", "replay", payment_id), True)
     assert await every_row(world.database) == before
+
+
+async def test_held_credits_are_not_said_to_be_spent_and_a_day_s_holds_are_one_line(world):
+    stop_clock(world)
+    await world.buy()
+    for key in "abc":
+        await world.capture(await world.hold(20, key), 5)
+    await world.hold(30, "open")
+    text = text_of(await explain(world, "user-1"))
+    assert "Balance: 55 credits. On hold: 30 more." in text
+    assert "-15 credits spent, -30 credits put on hold, balance 55 (3 spends)" in text
+    assert "Since then: 15 spent, 30 on hold; 55 left." in text

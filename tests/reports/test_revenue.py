@@ -17,6 +17,7 @@ from paidup.reports.revenue import Movement, Price, money_moved, monthly_report
 from paidup.wallet import closures
 from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
+from paidup.wallet.reversals import reverse_spend
 from paidup.wallet.service import expire_credits
 from tests.support.processes import paidup
 
@@ -80,7 +81,7 @@ async def test_two_months_of_everything(world):
         await world.control.send_dispute(disputed, status=status)
         await world.work()
     await world.spend(2, "rest", "yen")
-    await wallet.reverse_spend(world.database, "yen", None, "one", "", world.clock.now())
+    await reverse_spend(world.database, "yen", None, "one", "", world.clock.now())
     async with world.database.transaction() as transaction:
         await wallets.lock(transaction, "leaver")
         await closures.close(transaction, "leaver", "deleted", world.clock.now())

@@ -70,6 +70,15 @@ class Client:
     def spend(self, credits, key, user_id="user-1", **fields):
         return self.call("SpendCredits", user_id=user_id, credits=credits, idempotency_key=key, **fields)
 
+    def hold(self, credits, key, user_id="user-1", **fields):
+        return self.call("HoldCredits", user_id=user_id, credits=credits, idempotency_key=key, **fields)
+
+    def capture(self, hold, credits, user_id="user-1"):
+        return self.call("CaptureHold", user_id=user_id, hold_id=hold.hold_id, credits=credits)
+
+    def release(self, hold, user_id="user-1"):
+        return self.call("ReleaseHold", user_id=user_id, hold_id=hold.hold_id)
+
     async def webhook(self, body, headers=None):
         """Posts bytes or a document, signed unless headers are given, and returns the status."""
         body = body if isinstance(body, bytes) else json.dumps(body).encode()

@@ -12,7 +12,7 @@ from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 from paidup.wallet.errors import KeyReused, Overflow, TooFewCredits
 from paidup.wallet.model import Receipt
-from paidup.wallet.service import GroupedSpends, Spend
+from paidup.wallet.spending import Draw, Spending
 from tests.support.books import assert_wallets_add_up
 from tests.support.databases import count_blocked, terminate_blocked
 from tests.support.waiting import eventually
@@ -27,7 +27,7 @@ async def fund(database, credits, *user_ids):
 
 
 def start(spends, user_id, credits, key, allow_debt=False):
-    return asyncio.create_task(spends.spend(Spend(user_id, credits, key, "", allow_debt)))
+    return asyncio.create_task(spends.spend(Draw(user_id, credits, key, "", allow_debt)))
 
 
 async def outcomes(*tasks):
@@ -37,7 +37,7 @@ async def outcomes(*tasks):
 
 async def test_spends_that_arrive_together_share_a_commit_and_are_judged_one_by_one(database):
     await fund(database, 10, "a", "b")
-    spends = GroupedSpends(database, CLOCK)
+    spends = Spending(database, CLOCK)
     wanted = [("a", 6, "1"), ("b", 1, "1"), ("a", 6, "2"), ("a", 6, "1"), ("a", 5, "1"), ("a", 4, "3")]
     tasks = [start(spends, *it) for it in wanted]
     assert await outcomes(*tasks) == [4, 9, TooFewCredits, 4, KeyReused, 0]
@@ -49,7 +49,7 @@ async def test_spends_that_arrive_together_share_a_commit_and_are_judged_one_by_
 
 
 async def test_a_wallet_that_does_not_exist_has_nothing_but_may_go_into_debt(database):
-    spends = GroupedSpends(database, CLOCK)
+    spends = Spending(database, CLOCK)
     tasks = [start(spends, "a", 1, "1"), start(spends, "b", 2, "1", True), start(spends, "b", 3, "2", True)]
     assert await outcomes(*tasks) == [TooFewCredits, -2, -5]
 
@@ -57,14 +57,14 @@ async def test_a_wallet_that_does_not_exist_has_nothing_but_may_go_into_debt(dat
 async def test_one_spend_s_error_fails_no_other(database):
     await fund(database, 10, "a", "full", "b")
     await database.execute("UPDATE wallets SET spent = $1 WHERE user_id = 'full'", 2**63 - 1)
-    spends = GroupedSpends(database, CLOCK)
+    spends = Spending(database, CLOCK)
     assert await outcomes(*(start(spends, user, 1, "1") for user in ("a", "full", "b"))) == [9, Overflow, 9]
     await assert_wallets_add_up(database)
 
 
 async def test_a_locked_wallet_holds_up_only_its_own_spends_and_one_connection(database):
     await fund(database, 100, "locked", "free")
-    spends = GroupedSpends(database, CLOCK)
+    spends = Spending(database, CLOCK)
     async with database.transaction() as transaction:
         await wallets.lock(transaction, "locked")
         held = [start(spends, "locked", 1, str(key)) for key in range(50)]
@@ -78,7 +78,7 @@ async def test_a_locked_wallet_holds_up_only_its_own_spends_and_one_connection(d
 
 async def test_no_spend_is_acknowledged_if_its_batch_does_not_commit(database):
     await fund(database, 10, "a", "b")
-    spends = GroupedSpends(database, CLOCK)
+    spends = Spending(database, CLOCK)
     async with database.transaction() as transaction:
         await transaction.execute("SELECT FROM lots WHERE user_id = 'b' FOR UPDATE")  # After a's is done.
         tasks = [start(spends, user, 1, "1") for user in "ab"]
@@ -107,7 +107,7 @@ async def test_replicas_that_race_with_repeats_and_cancellations_never_overspend
                 assert acknowledged.setdefault((user_id, key), task.result()) == task.result()
 
     async with Database(database_settings(database_url)) as other:
-        replicas = [GroupedSpends(database, CLOCK), GroupedSpends(other, CLOCK)]
+        replicas = [Spending(database, CLOCK), Spending(other, CLOCK)]
         await asyncio.gather(*(keep_spending(spends) for spends in replicas * 20))
     rows = await database.fetch("SELECT * FROM ledger_entries WHERE kind = 'spend'")
     posted = {(it["user_id"], it["idempotency_key"]): Receipt(it["balance_after"], it["id"]) for it in rows}

@@ -1,42 +1,14 @@
 import random
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import asyncpg
 import pytest
 
-from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 from paidup.wallet.errors import TooFewCredits
-from paidup.wallet.repository import Earning
+from paidup.wallet.reversals import reverse_spend
 from tests.support.books import assert_wallets_add_up
-
-START = datetime(2027, 1, 1, tzinfo=UTC)
-
-
-class Purse:
-    def __init__(self, database, user_id="user-1"):
-        self.database, self.user_id, self.now, self.spends = database, user_id, START, 0
-
-    async def earn(self, source, credits, expires_in_days=None):
-        expires_at = expires_in_days and self.now + timedelta(expires_in_days)
-        source = f"{self.user_id}/{source}"
-        async with self.database.transaction() as transaction:
-            await wallets.lock(transaction, self.user_id)
-            earnings = {(source, "line"): Earning(credits, expires_at=expires_at)}
-            await wallets.settle(transaction, self.user_id, "invoice", [source], earnings, self.now)
-
-    async def spend(self, credits):
-        self.spends += 1
-        return await wallet.spend(self.database, self.user_id, credits, str(self.spends), "", self.now)
-
-    async def balance(self):
-        return await wallet.balance(self.database, self.user_id, self.now)
-
-    async def remainders(self):
-        rows = await self.database.fetch(
-            "SELECT * FROM lots WHERE user_id = $1 AND has_credits", self.user_id
-        )
-        return {row["source_id"].partition("/")[2]: row["remaining"] for row in rows}
+from tests.support.wallets import Purse
 
 
 @pytest.fixture
@@ -127,11 +99,10 @@ async def random_step(chance, purse, earned, spends, days):
         return credits
     elif action == "reverse" and spends:
         entry_id = chance.choice(list(spends))
-        await wallet.reverse_spend(database, user_id, entry_id, None, "", now)
+        await reverse_spend(database, user_id, entry_id, None, "", now)
         spends[entry_id] = 0
     elif (allow_debt := chance.random() < 0.3) or credits <= await purse.balance():
-        spend = await wallet.spend(database, user_id, credits, str(now), "", now, allow_debt=allow_debt)
-        spends[spend.entry_id] = credits
+        spends[(await purse.spend(credits, allow_debt=allow_debt)).entry_id] = credits
     else:
         with pytest.raises(TooFewCredits):
             await purse.spend(credits)

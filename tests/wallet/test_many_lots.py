@@ -8,12 +8,14 @@ import pytest
 from paidup.infra import audit
 from paidup.wallet import service as wallet
 from paidup.wallet.errors import SpendReversed
-from paidup.wallet.service import GroupedSpends, Spend
+from paidup.wallet.reversals import reverse_spend
+from paidup.wallet.spending import Draw, Spending
 from tests.support.books import assert_wallets_add_up
 from tests.support.calling import post
 from tests.support.customers import NEW, OLD, merge
 from tests.support.databases import count_blocked
 from tests.support.waiting import eventually
+from tests.support.wallets import spend
 from tests.support.world import MovableClock
 
 NOW = datetime.now(UTC)
@@ -41,10 +43,10 @@ async def give_lots(database, user_id, count):
 
 async def test_a_spend_across_thousands_of_lots_draws_in_order_and_can_be_reversed(database):
     await give_lots(database, "many", 3000)
-    assert (await wallet.spend(database, "many", 29_985, "big", "", NOW)).balance == 15
+    assert (await spend(database, "many", 29_985, "big", NOW)).balance == 15
     left = await database.fetch("SELECT source_part, remaining FROM lots WHERE has_credits ORDER BY id")
     assert list(map(tuple, left)) == [("1", 10), ("2", 5)]
-    assert (await wallet.reverse_spend(database, "many", None, "big", "", NOW)).balance == 30_000
+    assert (await reverse_spend(database, "many", None, "big", "", NOW)).balance == 30_000
     await assert_wallets_add_up(database)
 
 
@@ -52,12 +54,12 @@ async def test_a_large_spend_that_is_held_up_takes_no_other_wallet_s_along(datab
     await give_lots(database, "many", 200)
     for number in range(10):
         await give_lots(database, f"user-{number}", 1)
-    spends = GroupedSpends(database, MovableClock())
+    spends = Spending(database, MovableClock())
     async with database.transaction() as blocker:
         await blocker.execute("SELECT FROM lots WHERE user_id = 'many' AND source_part = '1' FOR UPDATE")
-        large = asyncio.create_task(spends.spend(Spend("many", 2000, "k", "", False)))
+        large = asyncio.create_task(spends.spend(Draw("many", 2000, "k", "", False)))
         others = await asyncio.gather(
-            *(spends.spend(Spend(f"user-{n}", 1, "k", "", False)) for n in range(10))
+            *(spends.spend(Draw(f"user-{n}", 1, "k", "", False)) for n in range(10))
         )
         await eventually(lambda: count_blocked(database))
         assert ([it.balance for it in others], large.done()) == ([9] * 10, False)
@@ -80,13 +82,13 @@ async def test_also_when_it_was_reversed_after_a_merge(world):
     await world.settle()
     await world.call("ReverseSpend", user_id=NEW, entry_id=(await world.spend(5, "job", OLD)).entry_id)
     with pytest.raises(SpendReversed):
-        await wallet.spend(world.database, OLD, 5, "job", "", NOW)
+        await spend(world.database, OLD, 5, "job", NOW)
 
 
 async def test_a_grant_that_lasts_until_the_last_moment_can_be_repeated_and_spent(database):
     first = await wallet.grant(database, "a", 10, "for ever", "why", LAST_MOMENT, NOW)
     assert await wallet.grant(database, "a", 10, "for ever", "why", LAST_MOMENT, NOW) == first
     await wallet.grant(database, "a", 10, "soon", "why", NOW + timedelta(days=1), NOW)
-    await wallet.spend(database, "a", 15, "job", "", NOW)
-    assert (await wallet.reverse_spend(database, "a", None, "job", "", NOW)).balance == 20
+    await spend(database, "a", 15, "job", NOW)
+    assert (await reverse_spend(database, "a", None, "job", "", NOW)).balance == 20
     assert [entry.subject for entry in await audit.latest(database, 10)] == ["soon", "for ever"]

@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from paidup.api.errors import InvalidArgument
 from paidup.infra.limits import MAX_CREDITS, MAX_DESCRIPTION_LENGTH, id_problem
+from paidup.wallet.daily_usage import MAX_FEATURE_LENGTH
 
 
 def id_of(field: str, value: str) -> str:
@@ -30,6 +31,12 @@ def credits(value: int) -> int:
     if not 1 <= value <= MAX_CREDITS:
         raise InvalidArgument(f"credits must be from 1 to {MAX_CREDITS}")
     return value
+
+
+def feature(value: str) -> str | None:
+    if len(value) > MAX_FEATURE_LENGTH:
+        raise InvalidArgument(f"feature is longer than {MAX_FEATURE_LENGTH} characters")
+    return optional_id("feature", value)
 
 
 def text(field: str, value: str) -> str:

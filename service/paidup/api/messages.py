@@ -8,6 +8,7 @@ from paidup.v1 import billing_pb2 as api
 def of_usage(usage: Usage) -> api.Usage:
     message = api.Usage(
         balance=usage.balance,
+        held=usage.held,
         used_this_period=usage.used_this_period,
         pending_payments=usage.pending_payments,
         next_expiry_credits=usage.next_expiry_credits,
@@ -66,6 +67,8 @@ def of_entry(entry: LedgerEntry) -> api.LedgerEntry:
         payment_id=entry.payment_id or "",
         reversed_entry_id=entry.reversed_entry_id or "",
         idempotency_key=entry.idempotency_key or "",
+        feature=entry.feature or "",
+        hold_id=str(entry.hold_id or ""),
     )
     message.created_at.FromDatetime(entry.created_at)
     return message

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from paidup.api import cards, fields, invoices
+from paidup.api import cards, fields, holds, invoices
 from paidup.api.auth import Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
 from paidup.api.service import Call, Service
@@ -68,6 +68,10 @@ RPCS = {
     "SpendCredits": Rpc(Service.spend_credits),
     "ReverseSpend": Rpc(Service.reverse_spend),
     "GrantCredits": Rpc(Service.grant_credits),
+    "HoldCredits": Rpc(holds.hold_credits),
+    "CaptureHold": Rpc(holds.capture_hold),
+    "ReleaseHold": Rpc(holds.release_hold),
+    "GetUsageHistory": Rpc(holds.get_usage_history, open_to_end_users=True, only_reads=True),
 }
 
 

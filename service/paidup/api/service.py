@@ -21,9 +21,9 @@ from paidup.payments.submissions import Submissions
 from paidup.reports.usage import UnknownPosition, Usage, read_entries, read_usages
 from paidup.subscriptions import service as subscriptions
 from paidup.v1 import billing_pb2 as api
-from paidup.wallet import errors
+from paidup.wallet import errors, reversals
 from paidup.wallet import service as wallet
-from paidup.wallet.service import GroupedSpends, Spend
+from paidup.wallet.spending import Draw, Spending
 
 MAX_SUBMIT_SECONDS = 10
 PDFS_PER_HOUR = 60
@@ -51,7 +51,7 @@ class Service:
         self._usages: Batcher[str, Usage] = Batcher(
             lambda users: read_usages(ctx.database, users, clock.now())
         )
-        self._spends = GroupedSpends(ctx.database, clock)
+        self.spending = Spending(ctx.database, clock)
 
     async def get_current_usage(
         self, request: api.GetCurrentUsageRequest, _: Call
@@ -59,14 +59,15 @@ class Service:
         return api.GetCurrentUsageResponse(usage=await self.usage(fields.id_of("user_id", request.user_id)))
 
     async def spend_credits(self, request: api.SpendCreditsRequest, _: Call) -> api.SpendCreditsResponse:
-        spend = Spend(
+        spend = Draw(
             fields.id_of("user_id", request.user_id),
             fields.credits(request.credits),
             fields.id_of("idempotency_key", request.idempotency_key),
             fields.text("description", request.description),
             request.allow_debt,
+            fields.feature(request.feature),
         )
-        receipt = await self._spends.spend(spend)
+        receipt = await self.spending.spend(spend)
         return api.SpendCreditsResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
 
     async def reverse_spend(self, request: api.ReverseSpendRequest, _: Call) -> api.ReverseSpendResponse:
@@ -77,8 +78,12 @@ class Service:
         if not entry and not key:
             raise InvalidArgument("entry_id and idempotency_key are both empty; one is needed")
         entry_id = fields.entry_number(entry, errors.NoSuchSpend) if entry else None
-        receipt = await wallet.reverse_spend(
-            self.ctx.database, user_id, entry_id, key, reason, self.ctx.clock.now()
+        part = None
+        if request.HasField("credits") or request.reversal_key:
+            credits = fields.credits(request.credits)
+            part = reversals.Part(credits, fields.id_of("reversal_key", request.reversal_key))
+        receipt = await reversals.reverse_spend(
+            self.ctx.database, user_id, entry_id, key, reason, self.ctx.clock.now(), part
         )
         return api.ReverseSpendResponse(balance=receipt.balance, entry_id=str(receipt.entry_id))
 
@@ -200,4 +205,8 @@ class Service:
         return self._service_limit if call.caller.user_id is None else self._user_limit
 
     async def usage(self, user_id: str) -> api.Usage:
-        return messages.of_usage(await self._usages.submit(user_id))
+        usage = await self._usages.submit(user_id)
+        if usage.has_expired_holds and not self.read_only:
+            await self.spending.expire_holds(user_id)
+            usage = await self._usages.submit(user_id)
+        return messages.of_usage(usage)

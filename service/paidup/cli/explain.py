@@ -90,6 +90,7 @@ def _timeline_lines(explanation: Explanation) -> list[str]:
         title += f", of user {explanation.user_id}"
     if explanation.balance is not None:
         title += f". Balance: {explanation.balance:,} credits."
+        title += f" On hold: {explanation.held:,} more." if explanation.held else ""
     rows = [(f"  {moment(event.at)}", event.system, event.text) for event in explanation.timeline]
     notes = [f"  ({words})" for words in explanation.omitted]
     return [title, "", "Timeline (UTC)", *notes, *(table(rows) or ["  Nothing has happened."]), ""]

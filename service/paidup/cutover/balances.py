@@ -11,7 +11,7 @@ from paidup.infra.bulk import BATCH_ROWS, Connection, batches, long_transaction
 from paidup.infra.clock import Clock
 from paidup.infra.errors import PaidupError, ReadOnly, printable
 from paidup.infra.settings import DatabaseSettings
-from paidup.wallet import opening_balances
+from paidup.wallet import holds, opening_balances
 from paidup.wallet.service import balance_sql
 
 MAX_BALANCE = 2**63 - 1
@@ -21,12 +21,12 @@ IMPORT, EXPORT = "import_balances", "export_balances"
 # A user, some credits, and when those expire.
 Balance = tuple[str, int, datetime | None]
 _EXPORT = """
-    SELECT user_id, coalesce(held.credits, least(balance, 0)), held.expires_at
+    SELECT wallets.user_id, coalesce(own.credits, least(balance, 0)), own.expires_at, held
     FROM wallets LEFT JOIN (
         SELECT user_id, expires_at, sum(remaining)::bigint AS credits FROM lots
         WHERE has_credits AND (expires_at IS NULL OR expires_at > $1) GROUP BY user_id, expires_at
-    ) AS held USING (user_id)
-    ORDER BY user_id COLLATE "C", held.expires_at"""
+    ) AS own ON own.user_id = wallets.user_id AND held = 0
+    ORDER BY wallets.user_id COLLATE "C", own.expires_at"""
 
 
 class Row(NamedTuple):
@@ -94,12 +94,19 @@ async def import_balances(
 async def export_balances(
     settings: DatabaseSettings, clock: Clock, write: Callable[[list[Balance]], None]
 ) -> int:
-    """Pass every wallet to `write` in batches, from one snapshot. Return the number of rows."""
-    count = 0
+    """Pass every wallet to `write` in batches, from one snapshot. Return the number of rows.
+
+    A wallet is written as if its holds were released, since nothing has been spent on them yet.
+    """
+    count, now = 0, clock.now()
     async with long_transaction(settings, snapshot=True) as snapshot:
-        async for rows in batches(snapshot, _EXPORT, clock.now()):
-            write([(user_id, credits, expires_at) for user_id, credits, expires_at in rows])
-            count += len(rows)
+        async for rows in batches(snapshot, _EXPORT, now):
+            balances: list[Balance] = []
+            for user_id, credits, expires_at, held in rows:
+                parts = await holds.credits_if_released(snapshot, user_id, now) if held else None
+                balances += [(user_id, part, at) for at, part in (parts or {expires_at: credits}).items()]
+            write(balances)
+            count += len(balances)
     return count
 
 
@@ -136,7 +143,7 @@ async def _refuse_changed_values(transaction: Connection) -> None:
 async def _refuse_overflow(transaction: Connection) -> None:
     rows = await transaction.fetch(
         f"""SELECT min(line), user_id, count(*) OVER () FROM incoming LEFT JOIN wallets USING (user_id)
-            GROUP BY user_id HAVING abs(sum(credits) + coalesce(min(balance), 0)) > {MAX_BALANCE}
+            GROUP BY user_id HAVING abs(sum(credits) + coalesce(min(balance + held), 0)) > {MAX_BALANCE}
             ORDER BY 1 LIMIT {MAX_NAMED_ROWS}"""
     )
     if rows:

@@ -17,7 +17,7 @@ from paidup.invoices import cutover
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.client import IDS_IN_A_FILTER, MAX_ID_LENGTH, Chargebee
 from paidup.providers.chargebee.records import Customer
-from paidup.wallet import opening_balances
+from paidup.wallet import holds, opening_balances
 
 # Each of these is about a hundred requests.
 MAX_ASKED_OF_CHARGEBEE = 5000
@@ -36,11 +36,14 @@ _SUBSCRIBERS_WITHOUT_A_BALANCE = """
 _HAS_ENTRIES = """SELECT DISTINCT user_id FROM incoming
     WHERE EXISTS (SELECT FROM ledger_entries WHERE user_id = incoming.user_id) AND credits <> 0"""
 # Counts the file's balances that equal their wallets' at a given time, and all of its balances.
-_MATCHING_BALANCES_AT = """
-    SELECT count(*) FILTER (WHERE credits = (
+_MATCHING_BALANCES_AT = f"""
+    SELECT count(*) FILTER (WHERE credits - coalesce(held, 0) = (
                SELECT balance_after FROM ledger_entries WHERE user_id = given.user_id AND created_at <= $1
                ORDER BY created_at DESC, id DESC LIMIT 1)), count(*)
-    FROM (SELECT user_id, sum(credits) AS credits FROM incoming GROUP BY 1) AS given WHERE credits <> 0"""
+    FROM (SELECT user_id, sum(credits) AS credits FROM incoming GROUP BY 1) AS given
+    LEFT JOIN (SELECT user_id, sum(credits) AS held FROM ({holds.held_at_sql("$1")}) AS open GROUP BY 1)
+        AS holds USING (user_id)
+    WHERE credits <> 0"""
 
 
 @dataclass(frozen=True)

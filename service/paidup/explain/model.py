@@ -97,6 +97,7 @@ class CreditUsage:
     granted: int = 0
     left: int = 0
     used: int = 0
+    held: int = 0
     expired: int = 0
     taken_back: int = 0
 
@@ -126,7 +127,7 @@ class Webhook:
 
 @dataclass(frozen=True)
 class Posting:
-    """A ledger entry, or a run of spends within one day."""
+    """A ledger entry, or a run of spends, holds and releases within one day."""
 
     kind: str
     credits: int
@@ -135,6 +136,8 @@ class Posting:
     description: str
     invoice_id: str | None
     at: datetime
+    # How much more is held afterwards. `credits` and `count` leave holds and releases out.
+    held: int = 0
 
 
 @dataclass
@@ -142,6 +145,7 @@ class Records:
     """What only paidup's own tables hold."""
 
     balance: int
+    held: int
     credit_usage: dict[str, CreditUsage]
     postings: list[Posting]
     # Set if the ledger is too long to read, and `postings` hold only grants from before then.

@@ -25,6 +25,7 @@ from paidup.jobs.kinds import (
 )
 from paidup.reports import customers as customer_reports
 from paidup.reports.customers import ListedCheckout
+from paidup.wallet import holds
 from paidup.wallet import service as wallet
 from paidup.wallet.model import ClawbackDraw
 
@@ -32,18 +33,22 @@ from paidup.wallet.model import ClawbackDraw
 LEDGER_WINDOW = 20_000
 # The most rows read from any other table, and the longest timeline.
 MAX_EVENTS = 1000
-# Consecutive spends of one day become one row. Any other entry ends the run, so the balances add up.
+# Consecutive spends, holds and releases of one day become one row.
+# Any other entry ends the run, so the balances add up.
 _POSTINGS = """
     WITH latest AS (
-        SELECT id, kind, credits, balance_after, lot_id, moved_lot_ids, description, created_at
+        SELECT id, kind, credits, lot_id, moved_lot_ids, created_at,
+               kind IN ('spend', 'hold', 'release') AS is_use, kind IN ('hold', 'release') AS is_held
         FROM ledger_entries WHERE user_id = $1 ORDER BY created_at DESC, id DESC LIMIT $2),
     wanted AS (
-        SELECT *, count(*) FILTER (WHERE kind <> 'spend') OVER (ORDER BY created_at, id) AS run FROM latest
+        SELECT *, count(*) FILTER (WHERE NOT is_use) OVER (ORDER BY created_at, id) AS run FROM latest
         WHERE $3::bigint[] IS NULL OR lot_id = ANY($3) OR moved_lot_ids && $3),
     runs AS (
-        SELECT max(id) AS id, sum(credits)::bigint AS credits, count(*) FROM wanted
-        GROUP BY run, kind, (created_at AT TIME ZONE 'UTC')::date ORDER BY 1 DESC LIMIT $4)
-    SELECT kind, runs.credits, runs.count, balance_after, description, entry.created_at AS at,
+        SELECT max(id) AS id, coalesce(sum(credits) FILTER (WHERE NOT is_held), 0)::bigint AS credits,
+               count(*) FILTER (WHERE NOT is_held),
+               coalesce(-sum(credits) FILTER (WHERE is_held), 0)::bigint AS held
+        FROM wanted GROUP BY run, is_use, (created_at AT TIME ZONE 'UTC')::date ORDER BY 1 DESC LIMIT $4)
+    SELECT kind, runs.credits, runs.count, runs.held, balance_after, description, entry.created_at AS at,
            CASE WHEN source_kind = $5 THEN source_id END AS invoice_id
     FROM runs JOIN ledger_entries AS entry USING (id) LEFT JOIN lots ON lots.id = lot_id
     ORDER BY entry.id"""
@@ -61,9 +66,13 @@ async def records_for(sql: Sql, reading: Reading, now: datetime) -> Records:
     # Grants are always shown. One that is older than the ledger window is rebuilt from its lot.
     older = [_grant_of(lot) for lot in lots if since and lot["created_at"] < since and _granted(lot)]
     findings = await _findings(sql, reading, payment_ids)
+    held: Counter[int] = Counter()
+    for hold in await holds.open_of(sql, scope.user_id):
+        held.update(hold.drawn)
     return Records(
         await wallet.balance(sql, scope.user_id, now),
-        _credit_usage(lots, now),
+        held.total(),
+        _credit_usage(lots, held, now),
         [*older, *(Posting(**row) for row in rows)],
         since,
         await _webhooks(sql, payment_ids),
@@ -136,7 +145,7 @@ async def _findings(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[
     ]
 
 
-def _credit_usage(lots: list[asyncpg.Record], now: datetime) -> dict[str, CreditUsage]:
+def _credit_usage(lots: list[asyncpg.Record], held: Counter[int], now: datetime) -> dict[str, CreditUsage]:
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for lot in lots:
         clawbacks, granted = _clawbacks(lot), _granted(lot)
@@ -147,7 +156,8 @@ def _credit_usage(lots: list[asyncpg.Record], now: datetime) -> dict[str, Credit
         totals[lot["source_id"]].update(
             granted=granted,
             left=left,
-            used=max(0, granted - left - expired - taken_unused),
+            used=max(0, granted - left - held[lot["id"]] - expired - taken_unused),
+            held=held[lot["id"]],
             expired=expired,
             taken_back=sum(draw.credits for draw in clawbacks if not draw.expired),
         )

@@ -23,6 +23,7 @@ class Explanation:
     id: str
     user_id: str | None
     balance: int | None
+    held: int
     timeline: list[Event]
     # What the timeline leaves out, in words.
     omitted: list[str]
@@ -77,7 +78,7 @@ async def _explain(
     user_id = reading.scope.user_id or None
     balance = records.balance if user_id else None
     return Explanation(
-        reading.kind, reading.id, user_id, balance, events[-limit:], omitted, verdicts_of(case)
+        reading.kind, reading.id, user_id, balance, records.held, events[-limit:], omitted, verdicts_of(case)
     )
 
 
@@ -103,4 +104,4 @@ def _of_unknown(any_id: str, *, is_complete: bool) -> Explanation:
     else:
         text = f"Nothing that could be read knows {any_id}. It may exist all the same."
         verdict = Verdict(Outcome.UNVERIFIED, any_id, text, command_for("explain", any_id))
-    return Explanation(Kind.UNKNOWN, any_id, None, None, [], [], [verdict])
+    return Explanation(Kind.UNKNOWN, any_id, None, None, 0, [], [], [verdict])

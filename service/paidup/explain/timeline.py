@@ -172,7 +172,11 @@ def _of_paidup(records: Records) -> Iterator[Event]:
 
 def _of_posting(posting: Posting) -> Event:
     detail = f"{posting.count:,} spends" if posting.count > 1 else posting.description
-    text = f"{posting.credits:+,} credits {_POSTINGS.get(posting.kind, posting.kind)}"
+    kind = "spend" if posting.kind in ("hold", "release") else posting.kind
+    parts = [f"{posting.credits:+,} credits {_POSTINGS.get(kind, kind)}"] if posting.count else []
+    if posting.held:
+        parts.append(f"{-posting.held:+,} credits {'put on hold' if posting.held > 0 else 'off hold'}")
+    text = ", ".join(parts) or "credits held and released"
     detail = f" ({detail if len(detail) <= 100 else detail[:97] + '...'})" if detail else ""
     balance = "" if posting.balance_after is None else f", balance {posting.balance_after:,}"
     return Event(posting.at, PAIDUP, f"{text}{balance}{detail}")

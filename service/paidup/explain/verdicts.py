@@ -157,6 +157,7 @@ def _of_account(facts: Facts) -> Iterator[Verdict]:
         yield Verdict(Outcome.MERGED, user_id, text, command_for("explain", records.current_id))
     if records.balance < 0:
         text = f"The wallet is {-records.balance:,} credits in debt. New credits pay that off first."
+        text += f" So do the {records.held:,} on hold, if they are released." if records.held else ""
         yield Verdict(Outcome.IN_DEBT, facts.scope.user_id, text)
 
 
@@ -364,7 +365,12 @@ def _of_paid(facts: Facts, invoice: Invoice, state: InvoiceState) -> Verdict | N
 
 
 def _usage_text(usage: CreditUsage) -> str:
-    parts = {"spent": usage.used, "expired": usage.expired, "taken back": usage.taken_back}
+    parts = {
+        "spent": usage.used,
+        "on hold": usage.held,
+        "expired": usage.expired,
+        "taken back": usage.taken_back,
+    }
     since = [f"{credits:,} {what}" for what, credits in parts.items() if credits]
     if not since:
         return f"{usage.granted:,} credits were granted, and all are still there."

@@ -114,7 +114,7 @@ class FindingKind(StrEnum):
         "Credits were clawed back, but Primer refunded nothing.",
         "Refund it at Primer. If it went back another way, dismiss this.")
     WALLET_MISMATCH = ("wallet_mismatch", "user",
-        "The balance differs from its entries or lots.",
+        "The balance differs from its entries or lots, or what is held from its holds.",
         "Its rows were changed outside paidup. Restore them to match the ledger.")
     CUSTOMER_DELETED = ("customer_deleted", "user",
         "Deleting the customer forfeited credits.",

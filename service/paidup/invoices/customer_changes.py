@@ -18,7 +18,7 @@ from paidup.invoices.ownership import MOVE_SHOWS_WITHIN_SECONDS, OwnerCheck, cre
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import FOLLOW_CUSTOMER
 from paidup.providers.chargebee.records import Invoice
-from paidup.wallet import closures, transfers
+from paidup.wallet import closures, holds, transfers
 from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 
@@ -48,7 +48,7 @@ async def merge_if_due(transaction: Sql, check: OwnerCheck, now: datetime) -> se
             await follow_later(transaction, user_id, now, max(settles_at, now + timedelta(seconds=5)))
             return None
         case merges.Emptied(into):
-            balance = await wallet.balance(transaction, user_id, now)
+            balance = await wallet.balance(transaction, user_id, now) + await holds.held(transaction, user_id)
             # Assume a merge only for a deleted customer without debt: then nobody can lose credits.
             has_debt = balance < 0 or (await closures.loss_of(transaction, user_id)).forgiven > 0
             if not is_deleted or has_debt or await customers.was_only_moved(transaction, user_id):

@@ -125,4 +125,5 @@ RECHECK_PAYMENTS = _periodic("recheck_payments", "Looks for refunds whose webhoo
 SWEEP_OWNERS = _periodic("sweep_owners", "Looks for customers that have been merged", _each_sweep)
 GRANT_SCHEDULED = _periodic("grant_scheduled", "Grants the monthly credits that have come due", _each_sweep)
 EXPIRE_CREDITS = _periodic("expire_credits", "Posts the expiries that are due", _each_sweep)
+EXPIRE_HOLDS = _periodic("expire_holds", "Releases the holds that have expired", _each_sweep)
 RETENTION = _periodic("retention", "Deletes finished jobs and old records of webhooks", lambda _: 3600)

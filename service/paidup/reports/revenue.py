@@ -17,10 +17,11 @@ from paidup.infra.clock import Clock
 from paidup.infra.errors import PaidupError
 from paidup.infra.settings import DatabaseSettings
 from paidup.providers.currencies import show
+from paidup.wallet.holds import held_at_sql
 from paidup.wallet.opening_balances import SOURCE_KIND
 
-# A merge has no line in the report, since it moves no credits in total.
-MERGED = "merged"
+# Merges and holds have no line in the report, since they move no credits in total.
+INTERNAL = "internal"
 OPENING, CLOSING = "opening", "closing"
 # An entry is dated before it commits. This must exceed the longest transaction, which is an import.
 SETTLING = timedelta(hours=1)
@@ -42,10 +43,19 @@ class Movement(StrEnum):
     FORFEITED = "forfeited"
 
 
-_IN_MONTH = """ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
+# Held credits are still outstanding. So a hold counts from when it ends, where its release cancels it.
+_ENTRIES = """(
+    SELECT kind, credits, lot_id, moved_lot_ids, moved_credits, created_at
+    FROM ledger_entries WHERE kind <> 'hold'
+    UNION ALL
+    SELECT kind, credits, lot_id, moved_lot_ids, moved_credits, coalesce(ended_at, 'infinity')
+    FROM holds JOIN ledger_entries USING (id)) AS entry"""
+_IN_MONTH = f"""{_ENTRIES} LEFT JOIN lots ON lots.id = lot_id
     WHERE entry.created_at >= $1 AND entry.created_at < $2"""
-_BALANCES_AT = """
-    SELECT coalesce(sum(greatest(balance_after, 0)), 0), coalesce(-sum(least(balance_after, 0)), 0)
+_BALANCES_AT = f"""
+    SELECT coalesce(sum(greatest(balance_after, 0)), 0)
+               + (SELECT coalesce(sum(credits), 0) FROM ({held_at_sql("$1")}) AS holds),
+           coalesce(-sum(least(balance_after, 0)), 0)
     FROM wallets, LATERAL (
         SELECT balance_after FROM ledger_entries AS entry
         WHERE entry.user_id = wallets.user_id AND created_at < $1
@@ -61,7 +71,7 @@ _MOVEMENT = f"""CASE
     WHEN kind = 'clawback' THEN '{Movement.TAKEN_BACK}'
     WHEN kind = 'closure' THEN '{Movement.FORFEITED}'
     WHEN kind = 'reopening' THEN '{Movement.REOPENED}'
-    WHEN kind IN ('transfer_out', 'transfer_in') THEN '{MERGED}'
+    WHEN kind IN ('transfer_out', 'transfer_in', 'hold', 'release') THEN '{INTERNAL}'
     ELSE kind END"""
 _CREDITS_MOVED = f"SELECT {_MOVEMENT}, sum(credits) FROM {_IN_MONTH} GROUP BY 1"
 # Each lot that held or moved credits in the month. What its price bought comes from the invoice's frozen
@@ -72,7 +82,7 @@ _LOTS = f"""
                sum(credits) FILTER (WHERE NOT is_before) AS after
         FROM (SELECT unnest(moved_lot_ids) AS lot_id, unnest(moved_credits) AS credits,
                      created_at < $1 AS is_before
-              FROM ledger_entries WHERE created_at < $1 OR created_at >= $2) AS moves
+              FROM {_ENTRIES} WHERE created_at < $1 OR created_at >= $2) AS moves
         GROUP BY lot_id
     ), inside AS (
         SELECT lot_id, array_agg(movement) AS movements, array_agg(credits) AS moved
@@ -171,8 +181,8 @@ def money_moved(price: Price, opening: int, moved: Mapping[str, int], sold: int)
     changes = dict(moved)
     # A negative opening balance is a debt as well.
     repaid = changes.get(Movement.SOLD, 0) - sold + changes.pop(Movement.IMPORTED, 0)
-    # A merge's two entries cancel out, except for what pays off the debt of either wallet.
-    repaid += changes.pop(MERGED, 0)
+    # The two entries of a merge or a hold cancel out, except for what pays off a debt or a lender.
+    repaid += changes.pop(INTERNAL, 0)
     changes |= {Movement.SOLD: sold, Movement.DEBT_REPAID: repaid}
     money, remainder = {}, opening
     for movement in Movement:

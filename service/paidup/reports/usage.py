@@ -43,6 +43,7 @@ _HELD = f"""
 # The LIMIT on wallets keeps it to a look-up for each user, even in a plan made while the table was small.
 _USAGE = f"""
     SELECT {balance_sql("$2")},
+           coalesce(wallets.held, 0), coalesce(wallets.next_hold_expiry_at <= $2, false),
            {spent_since_sql(_PERIOD_START)},
            (SELECT count(*) FROM payments
             WHERE user_id = wanted.user_id AND state IN ('received', 'verified')),
@@ -61,13 +62,14 @@ _USAGE = f"""
     ORDER BY place"""
 _ENTRIES = """
     SELECT entry.id, kind, credits, balance_after,
-           CASE WHEN kind = 'spend' AND description = '' THEN 'Spent' ELSE description END,
+           CASE WHEN description <> '' THEN description WHEN kind = 'spend' THEN 'Spent'
+                WHEN kind = 'hold' THEN 'Held' ELSE '' END,
            CASE WHEN source_kind = 'invoice' THEN source_id END,
            payment_id,
            entry.created_at,
-           CASE WHEN kind = 'reversal' THEN idempotency_key END,
+           CASE WHEN kind = 'reversal' THEN split_part(idempotency_key, '/', 1) END,
            CASE WHEN kind <> 'reversal' THEN idempotency_key END,
-           user_description
+           user_description, feature, CASE WHEN kind = 'hold' THEN entry.id ELSE hold_id END
     FROM ledger_entries AS entry LEFT JOIN lots ON lots.id = lot_id
     WHERE entry.user_id = $1 {} ORDER BY entry.created_at DESC, entry.id DESC LIMIT $2"""
 
@@ -109,6 +111,9 @@ class HeldPayment:
 @dataclass(frozen=True, slots=True)
 class Usage:
     balance: int
+    held: int
+    # If so, `balance` may lack credits that `held` still counts.
+    has_expired_holds: bool
     used_this_period: int
     pending_payments: int
     synced_at: datetime | None
@@ -143,6 +148,8 @@ class LedgerEntry:
     reversed_entry_id: str | None
     idempotency_key: str | None
     user_description: str | None
+    feature: str | None
+    hold_id: int | None
 
     def for_its_user(self) -> "LedgerEntry":
         """Hide a goodwill grant's reason and key, which staff wrote for themselves."""

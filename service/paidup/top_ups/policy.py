@@ -68,6 +68,7 @@ class Purchase:
 class Facts:
     now: datetime
     setting: Setting
+    # With what is held.
     balance: int
     # Since it was set, the last entry that lowered the balance was neither a spend nor an expiry.
     was_clawed_back: bool

@@ -65,7 +65,7 @@ async def facts_of(ctx: Context, sql: Sql, user_id: str) -> Facts | None:
     return Facts(
         now=now,
         setting=setting,
-        balance=await wallets.post_expiries(sql, user_id, now) or 0,
+        balance=await alerts.level_of(sql, user_id, now),
         was_clawed_back=await alerts.was_last_lowered_by_others(sql, user_id, setting.set_at),
         terms=product and Terms(product.price, product.currency_code, product.credits),
         purchases=[Purchase(created_at, Progress(progress)) for created_at, progress in rows],

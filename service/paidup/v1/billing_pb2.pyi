@@ -75,7 +75,7 @@ class _LedgerEntryKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ledge
     LEDGER_ENTRY_KIND_GRANT: _LedgerEntryKind.ValueType  # 1
     """Earned by an invoice, given by GrantCredits, or imported as an opening balance."""
     LEDGER_ENTRY_KIND_SPEND: _LedgerEntryKind.ValueType  # 2
-    """Taken by SpendCredits."""
+    """Taken by SpendCredits or CaptureHold."""
     LEDGER_ENTRY_KIND_REVERSAL: _LedgerEntryKind.ValueType  # 3
     """Given back by ReverseSpend."""
     LEDGER_ENTRY_KIND_CLAWBACK: _LedgerEntryKind.ValueType  # 4
@@ -92,6 +92,10 @@ class _LedgerEntryKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ledge
     """The customer was merged into another, who now has the balance."""
     LEDGER_ENTRY_KIND_TRANSFER_IN: _LedgerEntryKind.ValueType  # 10
     """The balance of a customer who was merged into this one. Negative if that was a debt."""
+    LEDGER_ENTRY_KIND_HOLD: _LedgerEntryKind.ValueType  # 11
+    """Set aside by HoldCredits."""
+    LEDGER_ENTRY_KIND_RELEASE: _LedgerEntryKind.ValueType  # 12
+    """The whole of a hold that has ended, in whatever way. If it was captured, the spend follows."""
 
 class LedgerEntryKind(_LedgerEntryKind, metaclass=_LedgerEntryKindEnumTypeWrapper):
     """What sort of change an entry is. More may be added."""
@@ -101,7 +105,7 @@ LEDGER_ENTRY_KIND_UNSPECIFIED: LedgerEntryKind.ValueType  # 0
 LEDGER_ENTRY_KIND_GRANT: LedgerEntryKind.ValueType  # 1
 """Earned by an invoice, given by GrantCredits, or imported as an opening balance."""
 LEDGER_ENTRY_KIND_SPEND: LedgerEntryKind.ValueType  # 2
-"""Taken by SpendCredits."""
+"""Taken by SpendCredits or CaptureHold."""
 LEDGER_ENTRY_KIND_REVERSAL: LedgerEntryKind.ValueType  # 3
 """Given back by ReverseSpend."""
 LEDGER_ENTRY_KIND_CLAWBACK: LedgerEntryKind.ValueType  # 4
@@ -118,6 +122,10 @@ LEDGER_ENTRY_KIND_TRANSFER_OUT: LedgerEntryKind.ValueType  # 9
 """The customer was merged into another, who now has the balance."""
 LEDGER_ENTRY_KIND_TRANSFER_IN: LedgerEntryKind.ValueType  # 10
 """The balance of a customer who was merged into this one. Negative if that was a debt."""
+LEDGER_ENTRY_KIND_HOLD: LedgerEntryKind.ValueType  # 11
+"""Set aside by HoldCredits."""
+LEDGER_ENTRY_KIND_RELEASE: LedgerEntryKind.ValueType  # 12
+"""The whole of a hold that has ended, in whatever way. If it was captured, the spend follows."""
 Global___LedgerEntryKind: _TypeAlias = LedgerEntryKind  # noqa: Y015
 
 class _PaymentStatus:
@@ -144,6 +152,7 @@ class _PaymentStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Payment
     PAYMENT_STATUS_DECLINED: _PaymentStatus.ValueType  # 4
     """No money was kept, and no credits will come.
     Reasons: declined, failed, cancelled, refunded, charged_back, invoice_voided, invoice_credited.
+    For a saved card also not_charged, authentication_required, or as in OverdueInvoice.decline_reason.
     """
     PAYMENT_STATUS_NEEDS_REVIEW: _PaymentStatus.ValueType  # 5
     """Money moved, but an operator has to review it; paidup has stored a finding.
@@ -174,6 +183,7 @@ known yet about whether it was paid.
 PAYMENT_STATUS_DECLINED: PaymentStatus.ValueType  # 4
 """No money was kept, and no credits will come.
 Reasons: declined, failed, cancelled, refunded, charged_back, invoice_voided, invoice_credited.
+For a saved card also not_charged, authentication_required, or as in OverdueInvoice.decline_reason.
 """
 PAYMENT_STATUS_NEEDS_REVIEW: PaymentStatus.ValueType  # 5
 """Money moved, but an operator has to review it; paidup has stored a finding.
@@ -311,6 +321,7 @@ class SpendCreditsRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     ALLOW_DEBT_FIELD_NUMBER: _builtins.int
+    FEATURE_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """The user who spends."""
     credits: _builtins.int
@@ -327,6 +338,8 @@ class SpendCreditsRequest(_message.Message):
     """For work that has already been done: spend even if the balance goes below zero. The next grant
     pays the debt first.
     """
+    feature: _builtins.str
+    """What GetUsageHistory counts it under, such as "render". At most 64 characters."""
     def __init__(
         self,
         *,
@@ -335,10 +348,11 @@ class SpendCreditsRequest(_message.Message):
         idempotency_key: _builtins.str = ...,
         description: _builtins.str = ...,
         allow_debt: _builtins.bool = ...,
+        feature: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_debt", b"allow_debt", "credits", b"credits", "description", b"description", "idempotency_key", b"idempotency_key", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_debt", b"allow_debt", "credits", b"credits", "description", b"description", "feature", b"feature", "idempotency_key", b"idempotency_key", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -371,6 +385,286 @@ class SpendCreditsResponse(_message.Message):
 Global___SpendCreditsResponse: _TypeAlias = SpendCreditsResponse  # noqa: Y015
 
 @_typing.final
+class HoldCreditsRequest(_message.Message):
+    """Sets credits aside."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    TTL_SECONDS_FIELD_NUMBER: _builtins.int
+    FEATURE_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """The user who will spend."""
+    credits: _builtins.int
+    """The most that the work can cost, from 1 to 10^15."""
+    idempotency_key: _builtins.str
+    """Required; an id of your choosing. Holds and spends have separate keys."""
+    description: _builtins.str
+    """As in SpendCredits. The capture takes it over."""
+    ttl_seconds: _builtins.int
+    """How long until the hold expires: an hour if unset, and at most 604,800, which is 7 days. A repeat
+    does not extend it.
+    """
+    feature: _builtins.str
+    """As in SpendCredits. The capture takes it over."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        credits: _builtins.int = ...,
+        idempotency_key: _builtins.str = ...,
+        description: _builtins.str = ...,
+        ttl_seconds: _builtins.int = ...,
+        feature: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "description", b"description", "feature", b"feature", "idempotency_key", b"idempotency_key", "ttl_seconds", b"ttl_seconds", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldCreditsRequest: _TypeAlias = HoldCreditsRequest  # noqa: Y015
+
+@_typing.final
+class HoldCreditsResponse(_message.Message):
+    """The hold that was made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLD_ID_FIELD_NUMBER: _builtins.int
+    BALANCE_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    hold_id: _builtins.str
+    """For CaptureHold or ReleaseHold. Treat it as opaque."""
+    balance: _builtins.int
+    """The balance just after the hold, which is without its credits."""
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """From then on it cannot be captured, and its credits are back."""
+
+    def __init__(
+        self,
+        *,
+        hold_id: _builtins.str = ...,
+        balance: _builtins.int = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "expires_at", b"expires_at", "hold_id", b"hold_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldCreditsResponse: _TypeAlias = HoldCreditsResponse  # noqa: Y015
+
+@_typing.final
+class CaptureHoldRequest(_message.Message):
+    """Names a hold, and what the work cost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    HOLD_ID_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """The user who holds it, or who did before a merge."""
+    hold_id: _builtins.str
+    """What HoldCredits answered."""
+    credits: _builtins.int
+    """From 1 to what is held. For none, call ReleaseHold."""
+    idempotency_key: _builtins.str
+    """Not needed, as a hold ends only once."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        hold_id: _builtins.str = ...,
+        credits: _builtins.int = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "hold_id", b"hold_id", "idempotency_key", b"idempotency_key", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CaptureHoldRequest: _TypeAlias = CaptureHoldRequest  # noqa: Y015
+
+@_typing.final
+class CaptureHoldResponse(_message.Message):
+    """The spend that the capture made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BALANCE_FIELD_NUMBER: _builtins.int
+    ENTRY_ID_FIELD_NUMBER: _builtins.int
+    balance: _builtins.int
+    """The balance just after the spend, with the rest of the hold. After a merge, it is the survivor's."""
+    entry_id: _builtins.str
+    """The spend's ledger entry, which ReverseSpend takes."""
+    def __init__(
+        self,
+        *,
+        balance: _builtins.int = ...,
+        entry_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "entry_id", b"entry_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CaptureHoldResponse: _TypeAlias = CaptureHoldResponse  # noqa: Y015
+
+@_typing.final
+class ReleaseHoldRequest(_message.Message):
+    """Names a hold."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    HOLD_ID_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """The user who holds it, or who did before a merge."""
+    hold_id: _builtins.str
+    """What HoldCredits answered."""
+    idempotency_key: _builtins.str
+    """Not needed, as a hold ends only once."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        hold_id: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold_id", b"hold_id", "idempotency_key", b"idempotency_key", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseHoldRequest: _TypeAlias = ReleaseHoldRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseHoldResponse(_message.Message):
+    """The wallet after a release."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BALANCE_FIELD_NUMBER: _builtins.int
+    balance: _builtins.int
+    """The balance now. After a merge, it is the survivor's."""
+    def __init__(
+        self,
+        *,
+        balance: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseHoldResponse: _TypeAlias = ReleaseHoldResponse  # noqa: Y015
+
+@_typing.final
+class GetUsageHistoryRequest(_message.Message):
+    """Asks for at most 366 days of a user's usage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_ID_FIELD_NUMBER: _builtins.int
+    START_DATE_FIELD_NUMBER: _builtins.int
+    END_DATE_FIELD_NUMBER: _builtins.int
+    user_id: _builtins.str
+    """Whose usage."""
+    start_date: _builtins.str
+    """The first UTC day, such as 2027-01-01. If empty, 30 days are given."""
+    end_date: _builtins.str
+    """The last UTC day; today if empty."""
+    def __init__(
+        self,
+        *,
+        user_id: _builtins.str = ...,
+        start_date: _builtins.str = ...,
+        end_date: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_date", b"end_date", "start_date", b"start_date", "user_id", b"user_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageHistoryRequest: _TypeAlias = GetUsageHistoryRequest  # noqa: Y015
+
+@_typing.final
+class GetUsageHistoryResponse(_message.Message):
+    """A user's usage over some days."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USAGE_FIELD_NUMBER: _builtins.int
+    START_DATE_FIELD_NUMBER: _builtins.int
+    END_DATE_FIELD_NUMBER: _builtins.int
+    start_date: _builtins.str
+    """The first day that is covered."""
+    end_date: _builtins.str
+    """The last day that is covered."""
+    @_builtins.property
+    def usage(self) -> _containers.RepeatedCompositeFieldContainer[Global___DailyUsage]:
+        """By date, then feature. What comes to zero is left out."""
+
+    def __init__(
+        self,
+        *,
+        usage: _abc.Iterable[Global___DailyUsage] | None = ...,
+        start_date: _builtins.str = ...,
+        end_date: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_date", b"end_date", "start_date", b"start_date", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageHistoryResponse: _TypeAlias = GetUsageHistoryResponse  # noqa: Y015
+
+@_typing.final
+class DailyUsage(_message.Message):
+    """What a user spent on one feature in one UTC day."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATE_FIELD_NUMBER: _builtins.int
+    FEATURE_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    date: _builtins.str
+    """Such as 2027-01-31."""
+    feature: _builtins.str
+    """Empty for spends without one, and for any after the user's first 50 features of the day."""
+    credits: _builtins.int
+    """Spends and captures, less the reversals of that day. So it can be negative."""
+    def __init__(
+        self,
+        *,
+        date: _builtins.str = ...,
+        feature: _builtins.str = ...,
+        credits: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credits", b"credits", "date", b"date", "feature", b"feature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DailyUsage: _TypeAlias = DailyUsage  # noqa: Y015
+
+@_typing.final
 class ReverseSpendRequest(_message.Message):
     """Names a spend by its entry, its key, or both."""
 
@@ -380,14 +674,20 @@ class ReverseSpendRequest(_message.Message):
     ENTRY_ID_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    CREDITS_FIELD_NUMBER: _builtins.int
+    REVERSAL_KEY_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """The user who spent."""
     entry_id: _builtins.str
-    """What SpendCredits answered."""
+    """What SpendCredits or CaptureHold answered."""
     idempotency_key: _builtins.str
     """The key that the spend was made with."""
     reason: _builtins.str
     """Why, kept in the ledger, where the user can read it. At most 1,000 characters."""
+    credits: _builtins.int
+    """To give back only a part: from 1 to what is left of the spend. Unset, all that is left goes back."""
+    reversal_key: _builtins.str
+    """Required with credits; an id of your choosing for this part. A repeat gives nothing more back."""
     def __init__(
         self,
         *,
@@ -395,12 +695,16 @@ class ReverseSpendRequest(_message.Message):
         entry_id: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
         reason: _builtins.str = ...,
+        credits: _builtins.int | None = ...,
+        reversal_key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_credits", b"_credits", "credits", b"credits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry_id", b"entry_id", "idempotency_key", b"idempotency_key", "reason", b"reason", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_credits", b"_credits", "credits", b"credits", "entry_id", b"entry_id", "idempotency_key", b"idempotency_key", "reason", b"reason", "reversal_key", b"reversal_key", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__credits: _TypeAlias = _typing.Literal["credits"]  # noqa: Y015
+    _WhichOneofArgType__credits: _TypeAlias = _typing.Literal["_credits", b"_credits"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__credits) -> _WhichOneofReturnType__credits | None: ...
 
 Global___ReverseSpendRequest: _TypeAlias = ReverseSpendRequest  # noqa: Y015
 
@@ -1821,11 +2125,11 @@ class SetAutoTopUpRequest(_message.Message):
     item_price_id: _builtins.str
     """The top-up to buy. Empty switches it off."""
     threshold: _builtins.int
-    """It is bought when the balance is below this."""
+    """It is bought when the balance is below this. From 1 to 10^15."""
     max_per_month: _builtins.int
-    """How many times it may be bought in a UTC month."""
+    """How many times it may be bought in a UTC month. From 1 to 100."""
     idempotency_key: _builtins.str
-    """An id of your choosing."""
+    """An id of your choosing. A repeat changes nothing. Without one, each call sets it anew, which ends a pause."""
     def __init__(
         self,
         *,
@@ -1866,6 +2170,65 @@ class SetAutoTopUpResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetAutoTopUpResponse: _TypeAlias = SetAutoTopUpResponse  # noqa: Y015
+
+@_typing.final
+class AutoTopUp(_message.Message):
+    """A user's automatic top-up, as it stood when paidup last decided."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_PRICE_ID_FIELD_NUMBER: _builtins.int
+    THRESHOLD_FIELD_NUMBER: _builtins.int
+    MAX_PER_MONTH_FIELD_NUMBER: _builtins.int
+    BOUGHT_THIS_MONTH_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    NEXT_ATTEMPT_AT_FIELD_NUMBER: _builtins.int
+    PRICE_FIELD_NUMBER: _builtins.int
+    CURRENCY_CODE_FIELD_NUMBER: _builtins.int
+    item_price_id: _builtins.str
+    """The top-up that it buys."""
+    threshold: _builtins.int
+    """It is bought when the balance is below this."""
+    max_per_month: _builtins.int
+    """How many times it may be bought in a UTC month."""
+    bought_this_month: _builtins.int
+    """How many times it has been in this one."""
+    state: _builtins.str
+    """on, buying, waiting (it goes on by itself) or paused (it needs the user, or an operator)."""
+    reason: _builtins.str
+    """Why it waits or is paused: monthly_limit, too_many_declines, not_charged, no_payment_method,
+    price_increased, not_for_sale, disputed, refunded, customer_merged, customer_deleted, needs_review,
+    a decline's reason such as expired_card, or a reason for which CreateCheckout would refuse.
+    """
+    price: _builtins.int
+    """The list price that the user agreed to, in minor units. A higher one pauses it."""
+    currency_code: _builtins.str
+    """ISO 4217."""
+    @_builtins.property
+    def next_attempt_at(self) -> _timestamp_pb2.Timestamp:
+        """When a wait ends. Unset in any other state."""
+
+    def __init__(
+        self,
+        *,
+        item_price_id: _builtins.str = ...,
+        threshold: _builtins.int = ...,
+        max_per_month: _builtins.int = ...,
+        bought_this_month: _builtins.int = ...,
+        state: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        next_attempt_at: _timestamp_pb2.Timestamp | None = ...,
+        price: _builtins.int = ...,
+        currency_code: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["next_attempt_at", b"next_attempt_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bought_this_month", b"bought_this_month", "currency_code", b"currency_code", "item_price_id", b"item_price_id", "max_per_month", b"max_per_month", "next_attempt_at", b"next_attempt_at", "price", b"price", "reason", b"reason", "state", b"state", "threshold", b"threshold"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AutoTopUp: _TypeAlias = AutoTopUp  # noqa: Y015
 
 @_typing.final
 class CancelSubscriptionRequest(_message.Message):
@@ -1983,6 +2346,8 @@ class LedgerEntry(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     REVERSED_ENTRY_ID_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    FEATURE_FIELD_NUMBER: _builtins.int
+    HOLD_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Treat it as opaque."""
     kind: Global___LedgerEntryKind.ValueType
@@ -2002,7 +2367,11 @@ class LedgerEntry(_message.Message):
     reversed_entry_id: _builtins.str
     """For a reversal, the spend's entry."""
     idempotency_key: _builtins.str
-    """The caller's key for a spend or a goodwill grant. An end user is not shown a grant's."""
+    """The caller's key for a spend, a hold or a goodwill grant. An end user is not shown a grant's."""
+    feature: _builtins.str
+    """The label of a spend, a hold or a reversed spend."""
+    hold_id: _builtins.str
+    """For a hold, its release, and the spend that captured it."""
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp:
         """When it was posted."""
@@ -2020,10 +2389,12 @@ class LedgerEntry(_message.Message):
         created_at: _timestamp_pb2.Timestamp | None = ...,
         reversed_entry_id: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        feature: _builtins.str = ...,
+        hold_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance_after", b"balance_after", "created_at", b"created_at", "credits", b"credits", "id", b"id", "idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "kind", b"kind", "payment_id", b"payment_id", "reason", b"reason", "reversed_entry_id", b"reversed_entry_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance_after", b"balance_after", "created_at", b"created_at", "credits", b"credits", "feature", b"feature", "hold_id", b"hold_id", "id", b"id", "idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "kind", b"kind", "payment_id", b"payment_id", "reason", b"reason", "reversed_entry_id", b"reversed_entry_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2036,6 +2407,7 @@ class Usage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BALANCE_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     SUBSCRIPTION_FIELD_NUMBER: _builtins.int
     USED_THIS_PERIOD_FIELD_NUMBER: _builtins.int
     PENDING_PAYMENTS_FIELD_NUMBER: _builtins.int
@@ -2046,10 +2418,13 @@ class Usage(_message.Message):
     HELD_PAYMENTS_FIELD_NUMBER: _builtins.int
     NEXT_GRANT_AT_FIELD_NUMBER: _builtins.int
     HAD_TRIAL_FIELD_NUMBER: _builtins.int
+    AUTO_TOP_UP_FIELD_NUMBER: _builtins.int
     balance: _builtins.int
     """Credits that can be spent. Negative after a spend with allow_debt, or when credits that had been
-    spent were taken back.
+    spent or held were taken back.
     """
+    held: _builtins.int
+    """Credits that open holds have set aside. They are not in the balance."""
     used_this_period: _builtins.int
     """Net spend since the subscription's term began, or without a running term since the UTC month did."""
     pending_payments: _builtins.int
@@ -2086,10 +2461,15 @@ class Usage(_message.Message):
     def next_grant_at(self) -> _timestamp_pb2.Timestamp:
         """When a plan that grants month by month next does so. Unset if no paid month is left to grant."""
 
+    @_builtins.property
+    def auto_top_up(self) -> Global___AutoTopUp:
+        """Unset if the user has none."""
+
     def __init__(
         self,
         *,
         balance: _builtins.int = ...,
+        held: _builtins.int = ...,
         subscription: Global___Subscription | None = ...,
         used_this_period: _builtins.int = ...,
         pending_payments: _builtins.int = ...,
@@ -2100,10 +2480,11 @@ class Usage(_message.Message):
         held_payments: _abc.Iterable[Global___HeldPayment] | None = ...,
         next_grant_at: _timestamp_pb2.Timestamp | None = ...,
         had_trial: _builtins.bool = ...,
+        auto_top_up: Global___AutoTopUp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["next_expiry_at", b"next_expiry_at", "next_grant_at", b"next_grant_at", "subscription", b"subscription", "synced_at", b"synced_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["auto_top_up", b"auto_top_up", "next_expiry_at", b"next_expiry_at", "next_grant_at", b"next_grant_at", "subscription", b"subscription", "synced_at", b"synced_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance", b"balance", "had_trial", b"had_trial", "held_payments", b"held_payments", "next_expiry_at", b"next_expiry_at", "next_expiry_credits", b"next_expiry_credits", "next_grant_at", b"next_grant_at", "overdue", b"overdue", "pending_payments", b"pending_payments", "subscription", b"subscription", "synced_at", b"synced_at", "used_this_period", b"used_this_period"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_top_up", b"auto_top_up", "balance", b"balance", "had_trial", b"had_trial", "held", b"held", "held_payments", b"held_payments", "next_expiry_at", b"next_expiry_at", "next_expiry_credits", b"next_expiry_credits", "next_grant_at", b"next_grant_at", "overdue", b"overdue", "pending_payments", b"pending_payments", "subscription", b"subscription", "synced_at", b"synced_at", "used_this_period", b"used_this_period"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,6 +56,21 @@ class BillingServiceStub:
                 request_serializer=paidup_dot_v1_dot_billing__pb2.SpendCreditsRequest.SerializeToString,
                 response_deserializer=paidup_dot_v1_dot_billing__pb2.SpendCreditsResponse.FromString,
                 _registered_method=True)
+        self.HoldCredits = channel.unary_unary(
+                '/paidup.v1.BillingService/HoldCredits',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.HoldCreditsRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.HoldCreditsResponse.FromString,
+                _registered_method=True)
+        self.CaptureHold = channel.unary_unary(
+                '/paidup.v1.BillingService/CaptureHold',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.CaptureHoldRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.CaptureHoldResponse.FromString,
+                _registered_method=True)
+        self.ReleaseHold = channel.unary_unary(
+                '/paidup.v1.BillingService/ReleaseHold',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.ReleaseHoldRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.ReleaseHoldResponse.FromString,
+                _registered_method=True)
         self.ReverseSpend = channel.unary_unary(
                 '/paidup.v1.BillingService/ReverseSpend',
                 request_serializer=paidup_dot_v1_dot_billing__pb2.ReverseSpendRequest.SerializeToString,
@@ -70,6 +85,11 @@ class BillingServiceStub:
                 '/paidup.v1.BillingService/ListLedgerEntries',
                 request_serializer=paidup_dot_v1_dot_billing__pb2.ListLedgerEntriesRequest.SerializeToString,
                 response_deserializer=paidup_dot_v1_dot_billing__pb2.ListLedgerEntriesResponse.FromString,
+                _registered_method=True)
+        self.GetUsageHistory = channel.unary_unary(
+                '/paidup.v1.BillingService/GetUsageHistory',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.GetUsageHistoryRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.GetUsageHistoryResponse.FromString,
                 _registered_method=True)
         self.ListProducts = channel.unary_unary(
                 '/paidup.v1.BillingService/ListProducts',
@@ -179,18 +199,54 @@ class BillingServiceServicer:
 
         FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
         spend was reversed. Then spend under a new key.
-        ALREADY_EXISTS: the key was used with other credits or another description.
+        ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HoldCredits(self, request, context):
+        """Sets credits aside for work whose cost is not known yet, all or nothing. They leave the balance until
+        the hold is captured, is released or expires. A repeat gets the first answer.
+
+        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or hold_released, hold_expired or
+        wallet_closed, if this key's hold ended so. Then hold under a new key.
+        ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+        RESOURCE_EXHAUSTED: too_many_holds, while the user has 10,000 open.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CaptureHold(self, request, context):
+        """Spends all or part of a hold, and gives the rest back. A repeat gets the first answer.
+
+        NOT_FOUND: the user has no such hold.
+        INVALID_ARGUMENT: more_than_held, and the hold stays open.
+        FAILED_PRECONDITION: hold_expired, hold_released or wallet_closed; or hold_captured, if it was
+        captured with other credits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseHold(self, request, context):
+        """Gives a whole hold back. It is harmless if the hold has been released or has expired.
+
+        NOT_FOUND: the user has no such hold.
+        FAILED_PRECONDITION: hold_captured.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReverseSpend(self, request, context):
-        """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
-        are past it expire at once.
+        """Undoes a spend or a capture, whole or in parts. The credits return to their lots and keep their
+        expiry, so any that are past it expire at once.
 
         NOT_FOUND: the user has no such spend.
-        FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
+        FAILED_PRECONDITION: wallet_closed, if its customer was deleted; or more_than_spent.
+        ALREADY_EXISTS: the reversal_key was used with other credits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +263,14 @@ class BillingServiceServicer:
 
     def ListLedgerEntries(self, request, context):
         """Lists every change of a user's balance, newest first, without calling a provider. Open to end users.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsageHistory(self, request, context):
+        """Gives the credits that a user spent, by UTC day and feature, without calling a provider.
+        Open to end users.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -353,6 +417,7 @@ class BillingServiceServicer:
 
         NOT_FOUND: there is no such item price.
         FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
+        ALREADY_EXISTS: the key was used with other values.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -376,6 +441,21 @@ def add_BillingServiceServicer_to_server(servicer, server):
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.SpendCreditsRequest.FromString,
                     response_serializer=paidup_dot_v1_dot_billing__pb2.SpendCreditsResponse.SerializeToString,
             ),
+            'HoldCredits': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldCredits,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.HoldCreditsRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.HoldCreditsResponse.SerializeToString,
+            ),
+            'CaptureHold': grpc.unary_unary_rpc_method_handler(
+                    servicer.CaptureHold,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.CaptureHoldRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.CaptureHoldResponse.SerializeToString,
+            ),
+            'ReleaseHold': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseHold,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.ReleaseHoldRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.ReleaseHoldResponse.SerializeToString,
+            ),
             'ReverseSpend': grpc.unary_unary_rpc_method_handler(
                     servicer.ReverseSpend,
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.ReverseSpendRequest.FromString,
@@ -390,6 +470,11 @@ def add_BillingServiceServicer_to_server(servicer, server):
                     servicer.ListLedgerEntries,
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.ListLedgerEntriesRequest.FromString,
                     response_serializer=paidup_dot_v1_dot_billing__pb2.ListLedgerEntriesResponse.SerializeToString,
+            ),
+            'GetUsageHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsageHistory,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.GetUsageHistoryRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.GetUsageHistoryResponse.SerializeToString,
             ),
             'ListProducts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListProducts,
@@ -561,6 +646,87 @@ class BillingService:
             _registered_method=True)
 
     @staticmethod
+    def HoldCredits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/HoldCredits',
+            paidup_dot_v1_dot_billing__pb2.HoldCreditsRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.HoldCreditsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CaptureHold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/CaptureHold',
+            paidup_dot_v1_dot_billing__pb2.CaptureHoldRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.CaptureHoldResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseHold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/ReleaseHold',
+            paidup_dot_v1_dot_billing__pb2.ReleaseHoldRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.ReleaseHoldResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ReverseSpend(request,
             target,
             options=(),
@@ -631,6 +797,33 @@ class BillingService:
             '/paidup.v1.BillingService/ListLedgerEntries',
             paidup_dot_v1_dot_billing__pb2.ListLedgerEntriesRequest.SerializeToString,
             paidup_dot_v1_dot_billing__pb2.ListLedgerEntriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsageHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/GetUsageHistory',
+            paidup_dot_v1_dot_billing__pb2.GetUsageHistoryRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.GetUsageHistoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -58,14 +58,38 @@ class BillingServiceStub:
 
     FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
     spend was reversed. Then spend under a new key.
-    ALREADY_EXISTS: the key was used with other credits or another description.
+    ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+    """
+    HoldCredits: _grpc.UnaryUnaryMultiCallable[_billing_pb2.HoldCreditsRequest, _billing_pb2.HoldCreditsResponse]
+    """Sets credits aside for work whose cost is not known yet, all or nothing. They leave the balance until
+    the hold is captured, is released or expires. A repeat gets the first answer.
+
+    FAILED_PRECONDITION: too_few_credits, and the key stays unused; or hold_released, hold_expired or
+    wallet_closed, if this key's hold ended so. Then hold under a new key.
+    ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+    RESOURCE_EXHAUSTED: too_many_holds, while the user has 10,000 open.
+    """
+    CaptureHold: _grpc.UnaryUnaryMultiCallable[_billing_pb2.CaptureHoldRequest, _billing_pb2.CaptureHoldResponse]
+    """Spends all or part of a hold, and gives the rest back. A repeat gets the first answer.
+
+    NOT_FOUND: the user has no such hold.
+    INVALID_ARGUMENT: more_than_held, and the hold stays open.
+    FAILED_PRECONDITION: hold_expired, hold_released or wallet_closed; or hold_captured, if it was
+    captured with other credits.
+    """
+    ReleaseHold: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ReleaseHoldRequest, _billing_pb2.ReleaseHoldResponse]
+    """Gives a whole hold back. It is harmless if the hold has been released or has expired.
+
+    NOT_FOUND: the user has no such hold.
+    FAILED_PRECONDITION: hold_captured.
     """
     ReverseSpend: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ReverseSpendRequest, _billing_pb2.ReverseSpendResponse]
-    """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
-    are past it expire at once.
+    """Undoes a spend or a capture, whole or in parts. The credits return to their lots and keep their
+    expiry, so any that are past it expire at once.
 
     NOT_FOUND: the user has no such spend.
-    FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
+    FAILED_PRECONDITION: wallet_closed, if its customer was deleted; or more_than_spent.
+    ALREADY_EXISTS: the reversal_key was used with other credits.
     """
     GrantCredits: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GrantCreditsRequest, _billing_pb2.GrantCreditsResponse]
     """Gives credits that nobody paid for, such as goodwill. A repeat gets the first answer.
@@ -74,6 +98,10 @@ class BillingServiceStub:
     """
     ListLedgerEntries: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListLedgerEntriesRequest, _billing_pb2.ListLedgerEntriesResponse]
     """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
+    GetUsageHistory: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GetUsageHistoryRequest, _billing_pb2.GetUsageHistoryResponse]
+    """Gives the credits that a user spent, by UTC day and feature, without calling a provider.
+    Open to end users.
+    """
     ListProducts: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListProductsRequest, _billing_pb2.ListProductsResponse]
     """Lists what is for sale, without calling a provider. It needs no token."""
     GetQuote: _grpc.UnaryUnaryMultiCallable[_billing_pb2.GetQuoteRequest, _billing_pb2.GetQuoteResponse]
@@ -161,6 +189,7 @@ class BillingServiceStub:
 
     NOT_FOUND: there is no such item price.
     FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
+    ALREADY_EXISTS: the key was used with other values.
     """
 
 @_typing.type_check_only
@@ -193,14 +222,38 @@ class BillingServiceAsyncStub(BillingServiceStub):
 
     FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
     spend was reversed. Then spend under a new key.
-    ALREADY_EXISTS: the key was used with other credits or another description.
+    ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+    """
+    HoldCredits: _aio.UnaryUnaryMultiCallable[_billing_pb2.HoldCreditsRequest, _billing_pb2.HoldCreditsResponse]  # type: ignore[assignment]
+    """Sets credits aside for work whose cost is not known yet, all or nothing. They leave the balance until
+    the hold is captured, is released or expires. A repeat gets the first answer.
+
+    FAILED_PRECONDITION: too_few_credits, and the key stays unused; or hold_released, hold_expired or
+    wallet_closed, if this key's hold ended so. Then hold under a new key.
+    ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+    RESOURCE_EXHAUSTED: too_many_holds, while the user has 10,000 open.
+    """
+    CaptureHold: _aio.UnaryUnaryMultiCallable[_billing_pb2.CaptureHoldRequest, _billing_pb2.CaptureHoldResponse]  # type: ignore[assignment]
+    """Spends all or part of a hold, and gives the rest back. A repeat gets the first answer.
+
+    NOT_FOUND: the user has no such hold.
+    INVALID_ARGUMENT: more_than_held, and the hold stays open.
+    FAILED_PRECONDITION: hold_expired, hold_released or wallet_closed; or hold_captured, if it was
+    captured with other credits.
+    """
+    ReleaseHold: _aio.UnaryUnaryMultiCallable[_billing_pb2.ReleaseHoldRequest, _billing_pb2.ReleaseHoldResponse]  # type: ignore[assignment]
+    """Gives a whole hold back. It is harmless if the hold has been released or has expired.
+
+    NOT_FOUND: the user has no such hold.
+    FAILED_PRECONDITION: hold_captured.
     """
     ReverseSpend: _aio.UnaryUnaryMultiCallable[_billing_pb2.ReverseSpendRequest, _billing_pb2.ReverseSpendResponse]  # type: ignore[assignment]
-    """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
-    are past it expire at once.
+    """Undoes a spend or a capture, whole or in parts. The credits return to their lots and keep their
+    expiry, so any that are past it expire at once.
 
     NOT_FOUND: the user has no such spend.
-    FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
+    FAILED_PRECONDITION: wallet_closed, if its customer was deleted; or more_than_spent.
+    ALREADY_EXISTS: the reversal_key was used with other credits.
     """
     GrantCredits: _aio.UnaryUnaryMultiCallable[_billing_pb2.GrantCreditsRequest, _billing_pb2.GrantCreditsResponse]  # type: ignore[assignment]
     """Gives credits that nobody paid for, such as goodwill. A repeat gets the first answer.
@@ -209,6 +262,10 @@ class BillingServiceAsyncStub(BillingServiceStub):
     """
     ListLedgerEntries: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListLedgerEntriesRequest, _billing_pb2.ListLedgerEntriesResponse]  # type: ignore[assignment]
     """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
+    GetUsageHistory: _aio.UnaryUnaryMultiCallable[_billing_pb2.GetUsageHistoryRequest, _billing_pb2.GetUsageHistoryResponse]  # type: ignore[assignment]
+    """Gives the credits that a user spent, by UTC day and feature, without calling a provider.
+    Open to end users.
+    """
     ListProducts: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListProductsRequest, _billing_pb2.ListProductsResponse]  # type: ignore[assignment]
     """Lists what is for sale, without calling a provider. It needs no token."""
     GetQuote: _aio.UnaryUnaryMultiCallable[_billing_pb2.GetQuoteRequest, _billing_pb2.GetQuoteResponse]  # type: ignore[assignment]
@@ -296,6 +353,7 @@ class BillingServiceAsyncStub(BillingServiceStub):
 
     NOT_FOUND: there is no such item price.
     FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
+    ALREADY_EXISTS: the key was used with other values.
     """
 
 class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -343,7 +401,48 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
 
         FAILED_PRECONDITION: too_few_credits, and the key stays unused; or spend_reversed, if this key's
         spend was reversed. Then spend under a new key.
-        ALREADY_EXISTS: the key was used with other credits or another description.
+        ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+        """
+
+    @_abc_1.abstractmethod
+    def HoldCredits(
+        self,
+        request: _billing_pb2.HoldCreditsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.HoldCreditsResponse, _abc.Awaitable[_billing_pb2.HoldCreditsResponse]]:
+        """Sets credits aside for work whose cost is not known yet, all or nothing. They leave the balance until
+        the hold is captured, is released or expires. A repeat gets the first answer.
+
+        FAILED_PRECONDITION: too_few_credits, and the key stays unused; or hold_released, hold_expired or
+        wallet_closed, if this key's hold ended so. Then hold under a new key.
+        ALREADY_EXISTS: the key was used with other credits, or another description or feature.
+        RESOURCE_EXHAUSTED: too_many_holds, while the user has 10,000 open.
+        """
+
+    @_abc_1.abstractmethod
+    def CaptureHold(
+        self,
+        request: _billing_pb2.CaptureHoldRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.CaptureHoldResponse, _abc.Awaitable[_billing_pb2.CaptureHoldResponse]]:
+        """Spends all or part of a hold, and gives the rest back. A repeat gets the first answer.
+
+        NOT_FOUND: the user has no such hold.
+        INVALID_ARGUMENT: more_than_held, and the hold stays open.
+        FAILED_PRECONDITION: hold_expired, hold_released or wallet_closed; or hold_captured, if it was
+        captured with other credits.
+        """
+
+    @_abc_1.abstractmethod
+    def ReleaseHold(
+        self,
+        request: _billing_pb2.ReleaseHoldRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.ReleaseHoldResponse, _abc.Awaitable[_billing_pb2.ReleaseHoldResponse]]:
+        """Gives a whole hold back. It is harmless if the hold has been released or has expired.
+
+        NOT_FOUND: the user has no such hold.
+        FAILED_PRECONDITION: hold_captured.
         """
 
     @_abc_1.abstractmethod
@@ -352,11 +451,12 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_pb2.ReverseSpendRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ReverseSpendResponse, _abc.Awaitable[_billing_pb2.ReverseSpendResponse]]:
-        """Undoes a whole spend, once. The credits return to their lots and keep their expiry, so any that
-        are past it expire at once.
+        """Undoes a spend or a capture, whole or in parts. The credits return to their lots and keep their
+        expiry, so any that are past it expire at once.
 
         NOT_FOUND: the user has no such spend.
-        FAILED_PRECONDITION: the wallet is closed, because its customer was deleted.
+        FAILED_PRECONDITION: wallet_closed, if its customer was deleted; or more_than_spent.
+        ALREADY_EXISTS: the reversal_key was used with other credits.
         """
 
     @_abc_1.abstractmethod
@@ -377,6 +477,16 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_billing_pb2.ListLedgerEntriesResponse, _abc.Awaitable[_billing_pb2.ListLedgerEntriesResponse]]:
         """Lists every change of a user's balance, newest first, without calling a provider. Open to end users."""
+
+    @_abc_1.abstractmethod
+    def GetUsageHistory(
+        self,
+        request: _billing_pb2.GetUsageHistoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.GetUsageHistoryResponse, _abc.Awaitable[_billing_pb2.GetUsageHistoryResponse]]:
+        """Gives the credits that a user spent, by UTC day and feature, without calling a provider.
+        Open to end users.
+        """
 
     @_abc_1.abstractmethod
     def ListProducts(
@@ -548,6 +658,7 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
 
         NOT_FOUND: there is no such item price.
         FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
+        ALREADY_EXISTS: the key was used with other values.
         """
 
 def add_BillingServiceServicer_to_server(servicer: BillingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,4 +1,7 @@
-"""A wallet's low-balance alert. The schema's `wallet_spend` and `wallet_lock` fire it, once."""
+"""A wallet's low-balance alert. A spend, a capture or an expiry fires it, once.
+
+Held credits count as the wallet's until they are captured, as they may all come back.
+"""
 
 from datetime import datetime
 
@@ -14,6 +17,19 @@ async def set_level(transaction: Sql, user_id: str, below: int | None) -> None:
     )
 
 
+async def fire_if_low(transaction: Sql, user_id: str, now: datetime) -> None:
+    await transaction.execute(
+        "SELECT wallet_alert(user_id, $2) FROM wallets WHERE user_id = $1 AND balance + held < alert_below",
+        user_id,
+        now,
+    )
+
+
+async def level_of(sql: Sql, user_id: str, now: datetime) -> int:
+    """Return what the alert watches: the balance and what is held. It posts due expiries."""
+    return await sql.fetchval("SELECT balance + held FROM wallet_lock($1, $2)", user_id, now) or 0
+
+
 async def next_expiries(sql: Sql, by: datetime) -> dict[str, datetime]:
     """Return when credits next expire in each wallet that has an alert, if they do by then."""
     rows = await sql.fetch(
@@ -24,9 +40,10 @@ async def next_expiries(sql: Sql, by: datetime) -> dict[str, datetime]:
 
 
 async def was_last_lowered_by_others(sql: Sql, user_id: str, since: datetime) -> bool:
-    """Whether the last fall of the balance since then was neither a spend nor an expiry."""
+    """Whether the last fall of the level since then was neither a spend nor an expiry."""
     kind = await sql.fetchval(
-        """SELECT kind FROM ledger_entries WHERE user_id = $1 AND created_at >= $2 AND credits < 0
+        """SELECT kind FROM ledger_entries
+           WHERE user_id = $1 AND created_at >= $2 AND credits < 0 AND kind <> 'hold'
            ORDER BY created_at DESC, id DESC LIMIT 1""",
         user_id,
         since,

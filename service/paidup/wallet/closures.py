@@ -7,7 +7,7 @@ from datetime import datetime
 import asyncpg
 
 from paidup.infra.database import Sql
-from paidup.wallet import repository, transfers
+from paidup.wallet import holds, repository, transfers
 from paidup.wallet.model import ClawbackDraw, EntryKind, Lot, Wallet
 from paidup.wallet.repository import Memo
 
@@ -26,6 +26,7 @@ class Loss:
 
 
 async def close(transaction: Sql, user_id: str, why: str, now: datetime) -> None:
+    await holds.close_all(transaction, user_id, now)
     lot_ids = [row[0] for row in await transaction.fetch("SELECT id FROM lots WHERE user_id = $1", user_id)]
     await repository.change(transaction, user_id, lot_ids, now, Wallet.close, lambda _: Memo(why))
     await _set_closed_through(transaction, user_id, await repository.next_position(transaction))

@@ -8,8 +8,11 @@ from paidup.infra.database import Sql
 
 # One statement, so that each wallet is seen at one moment.
 _SUMS = """
-    SELECT user_id, balance, entries, remainders, coalesce(wrong_lot_ids, '{{}}')
-    FROM (SELECT user_id, balance FROM wallets WHERE user_id {which} $1 ORDER BY user_id LIMIT $2) AS wallet,
+    SELECT user_id, balance, entries, remainders, coalesce(wrong_lot_ids, '{{}}'), wallet.held, holds
+    FROM (SELECT * FROM wallets WHERE user_id {which} $1 ORDER BY user_id LIMIT $2) AS wallet,
+    LATERAL (
+        SELECT coalesce(-sum(credits), 0) AS holds FROM holds JOIN ledger_entries USING (id)
+        WHERE holds.user_id = wallet.user_id AND state = 'open') AS open,
     LATERAL (
         SELECT coalesce(sum(credits), 0) AS entries
         FROM ledger_entries WHERE user_id = wallet.user_id) AS ledger,
@@ -17,7 +20,7 @@ _SUMS = """
         SELECT coalesce(sum(remaining), 0) AS remainders,
                array_agg(id ORDER BY id)
                    FILTER (WHERE coalesce(remaining, 0) <> coalesce(moved, 0)) AS wrong_lot_ids
-        FROM (SELECT id, remaining FROM lots WHERE user_id = wallet.user_id) AS held
+        FROM (SELECT id, remaining FROM lots WHERE user_id = wallet.user_id) AS own
         FULL JOIN (
             SELECT move.id, sum(move.credits) AS moved
             FROM ledger_entries, unnest(moved_lot_ids, moved_credits) AS move (id, credits)
@@ -58,6 +61,9 @@ class Sums:
     remainders: int
     # The lots whose remainder is not what the entries moved.
     wrong_lot_ids: list[int]
+    held: int
+    # What the entries of its open holds took.
+    holds: int
 
     @property
     def agree(self) -> bool:
@@ -65,6 +71,7 @@ class Sums:
             self.balance == self.entries
             and max(0, self.balance) == self.remainders
             and not self.wrong_lot_ids
+            and self.held == self.holds
         )
 
 
@@ -119,4 +126,7 @@ async def sums_of(sql: Sql, user_id: str) -> list[Sums]:
 
 async def _sums(sql: Sql, which: str, user_id: str, limit: int) -> list[Sums]:
     rows = await sql.fetch(_SUMS.format(which=which), user_id, limit)
-    return [Sums(user, balance, int(entries), int(left), lots) for user, balance, entries, left, lots in rows]
+    return [
+        Sums(user_id, balance, int(entries), int(left), lots, held, int(holds))
+        for user_id, balance, entries, left, lots, held, holds in rows
+    ]

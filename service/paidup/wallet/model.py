@@ -2,6 +2,7 @@
 
 Always: balance = sum of entries = sum of remainders - debt, and there is debt only when no lot has a
 remainder. So the debt is how far the balance is below zero.
+Held credits are in neither the balance nor a lot.
 """
 
 from collections import Counter
@@ -23,6 +24,16 @@ class EntryKind(StrEnum):
     REOPENING = "reopening"
     TRANSFER_OUT = "transfer_out"
     TRANSFER_IN = "transfer_in"
+    HOLD = "hold"
+    RELEASE = "release"
+
+
+class HoldState(StrEnum):
+    OPEN = "open"
+    CAPTURED = "captured"
+    RELEASED = "released"
+    EXPIRED = "expired"
+    CLOSED = "closed"
 
 
 class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -44,12 +55,22 @@ class Lot:
 
 
 # Spending order: the earliest expiry first, no expiry last, then the oldest lot. The schema's function
-# `wallet_spend` and its index `lots_spending_order` repeat it, so changing it takes a migration.
+# `wallet_draw` and its index `lots_spending_order` repeat it, so changing it takes a migration.
 SPENDING_ORDER_SQL = "lots.expires_at, lots.id"
 
 
 def spending_order(lot: Lot) -> tuple[float, int]:
     return (lot.expires_at.timestamp() if lot.expires_at else float("inf"), lot.id)
+
+
+def part_of(drawn: dict[int, int], start: int, end: int) -> dict[int, int]:
+    """Return where a draw's credits from `start` up to `end` came from. Past the last lot, they were debt."""
+    part, position = {}, 0
+    for lot_id, credits in drawn.items():
+        if (overlap := min(end, position + credits) - max(start, position)) > 0:
+            part[lot_id] = overlap
+        position += credits
+    return part
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,7 @@ class Entry:
     lot_id: int | None
     credits: int
     moves: dict[int, int]
+    hold_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,10 +123,25 @@ class Wallet:
 
     def reverse_spend(self, credits: int, drawn: dict[int, int], spare: Lot) -> None:
         """Refill the lots that a spend drew on. `spare` takes what has no lot to go back to."""
+        # First, or credits of a lot that expires would pay the spend's own debt, and leave lasting ones.
+        self._add(spare, credits - sum(drawn.values()))
         for lot_id, from_lot in drawn.items():
             self._refill(self.lots[lot_id], from_lot, spare)
-        self._add(spare, credits - sum(drawn.values()))
         self._post(EntryKind.REVERSAL, None, credits)
+
+    def end_hold(self, hold_id: int, drawn: dict[int, int], captured: int, spare: Lot) -> None:
+        """Release a hold, and spend what is captured from the lots that it drew on first.
+
+        The rest goes back as a reversed spend does. What is captured pays no debt, and cannot expire.
+        """
+        credits, kept = sum(drawn.values()), part_of(drawn, 0, captured)
+        for lot_id, rest in part_of(drawn, captured, credits).items():
+            self._refill(self.lots[lot_id], rest, spare)
+        self._moves.update(kept)
+        self._post(EntryKind.RELEASE, None, credits, hold_id)
+        if captured:
+            self._moves.subtract(kept)
+            self._post(EntryKind.SPEND, None, -captured, hold_id)
 
     def repay_lenders(self, undone: Lot, successors: list[Lot]) -> None:
         """Repay an undone lot's lenders from the successors that expire sooner than the lender.
@@ -224,7 +261,7 @@ class Wallet:
         lot.remaining += credits
         self._moves[lot.id] += credits
 
-    def _post(self, kind: EntryKind, lot_id: int | None, credits: int) -> None:
+    def _post(self, kind: EntryKind, lot_id: int | None, credits: int, hold_id: int | None = None) -> None:
         moves = {lot_id: moved for lot_id, moved in self._moves.items() if moved}
-        self.entries.append(Entry(kind, lot_id, credits, moves))
+        self.entries.append(Entry(kind, lot_id, credits, moves, hold_id))
         self._moves.clear()

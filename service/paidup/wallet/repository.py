@@ -1,7 +1,8 @@
 """Locks a wallet, loads its lots and posts what changed, inside the caller's transaction."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import asyncpg
@@ -26,6 +27,7 @@ class Memo:
     idempotency_key: str | None = None
     # Shown to the wallet's user instead of `description`.
     user_description: str | None = None
+    feature: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,19 @@ async def open_lot(
         now,
     )
     return lot_id
+
+
+@asynccontextmanager
+async def spare_lot(transaction: Sql, user_id: str, kind: str, key: str, now: datetime) -> AsyncIterator[int]:
+    """Open a lot for returning credits that have no lot to go back to. It is dropped if it gets none."""
+    lot_id = await open_lot(transaction, user_id, (kind, user_id, key), now)
+    yield lot_id
+    await transaction.execute("DELETE FROM lots WHERE id = $1 AND NOT has_credits", lot_id)
+
+
+def drawn_by(entry: asyncpg.Record) -> dict[int, int]:
+    """Return what a spend or a hold took from each lot, in spending order."""
+    return {lot: -moved for lot, moved in zip(entry["moved_lot_ids"], entry["moved_credits"], strict=True)}
 
 
 async def settle(
@@ -182,22 +197,11 @@ async def change(
     """Load the wallet with these lots, call `act` on it, and post the resulting entries."""
     balance = await post_expiries(transaction, user_id, now)
     # The other lots are loaded only if `takes`, so a grant costs the same however many there are.
-    rows = await transaction.fetch(
-        """SELECT * FROM lots WHERE id = ANY($2)
-           UNION ALL SELECT * FROM lots WHERE $3 AND user_id = $1 AND has_credits AND id <> ALL($2)""",
-        user_id,
-        list(lot_ids),
-        takes,
-    )
-    for _ in range(2):  # A restore refills its lenders, which first repay their own.
-        lenders = {draw.lot_id for row in rows for draw in _lot_of(row).draws} - {row["id"] for row in rows}
-        if not lenders - {None}:
-            break
-        rows += await transaction.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders))
-    wallet = Wallet(balance, [_lot_of(row) for row in rows])
+    before = await load_lots(transaction, user_id, lot_ids, with_others=takes)
+    wallet = Wallet(balance, [replace(lot, draws=list(lot.draws)) for lot in before])
     act(wallet)
 
-    changed = [wallet.lots[row["id"]] for row in rows if wallet.lots[row["id"]] != _lot_of(row)]
+    changed = [wallet.lots[lot.id] for lot in before if wallet.lots[lot.id] != lot]
     await _save(transaction, changed)
     receipts = [await _post(transaction, user_id, entry, memo_of(entry), now) for entry in wallet.entries]
     if expiries := [lot.expires_at for lot in changed if lot.expires_at and lot.remaining]:
@@ -208,6 +212,24 @@ async def change(
         )
         await post_expiries(transaction, user_id, now)  # Credits can go back to an expired lot.
     return receipts
+
+
+async def load_lots(sql: Sql, user_id: str, lot_ids: Collection[int], *, with_others: bool) -> list[Lot]:
+    """Load these lots and their lenders. The others are the wallet's lots that have a remainder."""
+    rows = await sql.fetch(
+        """SELECT * FROM lots WHERE id = ANY($2)
+           UNION ALL SELECT * FROM lots WHERE $3 AND user_id = $1 AND has_credits AND id <> ALL($2)""",
+        user_id,
+        list(lot_ids),
+        with_others,
+    )
+    lots = [_lot_of(row) for row in rows]
+    for _ in range(2):  # A restore refills its lenders, which first repay their own.
+        lenders = {draw.lot_id for lot in lots for draw in lot.draws} - {None, *(lot.id for lot in lots)}
+        if not lenders:
+            break
+        lots += map(_lot_of, await sql.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders)))
+    return lots
 
 
 async def _save(transaction: Sql, lots: list[Lot]) -> None:
@@ -231,19 +253,23 @@ def _lot_of(row: asyncpg.Record) -> Lot:
 
 
 async def _post(transaction: Sql, user_id: str, entry: Entry, memo: Memo, now: datetime) -> Receipt:
-    unspent = entry.credits if entry.kind is EntryKind.REVERSAL else 0
+    unspent = entry.credits if entry.kind in (EntryKind.SPEND, EntryKind.REVERSAL) else 0
+    released = entry.credits if entry.kind is EntryKind.RELEASE else 0
     try:
         [row] = await transaction.fetch(
             """WITH wallet AS (
                    UPDATE wallets
-                   SET balance = balance + $3, spent = spent - $4, last_entry_at = greatest(last_entry_at, $5)
+                   SET balance = balance + $3, spent = spent - $4, held = held - $13,
+                       last_entry_at = greatest(last_entry_at, $5)
                    WHERE user_id = $1 RETURNING *)
                INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, created_at,
                                            lot_id, moved_lot_ids, moved_credits, description, payment_id,
-                                           idempotency_key, user_description)
-               SELECT user_id, $2, $3, balance, spent, last_entry_at, $6, $7, $8, $9, $10, $11, $12
+                                           idempotency_key, user_description, feature, hold_id)
+               SELECT user_id, $2, $3, balance, spent, last_entry_at, $6, $7, $8, $9, $10, $11, $12, $14, $15
                FROM wallet
-               RETURNING balance_after, id""",
+               RETURNING balance_after, id, created_at,
+                         -- Overflows now if releasing the holds would.
+                         balance_after + (SELECT held FROM wallet)""",
             user_id,
             entry.kind,
             entry.credits,
@@ -256,7 +282,18 @@ async def _post(transaction: Sql, user_id: str, entry: Entry, memo: Memo, now: d
             memo.payment_id,
             memo.idempotency_key,
             memo.user_description,
+            released,
+            memo.feature,
+            entry.hold_id,
         )
+        if memo.feature:
+            await transaction.execute(
+                "SELECT wallet_count_usage($1, $2, $3, $4)",
+                user_id,
+                row["created_at"],
+                memo.feature,
+                -unspent,
+            )
     except asyncpg.NumericValueOutOfRangeError:
         raise Overflow from None
-    return Receipt(*row)
+    return Receipt(row["balance_after"], row["id"])

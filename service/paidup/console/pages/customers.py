@@ -12,6 +12,7 @@ from paidup.reports import customers as customer_reports
 from paidup.reports import renewals as renewal_reports
 from paidup.reports.renewals import RenewalFilter
 from paidup.reports.usage import read_entries, read_usage
+from paidup.wallet import holds
 
 LATEST_CHECKOUTS = 10
 
@@ -29,6 +30,7 @@ async def wallet(request: ConsoleRequest) -> web.Response:
         user_id=user_id,
         usage=await read_usage(database, user_id, request.now),
         lots=await customer_reports.spendable_lots(database, user_id, request.now),
+        holds=await holds.open_of(database, user_id, PAGE_SIZE),
         findings=await findings.page(database, Filter(None, user_id, FindingState.OPEN), PAGE_SIZE),
         unpaid=await renewal_reports.unpaid(request.ctx, RenewalFilter(PAGE_SIZE, user_id)),
         checkouts=await customer_reports.checkouts_of(database, user_id, request.now, LATEST_CHECKOUTS),
