@@ -20,7 +20,13 @@ from paidup.payments import sweep
 from paidup.payments.submissions import Submissions
 
 # Importing these, and what they import, registers every job's handler.
-for module in ("admin.retention", "checkout.catalog", "dunning.service", "reconciliation.service"):
+for module in (
+    "admin.retention",
+    "checkout.catalog",
+    "dunning.service",
+    "top_ups.service",
+    "reconciliation.service",
+):
     import_module(f"paidup.{module}")
 
 

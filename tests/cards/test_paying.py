@@ -207,7 +207,7 @@ async def test_dunning_and_other_changes_wait_for_a_changes_charge(world):
     subscription_id = await world.subscribe(card="first")
     await world.control.add_fault(**CHARGE, kind="lost_request")
     await upgrade(world, "a", payment_method_id="default")
-    assert await refused(upgrade(world, "b")) == UNDER_WAY
+    assert await refused(upgrade(world, "b")) == ("FAILED_PRECONDITION", "change_under_way")
     subscriber = Subscriber(world, subscription_id, await world.raise_renewal(subscription_id))
     await world.collect()
     assert (await subscriber.standing(), await subscriber.charges()) == (("held", "other_payment"), [])

@@ -2,11 +2,14 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 
 from paidup.explain import service as explain_service
+from paidup.infra.errors import RetryLater
+from paidup.payments import sweep
 from paidup.top_ups import service as top_ups
 from tests.support import customers
 from tests.support.calling import code
@@ -74,7 +77,8 @@ async def test_a_burst_on_several_replicas_causes_one_charge(world, make_world):
     async def burst(replica):
         for _ in range(10):
             await use(replica, 1)
-            await top_ups.auto_top_up(replica.app, "user-1")
+            with suppress(RetryLater):
+                await top_ups.auto_top_up(replica.app, "user-1")
 
     await asyncio.gather(*(burst(replica) for replica in (world, other, world, other)))
     await wait(world, 60)
@@ -286,7 +290,8 @@ async def test_a_read_only_replica_buys_nothing(world, make_world):
     await reader.work()
     assert await refused(set_top_up(reader)) == ("FAILED_PRECONDITION", "read_only")
     assert await statuses(world) == []
-    await wait(world, HOUR + 1)
+    await sweep.release_read_only_jobs(world.app)
+    await world.work()
     assert await world.balance() == 140
 
 

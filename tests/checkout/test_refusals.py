@@ -33,10 +33,14 @@ async def test_the_products_come_from_the_mirror(world):
 async def test_what_is_not_listed_cannot_be_bought(make_world, control):
     odd = {
         "old-USD": ({"credits": 5}, "archived"),
-        "free-USD": ({"credits": 5, "price": 0}, "free"),
+        "free-USD": ({"credits": 5, "price": 0, "item_type": "charge"}, "free top-up"),
+        "gift-USD": (
+            {"price": 0, "period_unit": "year", "metadata": {"credits": 5, "credits_interval": "month"}},
+            "renew monthly",
+        ),
         "mug-USD": ({"metadata": {}}, "no credits"),
         "typo-USD": ({"metadata": {"credits": "lots"}}, "cannot be read"),
-        "extra-USD": ({"credits": 5, "item_type": "addon"}, "neither a plan"),
+        "extra-USD": ({"credits": 5, "item_type": "addon"}, "needs a plan"),
     }
     for price, (fields, _) in odd.items():
         await control.create_price(price, **fields)

@@ -81,7 +81,7 @@ def check_listed_payment(body):
 
 
 def check_estimate(body):
-    if estimate := responses.read_estimate(body):
+    if estimate := responses.read_estimates(body).invoice_estimate:
         assert_storable(estimate.currency_code, estimate.amount_due)
         assert estimate.amount_due >= 0
 

@@ -112,7 +112,7 @@ class Connect:
 
     async def _call(self, request: web.Request, ends_at: float | None) -> Message:
         method = request.match_info["method"]
-        caller = await self._auth.identify(request.headers.get("Authorization", ""))
+        caller = await rpcs.caller_of(self._auth, method, request.headers.get("Authorization", ""))
         rpc = rpcs.permitted(method, caller)
         message = _parse(request, await _read_body(request), rpcs.REQUEST_TYPES[method])
         seconds_left = None if ends_at is None else ends_at - asyncio.get_running_loop().time()

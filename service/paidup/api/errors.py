@@ -95,6 +95,8 @@ REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
     NotFound: (StatusCode.NOT_FOUND, "not_found"),
     UnknownPosition: (StatusCode.INVALID_ARGUMENT, "unknown_page_token"),
     checkout_errors.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
+    checkout_errors.InvalidBillingDetails: (StatusCode.INVALID_ARGUMENT, "invalid_billing_details"),
+    checkout_errors.UnknownCoupon: (StatusCode.NOT_FOUND, "unknown_coupon"),
     checkout_errors.KeyReused: (StatusCode.ALREADY_EXISTS, "key_reused"),
     checkout_errors.TooManyCheckouts: (StatusCode.RESOURCE_EXHAUSTED, "too_many_checkouts"),
     InvalidCardToken: (StatusCode.INVALID_ARGUMENT, "invalid_card_token"),

@@ -95,7 +95,7 @@ def _handler(method: str, service: Service, auth: Authenticator) -> "grpc.RpcMet
 
     async def serve(body: bytes, context: _Context) -> bytes:
         try:
-            caller = await auth.identify(_authorization(context))
+            caller = await rpcs.caller_of(auth, method, _authorization(context))
             rpc = rpcs.permitted(method, caller)
             response = await rpc.run(
                 service, rpcs.read_binary(body, request_type), caller, context.time_remaining()

@@ -1,8 +1,12 @@
 """Converts domain objects to the API's protobuf messages."""
 
-from paidup.checkout.catalog import Product
-from paidup.reports.usage import HeldPayment, LedgerEntry, Overdue, Usage
+from collections.abc import Sequence
+
+from paidup.providers.chargebee.records import SubscriptionItem
+from paidup.reports.usage import AutoTopUp, HeldPayment, LedgerEntry, Overdue, Usage
 from paidup.v1 import billing_pb2 as api
+
+_MAX_INT32 = 2**31 - 1
 
 
 def of_usage(usage: Usage) -> api.Usage:
@@ -12,6 +16,7 @@ def of_usage(usage: Usage) -> api.Usage:
         used_this_period=usage.used_this_period,
         pending_payments=usage.pending_payments,
         next_expiry_credits=usage.next_expiry_credits,
+        had_trial=bool(usage.had_trial),
     )
     if usage.next_expiry_at:
         message.next_expiry_at.FromDatetime(usage.next_expiry_at)
@@ -23,10 +28,46 @@ def of_usage(usage: Usage) -> api.Usage:
         message.subscription.item_price_id = usage.item_price_id or ""
         if usage.current_term_end:
             message.subscription.current_term_end.FromDatetime(usage.current_term_end)
+    if subscription := usage.subscription:
+        _add_items(message.subscription, subscription.recurring_items)
+        if subscription.status == "in_trial" and subscription.trial_end:
+            message.subscription.trial_end.FromSeconds(subscription.trial_end)
+        if items := usage.scheduled_items(subscription):
+            change = message.subscription.scheduled_change
+            change.item_price_id = items[0].item_price_id
+            _add_items(change, items)
+            change.effective_at.FromSeconds(subscription.changes_scheduled_at or subscription.renews_at or 0)
+    if usage.next_grant_at:
+        message.next_grant_at.FromDatetime(usage.next_grant_at)
+    if top_up := usage.auto_top_up:
+        message.auto_top_up.CopyFrom(_of_auto_top_up(top_up))
     if usage.overdue_rows:
         message.overdue.extend(map(_of_overdue, usage.overdue))
     if usage.held_rows:
         message.held_payments.extend(map(_of_held, usage.held_payments))
+    return message
+
+
+def _add_items(message: api.Subscription | api.ScheduledChange, items: Sequence[SubscriptionItem]) -> None:
+    """The plan comes first."""
+    message.quantity = min(_MAX_INT32, items[0].quantity or 1) if items else 0
+    for item in items[1:]:
+        message.addons.add(item_price_id=item.item_price_id, quantity=min(_MAX_INT32, item.quantity or 1))
+
+
+def _of_auto_top_up(top_up: AutoTopUp) -> api.AutoTopUp:
+    message = api.AutoTopUp(
+        item_price_id=top_up.item_price_id,
+        threshold=top_up.threshold,
+        max_per_month=top_up.max_per_month,
+        bought_this_month=top_up.bought_this_month,
+        state=top_up.state,
+        reason=top_up.reason,
+        price=top_up.price,
+        currency_code=top_up.currency,
+    )
+    if top_up.next_attempt_at:
+        message.next_attempt_at.FromDatetime(top_up.next_attempt_at)
     return message
 
 
@@ -72,15 +113,3 @@ def of_entry(entry: LedgerEntry) -> api.LedgerEntry:
     )
     message.created_at.FromDatetime(entry.created_at)
     return message
-
-
-def of_product(product: Product) -> api.Product:
-    return api.Product(
-        item_price_id=product.item_price_id,
-        name=product.name,
-        price=product.price,
-        currency_code=product.currency_code,
-        period=product.period,
-        period_unit=product.period_unit,
-        credits=product.credits,
-    )

@@ -7,8 +7,8 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from paidup.api import cards, fields, holds, invoices
-from paidup.api.auth import Caller
+from paidup.api import cards, checkout, fields, holds, invoices, top_ups
+from paidup.api.auth import Authenticator, Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
 from paidup.api.service import Call, Service
 from paidup.infra.database import SchemaChanged
@@ -22,6 +22,8 @@ REQUEST_TYPES: dict[str, type[Message]] = {
 }
 # For each transport.
 MAX_CALLS_AT_ONCE = 2000
+# No user has an empty id.
+_ANONYMOUS = Caller("")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +32,15 @@ class Rpc:
     # An end user may call it only with their own user_id.
     open_to_end_users: bool = False
     only_reads: bool = False
-    has_user_id: bool = True
+    # It takes no user_id, and needs no token.
+    is_public: bool = False
 
     async def run(
         self, service: Service, request: Any, caller: Caller, seconds_left: float | None
     ) -> Message:
         if (
             caller.user_id is not None
-            and self.has_user_id
+            and not self.is_public
             and fields.id_of("user_id", request.user_id) != caller.user_id
         ):
             raise PermissionDenied("user_id is not the token's own user")
@@ -54,8 +57,12 @@ RPCS = {
     "GetCurrentUsage": Rpc(Service.get_current_usage, open_to_end_users=True, only_reads=True),
     "ListLedgerEntries": Rpc(Service.list_ledger_entries, open_to_end_users=True, only_reads=True),
     "SubmitPaidInvoice": Rpc(Service.submit_paid_invoice, open_to_end_users=True),
-    "ListProducts": Rpc(Service.list_products, open_to_end_users=True, only_reads=True, has_user_id=False),
-    "CreateCheckout": Rpc(Service.create_checkout, open_to_end_users=True),
+    "ListProducts": Rpc(checkout.list_products, open_to_end_users=True, only_reads=True, is_public=True),
+    "GetQuote": Rpc(checkout.get_quote, open_to_end_users=True),
+    "CreateCheckout": Rpc(checkout.create_checkout, open_to_end_users=True),
+    "ChangeSubscription": Rpc(checkout.change_subscription, open_to_end_users=True),
+    "UpdateBillingDetails": Rpc(checkout.update_billing_details, open_to_end_users=True),
+    "SetAutoTopUp": Rpc(top_ups.set_auto_top_up, open_to_end_users=True),
     "CancelSubscription": Rpc(Service.cancel_subscription, open_to_end_users=True),
     "ResumeSubscription": Rpc(Service.resume_subscription, open_to_end_users=True),
     "ListInvoices": Rpc(invoices.list_invoices, open_to_end_users=True, only_reads=True),
@@ -80,6 +87,13 @@ def read_binary(body: bytes, kind: type[Message]) -> Message:
         return kind.FromString(body)
     except DecodeError:
         raise InvalidArgument(f"the request is not a valid {kind.__name__}") from None
+
+
+async def caller_of(auth: Authenticator, method: str, authorization: str) -> Caller:
+    """A token that is sent is checked, even where none is needed."""
+    if not authorization and method in RPCS and RPCS[method].is_public:
+        return _ANONYMOUS
+    return await auth.identify(authorization)
 
 
 def permitted(method: str, caller: Caller) -> Rpc:

@@ -1,7 +1,8 @@
 """The RPC handlers, shared by gRPC and Connect."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 
 import structlog
 from opentelemetry.trace import SpanKind
@@ -10,9 +11,8 @@ from paidup.api import fields, messages
 from paidup.api.auth import Caller
 from paidup.api.errors import InvalidArgument
 from paidup.checkout import catalog
-from paidup.checkout import service as checkout_service
-from paidup.checkout.estimates import Estimates
-from paidup.checkout.service import Order
+from paidup.checkout.catalog import Product
+from paidup.checkout.service import Checkouts
 from paidup.context import Context
 from paidup.infra.batcher import Batcher
 from paidup.infra.call_limit import HOUR_MS, CallLimit
@@ -27,20 +27,28 @@ from paidup.wallet.spending import Draw, Spending
 
 MAX_SUBMIT_SECONDS = 10
 PDFS_PER_HOUR = 60
+QUOTES_PER_MINUTE, QUOTES_PER_HOUR = 15, 100
 
 
 @dataclass(slots=True)
 class Call:
     caller: Caller
     seconds_left: float | None
+    began_at: float = field(default_factory=time.monotonic)
+
+    def seconds_to_wait(self) -> float:
+        """Return how long to wait for a payment, leaving time to read the answer and send it."""
+        if self.seconds_left is None:
+            return MAX_SUBMIT_SECONDS
+        return min(MAX_SUBMIT_SECONDS, (self.seconds_left - (time.monotonic() - self.began_at)) * 0.8 - 0.1)
 
 
 class Service:
     def __init__(self, ctx: Context, settings: ServeSettings, submissions: Submissions) -> None:
         self.ctx = ctx
         self.read_only = settings.read_only
-        self._submissions = submissions
-        self._estimates = Estimates(ctx)
+        self.submissions = submissions
+        self.checkouts = Checkouts(ctx)
         redis, clock = ctx.redis, ctx.clock
         # Separate limits, so that a user's browser cannot use up the backend's calls.
         self._user_limit = CallLimit(redis, "user", settings.user_calls_per_minute, clock)
@@ -48,6 +56,13 @@ class Service:
         # Counts refused calls too. Under the limits above alone, two users could block all checkouts.
         self._hourly_limit = CallLimit(redis, "shop", 3 * settings.checkouts_per_hour, clock, HOUR_MS)
         self.pdf_limit = CallLimit(redis, "pdf", PDFS_PER_HOUR, clock, HOUR_MS)
+        # Their own, so that browsing never uses up a user's checkouts.
+        self.quote_limits = (
+            CallLimit(redis, "quote", QUOTES_PER_MINUTE, clock),
+            CallLimit(redis, "quotes", QUOTES_PER_HOUR, clock, HOUR_MS),
+        )
+        # Anyone may list products, so all calls at one moment share a query.
+        self.products: Batcher[None, list[Product]] = Batcher(self._read_products)
         self._usages: Batcher[str, Usage] = Batcher(
             lambda users: read_usages(ctx.database, users, clock.now())
         )
@@ -122,10 +137,7 @@ class Service:
         user_id = fields.id_of("user_id", request.user_id)
         payment_id = fields.optional_id("payment_id", request.payment_id)
         invoice_id = fields.optional_id("invoice_id", request.invoice_id)
-        limit = self.limit_of(call)
-        seconds: float = MAX_SUBMIT_SECONDS
-        if call.seconds_left is not None:  # Leave time to read the answer and send it.
-            seconds = min(seconds, call.seconds_left * 0.8 - 0.1)
+        limit, seconds = self.limit_of(call), call.seconds_to_wait()
         with (
             structlog.contextvars.bound_contextvars(
                 user_id=user_id, payment_id=payment_id, invoice_id=invoice_id
@@ -136,11 +148,11 @@ class Service:
                 {"paidup.payment_id": payment_id or "", "paidup.invoice_id": invoice_id or ""}
             )
             if payment_id:
-                answer = await self._submissions.submit_payment(
+                answer = await self.submissions.submit_payment(
                     user_id, payment_id, invoice_id, seconds, limit
                 )
             elif invoice_id:
-                answer = await self._submissions.submit_invoice(user_id, invoice_id, seconds, limit)
+                answer = await self.submissions.submit_invoice(user_id, invoice_id, seconds, limit)
             else:
                 raise InvalidArgument("payment_id and invoice_id are both empty; one is needed")
         return api.SubmitPaidInvoiceResponse(
@@ -149,33 +161,6 @@ class Service:
             reason=answer.reason,
             usage=await self.usage(user_id),
         )
-
-    async def list_products(self, request: api.ListProductsRequest, _: Call) -> api.ListProductsResponse:
-        products = await catalog.products(self.ctx, fields.optional_currency(request.currency_code))
-        return api.ListProductsResponse(products=map(messages.of_product, products))
-
-    async def create_checkout(
-        self, request: api.CreateCheckoutRequest, call: Call
-    ) -> api.CreateCheckoutResponse:
-        user_id = fields.id_of("user_id", request.user_id)
-        key = fields.id_of("idempotency_key", request.idempotency_key)
-        order = Order.checked(
-            fields.optional_id("item_price_id", request.item_price_id),
-            request.quantity,
-            fields.optional_id("invoice_id", request.invoice_id),
-        )
-        with structlog.contextvars.bound_contextvars(user_id=user_id):
-            checkout = await checkout_service.create_checkout(
-                self.ctx, user_id, key, order, self._estimates, [self.limit_of(call), self._hourly_limit]
-            )
-        response = api.CreateCheckoutResponse(
-            checkout_id=checkout.id,
-            client_token=checkout.client_token,
-            amount=checkout.amount,
-            currency_code=checkout.currency,
-        )
-        response.expires_at.FromDatetime(checkout.expires_at)
-        return response
 
     async def cancel_subscription(
         self, request: api.CancelSubscriptionRequest, call: Call
@@ -195,14 +180,20 @@ class Service:
     ) -> api.Usage:
         user_id = fields.id_of("user_id", request.user_id)
         subscription_id = fields.id_of("subscription_id", request.subscription_id)
-        await self.limit_of(call).admit(user_id)
-        await self._hourly_limit.admit(user_id)
+        for limit in self.shop_limits(call):
+            await limit.admit(user_id)
         with structlog.contextvars.bound_contextvars(user_id=user_id, subscription_id=subscription_id):
             await change(self.ctx, user_id, subscription_id)
         return await self.usage(user_id)
 
     def limit_of(self, call: Call) -> CallLimit:
         return self._service_limit if call.caller.user_id is None else self._user_limit
+
+    def shop_limits(self, call: Call) -> list[CallLimit]:
+        return [self.limit_of(call), self._hourly_limit]
+
+    async def _read_products(self, calls: Sequence[None]) -> list[list[Product]]:
+        return [await catalog.products(self.ctx)] * len(calls)
 
     async def usage(self, user_id: str) -> api.Usage:
         usage = await self._usages.submit(user_id)

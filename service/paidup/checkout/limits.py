@@ -12,14 +12,16 @@ HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 DECLINES_THAT_SLOW, DECLINES_THAT_STOP = 3, 6
 
 
-async def check(sql: Sql, user_id: str, per_hour: int, now: datetime) -> None:
+async def check(sql: Sql, user_id: str, per_hour: int, now: datetime, *, is_paid: bool) -> None:
+    """Declines do not hold up an order that needs no card, such as a downgrade."""
     # Only declines in checkouts count: a user whose renewal has failed must be able to pay it.
     [(made, declined)] = await sql.fetch(
-        """SELECT ARRAY(SELECT created_at FROM checkouts WHERE user_id = $1 AND created_at > $2
-                        ORDER BY 1 DESC LIMIT $3),
+        """SELECT ARRAY(SELECT created_at FROM checkouts
+                        WHERE user_id = $1 AND created_at > $2 AND NOT is_automatic ORDER BY 1 DESC LIMIT $3),
                   ARRAY(SELECT received_at FROM payments
                         WHERE user_id = $1 AND state = 'declined' AND primer_status IN ('DECLINED', 'FAILED')
                           AND starts_with(order_id, $4) AND received_at > $5
+                          AND NOT EXISTS (SELECT FROM checkouts WHERE id = order_id AND is_automatic)
                         ORDER BY 1 DESC LIMIT $6)""",
         user_id,
         now - HOUR,
@@ -28,7 +30,7 @@ async def check(sql: Sql, user_id: str, per_hour: int, now: datetime) -> None:
         now - DAY,
         DECLINES_THAT_STOP,
     )
-    if refusal := _refusal(made, declined, per_hour, now):
+    if refusal := _refusal(made, declined if is_paid else [], per_hour, now):
         raise refusal
 
 

@@ -1,15 +1,16 @@
 """Checks each item price's credit metadata, and what CreateCheckout would sell, by paidup's own rules."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from paidup.checkout.catalog import HOW_TO_MARK, product_of
 from paidup.doctor.results import FAULT, NOTE, OK, SKIPPED, Result, error_text, skipped
 from paidup.doctor.settings import Configuration
+from paidup.entitlements.periods import nominal_days
 from paidup.infra.errors import NotPossible, PaidupError
-from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
+from paidup.invoices.catalog import InvalidCreditMetadata, offer_of, trial_credits_of
 from paidup.providers.chargebee.client import Chargebee
 from paidup.providers.chargebee.records import CatalogEntry, Item, ItemPrice, R
 from paidup.providers.chargebee.responses import key_meant_by
@@ -28,7 +29,6 @@ _FIX_UNSTATED = (
     f"If a price that states no credits should earn some, {_ADD_CREDITS} "
     'If it should not, say so with {"credits": 0}, or each payment for it is a finding.'
 )
-_DAYS = {"day": 1, "week": 7, "month": 30, "year": 360}
 
 
 async def check_catalog(chargebee: Chargebee, configuration: Configuration, seconds: float) -> list[Result]:
@@ -93,6 +93,7 @@ def _check_metadata(prices: dict[str, ItemPrice], items: dict[str, Item], unread
         item = items.get(price.item_id or "")
         try:
             credits = offer_of(price, item).credits
+            trial_credits_of(price, item)
         except InvalidCreditMetadata as problem:
             malformed.append(f"{price.id}: {problem}")
             continue
@@ -154,7 +155,9 @@ def _inherited_period(price: ItemPrice, item: Item | None, siblings: Iterable[It
     if "credits" in _keys_of(price) or _has_key("credits_interval", price, item) or not _days(price):
         return None
     # The item's credits are assumed to be for a month, or else for its shortest period.
-    usual = min(filter(_days, siblings), key=lambda it: (_days(it) != _DAYS["month"], _days(it), it.id))
+    usual = min(
+        filter(_days, siblings), key=lambda it: (_days(it) != nominal_days(1, "month"), _days(it), it.id)
+    )
     if _days(usual) == _days(price):
         return None
     return (
@@ -164,7 +167,7 @@ def _inherited_period(price: ItemPrice, item: Item | None, siblings: Iterable[It
 
 
 def _days(price: ItemPrice) -> int:
-    return (price.period or 1) * _DAYS.get(price.period_unit or "", 0)
+    return nominal_days(price.period or 1, price.period_unit or "")
 
 
 def _period(price: ItemPrice) -> str:
@@ -185,8 +188,9 @@ def _check_products(
         except NotPossible as refusal:
             refusals.append(str(refusal))
 
-    plans = sum(product.is_plan for product in on_sale)
-    saw = f"Plans on sale: {plans}, top-ups: {len(on_sale) - plans}"
+    counts = Counter(product.item_type for product in on_sale)
+    saw = f"Plans on sale: {counts['plan']}, top-ups: {counts['charge']}"
+    saw += f", addons: {counts['addon']}" if counts["addon"] else ""
     if offered and refusals:
         fix = "Correct these in Chargebee, or take them out of PAIDUP_OFFERED_PRICES."
         return Result(_PRODUCTS, FAULT, saw, fix, tuple(refusals))

@@ -21,10 +21,14 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.orders import repository as order_repository
 from paidup.orders import sessions
-from paidup.payments import charges, saga
+from paidup.orders.model import CheckoutKind
+from paidup.payments import charges, collection_lock, saga
 from paidup.payments import repository as payments
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Customer, Invoice, Item, ItemPrice, R, Resource, Subscription
+
+# A payment in review that was made this long before an invoice may have raised it.
+_FULFILLED_WITHIN = timedelta(hours=1)
 
 
 async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
@@ -52,6 +56,12 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
     buyers = user_ids if may_be_replaced else []
     holds_until, open_until = await sessions.hold_on(ctx, sql, invoice_id, buyers)
     tried = {it for user_id in user_ids for it in await charges.of_user(sql, user_id, invoice_id)}
+    # Changes, then the invoice's own orders, then charges, then payments: money moves in that order.
+    other_orders = await sessions.plan_orders(sql, buyers) + await _change_orders(
+        sql, user_ids, subscription_id
+    )
+    own_orders = await order_repository.orders_for(sql, invoice_id)
+    checkout_ids = [it for it in own_orders + other_orders if it != invoice_id]
     return RenewalFacts(
         now=now,
         invoice=invoice,
@@ -65,7 +75,8 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
         credits_end_at=await _credits_end_at(sql, invoice, subscription) if subscription else None,
         charges=sorted(tried, key=lambda it: (it.created_at, it.invoice_id, it.number)),
         buyers=buyers,
-        payments=await _payments(sql, invoice, buyers),
+        has_checkout_charge=await collection_lock.is_being_charged(sql, checkout_ids),
+        payments=await _payments(sql, invoice, own_orders, other_orders),
         checkout_holds_until=holds_until,
         checkout_open_until=open_until,
         on_since=await repository.on_since(sql),
@@ -77,12 +88,18 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
     )
 
 
-async def _payments(sql: Sql, invoice: Invoice, buyers: Sequence[str]) -> list[Payment]:
-    found = await payments.of_orders(sql, await order_repository.orders_for(sql, invoice.id))
-    orders = await sessions.plan_orders(sql, buyers)
-    for_plans = await payments.of_orders(sql, orders) if orders else []
-    raised_at = from_unix(invoice.raised_at)
-    return found + [it for it in for_plans if not it.has_ended or it.primer_created_at >= raised_at]
+async def _change_orders(sql: Sql, user_ids: Sequence[str], subscription_id: str) -> list[str]:
+    """The poller can see a change's invoice before its payment is tied to it."""
+    changes = await order_repository.unfulfilled(sql, user_ids, CheckoutKind.CHANGE)
+    return [it.id for it in changes if it.subscription_id == subscription_id]
+
+
+async def _payments(sql: Sql, invoice: Invoice, own_orders: list[str], others: list[str]) -> list[Payment]:
+    """`others` first: a payment that is fulfilled meanwhile moves from them to the invoice."""
+    since = from_unix(invoice.raised_at) - _FULFILLED_WITHIN
+    for_others = await payments.of_orders(sql, others) if others else []
+    found = await payments.of_orders(sql, own_orders)
+    return found + [it for it in for_others if not it.has_ended or it.primer_created_at >= since]
 
 
 def _price_ids(invoice: Invoice) -> set[str]:

@@ -87,8 +87,10 @@ class RenewalFacts:
     charges: Sequence[Charge]
     # The user's ids, if the subscription may have lapsed. A checkout for a new plan then holds up a charge.
     buyers: Sequence[str]
-    # For the invoice, for a checkout for it, or for that new plan.
+    # For the invoice, for a checkout for it, for that new plan, or for a change that may have raised it.
     payments: Sequence[Payment]
+    # One of those checkouts is being charged to a saved card.
+    has_checkout_charge: bool
     checkout_holds_until: datetime | None
     # A checkout for it can be paid until then, unless it is closed.
     checkout_open_until: datetime | None
@@ -162,7 +164,7 @@ def block_reason(facts: RenewalFacts) -> Decision | None:
         return Decision(Status.CLOSED, "deleted" if invoice.deleted else invoice.status)
     if facts.is_paid_in_advance:
         return Decision(Status.CLOSED, "paid_in_advance")
-    if collection_lock.is_being_paid(invoice, facts.other_payments):
+    if facts.has_checkout_charge or collection_lock.is_being_paid(invoice, facts.other_payments):
         return Decision(Status.HELD, "other_payment")
     if POLICY[facts.billing_reason] is not Handling.COLLECT:
         is_first = facts.billing_reason is BillingReason.SUBSCRIPTION_CREATE

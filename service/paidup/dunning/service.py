@@ -27,7 +27,7 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import RENEW_INVOICE, SWEEP_RENEWALS, handles
 from paidup.jobs.repository import REVIVE_AFTER, NoSuchSubject
 from paidup.orders import sessions
-from paidup.payments import charging, checkout_charges, collection_lock
+from paidup.payments import charging, checkout_charges, collection_lock, free_orders
 from paidup.payments.charges import Charge
 from paidup.providers.chargebee.records import Invoice
 from paidup.subscriptions import service as subscriptions
@@ -58,6 +58,7 @@ async def sweep_renewals(ctx: Context) -> None:
     unattended = await jobs.unattended(database, RENEW_INVOICE, set(ids), now - REVIVE_AFTER)
     await jobs.enqueue_if_absent(database, RENEW_INVOICE, unattended, now)
     await checkout_charges.revive(ctx)
+    await free_orders.revive(ctx)
 
 
 @handles(RENEW_INVOICE)

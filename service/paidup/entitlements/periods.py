@@ -10,8 +10,8 @@ from paidup.infra.clock import from_unix, to_unix
 
 DAY = 86_400
 _DAYS = {"day": 1, "week": 7}
-_MONTHS = {"month": 1, "year": 12}
-UNITS = (*_DAYS, *_MONTHS)
+MONTHS = {"month": 1, "year": 12}
+UNITS = (*_DAYS, *MONTHS)
 
 # A daylight saving change, plus the second by which some sites end a term early.
 _SLACK_SECONDS = 3601
@@ -30,7 +30,7 @@ def periods_covered(start: int, end: int, period: int, unit: str) -> Fraction:
             return Fraction(days, length)
         return Fraction(end - start, length * DAY)
 
-    length = period * _MONTHS[unit]
+    length = period * MONTHS[unit]
     if is_whole_days:
         for offset in _ZONE_OFFSETS:
             first = from_unix(start + offset).date()
@@ -40,8 +40,13 @@ def periods_covered(start: int, end: int, period: int, unit: str) -> Fraction:
     return _by_share_of_time(start, end, length)
 
 
+def nominal_days(count: int, unit: str) -> int:
+    """Return a length by which billing periods can be compared."""
+    return count * (_DAYS.get(unit) or 30 * MONTHS.get(unit, 0))
+
+
 def add_periods(moment: int, count: int, unit: str) -> int:
-    step = relativedelta(days=count * _DAYS.get(unit, 0), months=count * _MONTHS.get(unit, 0))
+    step = relativedelta(days=count * _DAYS.get(unit, 0), months=count * MONTHS.get(unit, 0))
     return to_unix(from_unix(moment) + step)
 
 

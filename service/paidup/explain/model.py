@@ -12,6 +12,7 @@ from paidup.reconciliation.model import Plan
 from paidup.reconciliation.scope import Scope
 from paidup.reports.customers import ListedCharge, ListedCheckout
 from paidup.reports.renewals import UnpaidRenewal
+from paidup.reports.usage import Usage
 
 
 class Kind(StrEnum):
@@ -56,6 +57,9 @@ class Outcome(StrEnum):
     CREDITED = "credited"
     NOTHING_EARNED = "nothing_earned"
     BEFORE_CUT_OVER = "before_cut_over"
+    FULFILLED_FREE = "fulfilled_free"
+    SUBSCRIPTION = "subscription"
+    AUTO_TOP_UP = "auto_top_up"
 
     @property
     def rank(self) -> int:
@@ -158,6 +162,7 @@ class Records:
     charges: list[ListedCharge]
     # The customer that the user was merged into, or else the user.
     current_id: str
+    usage: Usage
 
 
 @dataclass

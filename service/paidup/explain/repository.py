@@ -25,6 +25,7 @@ from paidup.jobs.kinds import (
 )
 from paidup.reports import customers as customer_reports
 from paidup.reports.customers import ListedCheckout
+from paidup.reports.usage import read_usage
 from paidup.wallet import holds
 from paidup.wallet import service as wallet
 from paidup.wallet.model import ClawbackDraw
@@ -65,10 +66,10 @@ async def records_for(sql: Sql, reading: Reading, now: datetime) -> Records:
     since = await _start_of_window(sql, scope.user_id)
     # Grants are always shown. One that is older than the ledger window is rebuilt from its lot.
     older = [_grant_of(lot) for lot in lots if since and lot["created_at"] < since and _granted(lot)]
-    findings = await _findings(sql, reading, payment_ids)
     held: Counter[int] = Counter()
     for hold in await holds.open_of(sql, scope.user_id):
         held.update(hold.drawn)
+    findings, checkouts = await _findings(sql, reading, payment_ids), await _checkouts(sql, reading, now)
     return Records(
         await wallet.balance(sql, scope.user_id, now),
         held.total(),
@@ -79,9 +80,10 @@ async def records_for(sql: Sql, reading: Reading, now: datetime) -> Records:
         await _jobs(sql, reading, payment_ids),
         findings,
         await _audit(sql, reading, payment_ids, findings),
-        await _checkouts(sql, reading, now),
-        await customer_reports.charges_for(sql, scope.invoices, MAX_EVENTS),
+        checkouts,
+        await customer_reports.charges_for(sql, [*scope.invoices, *(it.id for it in checkouts)], MAX_EVENTS),
         await customer_repository.current_id(sql, scope.user_id),
+        await read_usage(sql, scope.user_id, now),
     )
 
 
@@ -131,7 +133,7 @@ async def _findings(sql: Sql, reading: Reading, payment_ids: list[str]) -> list[
     price_ids = [
         state.unpriced_price_id for state in reading.invoice_states.values() if state.unpriced_price_id
     ]
-    subjects = [*payment_ids, *scope.invoices, *scope.subscriptions, *price_ids]
+    subjects = [*payment_ids, *scope.invoices, *scope.subscriptions, *price_ids, reading.id]
     found = await findings.about(
         sql, subjects, scope.user_id if reading.kind is Kind.USER else None, scope.invoices
     )

@@ -139,7 +139,8 @@ def _of_note(note: CreditNote) -> Event:
 
 def _of_checkout(checkout: ListedCheckout) -> Iterator[Event]:
     name, money = f"checkout {checkout.id}", show(checkout.amount, checkout.currency)
-    yield Event(checkout.created_at, PAIDUP, f"{name} opened: {money} for {checkout.buys}")
+    by = " by the automatic top-up" if checkout.is_automatic else ""
+    yield Event(checkout.created_at, PAIDUP, f"{name} opened{by}: {money} for {checkout.buys}")
     if checkout.state == "abandoned":
         yield Event(checkout.expires_at, PAIDUP, f"{name} expired")
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from paidup.dunning.policy import Status
 from paidup.entitlements.model import CreditStatus
+from paidup.explain import checkouts
 from paidup.explain.model import Case, CreditUsage, InvoiceState, Kind, Outcome, Verdict, command_for
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding, FindingState, StoredFinding
@@ -13,10 +14,10 @@ from paidup.infra.errors import ErrorFamily
 from paidup.invoices.model import became_paid_at, earning_lines
 from paidup.jobs.kinds import RENEW_INVOICE
 from paidup.payments.model import Payment, State
+from paidup.payments.payment_methods import LONG_AGO
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.providers.currencies import show
 from paidup.reconciliation.model import Action, Step
-from paidup.reports.customers import ListedCheckout
 from paidup.reports.renewal_text import summary
 from paidup.reports.renewals import UNVERIFIED, UnpaidRenewal
 from paidup.subscriptions.activation import is_parked
@@ -128,15 +129,16 @@ def _dated_verdicts(facts: Facts) -> Iterator[tuple[datetime, Verdict]]:
         if verdict := _of_subscription(facts, subscription):
             found.append((facts.case.now, verdict))
     for checkout in facts.case.records.checkouts:
-        if verdict := _of_checkout(checkout, facts.case):
+        if verdict := checkouts.verdict_of(checkout, facts.case):
             found.append((min(facts.case.now, checkout.expires_at), verdict))
     yield from found or [(facts.case.now, _of_nothing(facts))]
+    yield from ((LONG_AGO, verdict) for verdict in checkouts.what_lies_ahead(facts.case))
 
 
 def _of_account(facts: Facts) -> Iterator[Verdict]:
     """Judge findings, unfetched payments, dead letters, merges and debt."""
     records = facts.case.records
-    yield from (_of_finding(facts, it) for it in facts.findings)
+    yield from (_of_finding(facts, it) for it in facts.findings if not checkouts.is_covered(it, facts.case))
     for payment_id in facts.reading.unfetched:
         why = "Primer's API does not know it" if facts.case.is_complete else "it could not be checked"
         text = f"Primer has announced payment {payment_id}, but {why}. Only its API's word grants credits."
@@ -420,22 +422,6 @@ def _of_subscription(facts: Facts, subscription: Subscription) -> Verdict | None
         return None
     text = f"Subscription {subscription.id} is paid for, but still parked: it has not been started."
     return facts.repairable(Outcome.PARKED, subscription.id, text)
-
-
-def _of_checkout(checkout: ListedCheckout, case: Case) -> Verdict | None:
-    """Judge an unpaid checkout. Return None if the verdict on one of its payments covers it."""
-    payments = [
-        it for it in case.reading.scope.payments.values() if checkout.id in (it.order_id, it.checkout_id)
-    ]
-    if checkout.state not in ("open", "abandoned") or any(it.paid_at or not it.has_failed for it in payments):
-        return None
-    name = f"Checkout {checkout.id} ({show(checkout.amount, checkout.currency)} for {checkout.buys})"
-    seen = "Primer lists no payment" if case.is_complete else "paidup has heard of no payment"
-    seen += " but those that failed" if payments else ""
-    when = f"{checkout.expires_at:%Y-%m-%d %H:%M} UTC"
-    if checkout.state == "open":
-        return Verdict(Outcome.CHECKOUT_OPEN, checkout.id, f"{name} is open until {when}, and {seen}.")
-    return Verdict(Outcome.ABANDONED, checkout.id, f"{name} expired at {when}, and {seen}.")
 
 
 def _of_nothing(facts: Facts) -> Verdict:

@@ -155,6 +155,9 @@ class FindingKind(StrEnum):
     START_IN_DOUBT = ("start_in_doubt", "subscription",
         "Parked under a year ahead, and paid outside Primer.",
         "If it should run now, start it in Chargebee. If not, dismiss this.")
+    FREE_CREDITS_UNREADABLE = ("free_credits_unreadable", "subscription",
+        "The credits of its trial or free plan cannot be read.",
+        "Correct the price's metadata in Chargebee. The credits follow.")
     # fmt: on
 
 

@@ -31,6 +31,8 @@ class Finding:
     amount: int | None = None
     currency: str | None = None
     evidence: Mapping[str, object] = field(default_factory=dict)
+    # Stored as if an operator had dismissed it.
+    is_dismissed: bool = False
 
     @property
     def repair(self) -> str:
@@ -92,13 +94,13 @@ async def report(sql: Sql, finding: Finding, now: datetime) -> None:
     """Open or update a finding. A dismissed one stays dismissed unless its amount has changed."""
     first_seen_at = await sql.fetchval(
         f"""INSERT INTO findings (kind, subject, user_id, invoice_id, payment_id, amount, currency, evidence,
-                                 repair, first_seen_at, last_seen_at)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $10)
+                                 repair, first_seen_at, last_seen_at, state, closed_at)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $10, $11, $12)
            ON CONFLICT (subject, kind) DO UPDATE
            SET amount = excluded.amount, evidence = excluded.evidence, last_seen_at = excluded.last_seen_at,
                user_id = excluded.user_id, invoice_id = excluded.invoice_id, repair = excluded.repair,
-               state = CASE WHEN {_STAYS_DISMISSED} THEN 'dismissed' ELSE 'open' END,
-               closed_at = CASE WHEN {_STAYS_DISMISSED} THEN findings.closed_at END
+               state = CASE WHEN {_STAYS_DISMISSED} THEN 'dismissed' ELSE excluded.state END,
+               closed_at = CASE WHEN {_STAYS_DISMISSED} THEN findings.closed_at ELSE excluded.closed_at END
            RETURNING first_seen_at""",
         finding.kind,
         finding.subject,
@@ -110,8 +112,10 @@ async def report(sql: Sql, finding: Finding, now: datetime) -> None:
         to_json(finding.evidence),
         finding.repair,
         now,
+        FindingState.DISMISSED if finding.is_dismissed else FindingState.OPEN,
+        now if finding.is_dismissed else None,
     )
-    if first_seen_at == now:
+    if first_seen_at == now and not finding.is_dismissed:
         log.warning("finding", kind=finding.kind, subject=finding.subject, user_id=finding.user_id)
 
 

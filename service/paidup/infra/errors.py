@@ -78,6 +78,17 @@ class RefusalReason(StrEnum):
     PAYMENT_METHOD_BLOCKED = "payment_method_blocked"
     NOT_A_TOP_UP = "not_a_top_up"
     NOT_RESUMABLE = "not_resumable"
+    CURRENCY_MISMATCH = "currency_mismatch"
+    INCOMPATIBLE_ITEMS = "incompatible_items"
+    QUANTITY_NOT_ALLOWED = "quantity_not_allowed"
+    COUPON_EXPIRED = "coupon_expired"
+    COUPON_NOT_APPLICABLE = "coupon_not_applicable"
+    NO_TRIAL = "no_trial"
+    TRIAL_USED = "trial_used"
+    PAST_DUE = "past_due"
+    CHANGE_UNDER_WAY = "change_under_way"
+    NOT_CHANGEABLE = "not_changeable"
+    SUBSCRIPTION_ENDING = "subscription_ending"
     REFUSED_BY_CHARGEBEE = "refused_by_chargebee"
 
 

@@ -61,9 +61,25 @@ def offer_of(price: ItemPrice | None, item: Item | None) -> Offer:
     raise _malformed("credits_expire", *expiry, '"never", "period_end" or a number of days')
 
 
+def trial_credits_of(price: ItemPrice, item: Item | None) -> int:
+    given = _look_up("trial_credits", [price, item] if item else [price])
+    credits = _whole_number(given[1], 0, MAX_CREDITS) if given else 0
+    if given and credits is None:
+        raise _malformed("trial_credits", *given, "a whole number from 0 up")
+    return credits or 0
+
+
+def trial_needs_card(price: ItemPrice, item: Item | None) -> bool:
+    return _is_true("trial_needs_card", [price, item] if item else [price])
+
+
 def is_for_sale(price: ItemPrice) -> bool:
     """Ignores the item's metadata, or a price made for staff would be sold with the item's others."""
-    mark = _look_up("for_sale", [price])
+    return _is_true("for_sale", [price])
+
+
+def _is_true(name: str, entries: list[CatalogEntry]) -> bool:
+    mark = _look_up(name, entries)
     return mark is not None and str(mark[1]).strip().lower() in ("true", "yes", "1")
 
 

@@ -32,11 +32,13 @@ async def finish_moving_in(transaction: Sql) -> None:
 
 async def store(
     transaction: Sql, configured: datetime | None, now: datetime, *, has_old_system: bool = False
-) -> None:
+) -> datetime | None:
+    """Returns the cut-over if this call has set it."""
     if start_from := await _store_start(transaction, configured, now):
         await repository.unfreeze_changed_since(transaction, start_from)
         if has_old_system:
             await _note_old_system(transaction)
+    return start_from
 
 
 async def _store_start(transaction: Sql, configured: datetime | None, now: datetime) -> datetime | None:

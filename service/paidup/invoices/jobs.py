@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from paidup.context import Context
 from paidup.infra.clock import to_unix
-from paidup.invoices import cursor, mirror, repository, sync, unpriced
+from paidup.invoices import cursor, free_credits, mirror, repository, sync, unpriced
 from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
 from paidup.jobs.kinds import FOLLOW_CUSTOMER, GRANT_SCHEDULED, SWEEP_OWNERS, handles
 from paidup.providers.budget import Priority, spending
@@ -76,4 +76,5 @@ async def release_repriced(ctx: Context) -> None:
             if offer.is_stated and not offer.credits:
                 for invoice_id in await unpriced.invoice_ids(ctx.database, price_id):
                     await sync.commit(ctx, await sync.gather(ctx), also=[invoice_id])
+    await free_credits.retry_unreadable(ctx.database, ctx.clock.now())
     await unpriced.update_findings(ctx.database, ctx.clock.now())

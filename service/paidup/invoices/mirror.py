@@ -12,6 +12,8 @@ from paidup.infra.errors import RetryLater
 from paidup.invoices import cycles
 from paidup.providers.chargebee.records import CreditNote, Invoice, Item, ItemPrice, R, Resource, Subscription
 
+RUNNING_SQL = "('active', 'non_renewing', 'in_trial')"
+
 
 async def get(sql: Sql, kind: type[R], resource_id: str) -> R | None:
     snapshot = await sql.fetchval(f"SELECT snapshot FROM {kind.COLLECTION} WHERE id = $1", resource_id)
@@ -96,6 +98,33 @@ async def known_users(sql: Sql, user_ids: Collection[str]) -> set[str]:
     return {row["named"] for row in rows}
 
 
+async def had_trial(sql: Sql, user_ids: Collection[str]) -> bool:
+    query = "SELECT true FROM subscriptions WHERE user_id = ANY($1) AND had_trial LIMIT 1"
+    return bool(await sql.fetchval(query, list(user_ids)))
+
+
+def current_subscription_sql(user_id: str) -> str:
+    """Select a running subscription before a paused, a future or an ended one, and of those the newest."""
+    return f"""SELECT * FROM subscriptions WHERE user_id = {user_id} AND status <> 'deleted'
+               ORDER BY status IN {RUNNING_SQL} DESC, status = 'paused' DESC, status = 'future' DESC,
+                        created_at DESC NULLS LAST, id
+               LIMIT 1"""
+
+
+async def current_subscription_id(sql: Sql, user_id: str) -> str | None:
+    found: str | None = await sql.fetchval(
+        f"SELECT id FROM ({current_subscription_sql('$1')}) AS it", user_id
+    )
+    return found
+
+
+async def subscriptions_in_a_term_since(sql: Sql, moment: datetime) -> list[Subscription]:
+    rows = await sql.fetch(
+        "SELECT snapshot FROM subscriptions WHERE current_term_start >= $1 OR status = 'in_trial'", moment
+    )
+    return [msgspec.json.decode(row[0], type=Subscription) for row in rows]
+
+
 async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None:
     """Store a snapshot unless ours is newer. It is fresh if retrieved by id or returned by our write."""
     table = resource.COLLECTION
@@ -114,6 +143,7 @@ async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None
                                      ELSE invoices.user_id END"""
     if isinstance(resource, Subscription):
         updates["cycles"] = "coalesce(excluded.cycles, subscriptions.cycles)"
+        updates["had_trial"] = "excluded.had_trial OR subscriptions.had_trial"
 
     places = ", ".join(f"${number + 1}" for number in range(len(columns)))
     assignments = ", ".join(f"{name} = {value}" for name, value in updates.items())
@@ -159,6 +189,7 @@ def _columns(resource: Resource) -> dict[str, object]:
                 "current_term_start": _moment(resource.current_term_start),
                 "current_term_end": _moment(resource.current_term_end),
                 "cycles": to_json(count) if (count := cycles.count_of(resource)) else None,
+                "had_trial": resource.had_a_trial,
             }
     return {}
 

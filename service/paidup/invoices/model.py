@@ -22,7 +22,7 @@ from paidup.entitlements.model import (
     Transfer,
 )
 from paidup.entitlements.refund_matching import reference_digests
-from paidup.providers.chargebee.records import CreditNote, Document, Invoice, Line, Transaction
+from paidup.providers.chargebee.records import CreditNote, Document, Estimate, Invoice, Line, Transaction
 
 _EARNING_TYPES = ("plan_item_price", "addon_item_price", "charge_item_price", "plan", "addon")
 
@@ -77,7 +77,15 @@ class MirroredInvoice:
     def live_notes(self) -> list[CreditNote]:
         """Without the notes that paidup raised."""
         own = {note_id for tender in self.tenders for note_id in tender.own_note_ids}
-        return [note for note in self.notes if self.is_live(note) and note.id not in own]
+        return [
+            note for note in self.notes if self.is_live(note) and note.id not in own and not note.is_waiver
+        ]
+
+    @property
+    def price(self) -> int:
+        """Its total, less what paidup waived to hold a quote."""
+        waived = (note.total or 0 for note in self.notes if note.is_waiver and self.is_live(note))
+        return (self.invoice.total or 0) - sum(waived)
 
     @property
     def paid_invoice_ids(self) -> list[str]:
@@ -144,18 +152,18 @@ def has_free_lines(invoice: Invoice) -> bool:
     )
 
 
-def cost_of(line: Line, document: Document) -> Fraction:
+def cost_of(line: Line, document: Document | Estimate) -> Fraction:
     quantity = 1 if line.quantity is None else line.quantity
     amount = line.unit_amount * quantity if line.amount is None else line.amount
     tax = 0 if document.price_type == "tax_inclusive" else line.tax_amount
     return Fraction(max(0, amount - line.discount_amount + tax))
 
 
-def values_of(document: Document) -> list[Fraction]:
-    """Divide the document's total among its lines, by what each cost."""
+def values_of(document: Document, total: int) -> list[Fraction]:
+    """Divide a total among the document's lines, by what each cost."""
     costs = [cost_of(line, document) for line in document.line_items]
     total_cost = sum(costs)
-    return [cost * (document.total or 0) / total_cost if cost else cost for cost in costs]
+    return [cost * total / total_cost if cost else cost for cost in costs]
 
 
 def became_paid_at(invoice: Invoice, notes: Iterable[CreditNote] = ()) -> int:
@@ -188,19 +196,21 @@ def invoice_facts(mirrored: MirroredInvoice) -> InvoiceFacts:
             line.date_from,
             line.date_to,
         )
-        for position, (line, value) in enumerate(zip(invoice.line_items, values_of(invoice), strict=True))
+        for position, (line, value) in enumerate(
+            zip(invoice.line_items, values_of(invoice, mirrored.price), strict=True)
+        )
     ]
     return InvoiceFacts(
         invoice.id,
         InvoiceState.PAID if mirrored.is_paid else state,
-        invoice.total or 0,
+        mirrored.price,
         0 if mirrored.is_paid else invoice.amount_due or 0,
         invoice.raised_at,
         invoice.first_invoice,
         tuple(lines),
         tuple(Application(it.txn_id, it.applied_amount, it.applied_at) for it in invoice.successful_payments),
         tuple(Application(it.cn_id, it.applied_amount, it.applied_at) for it in invoice.applied_credits),
-        tuple(_note_facts(note, mirrored) for note in mirrored.notes),
+        tuple(_note_facts(note, mirrored) for note in mirrored.notes if not note.is_waiver),
         bool(mirrored.paid_before_start),
         mirrored.vanished,
         invoice.currency_code,
@@ -221,7 +231,7 @@ def transaction_facts(transaction: Transaction) -> TransactionFacts:
 
 def _note_facts(note: CreditNote, mirrored: MirroredInvoice) -> NoteFacts:
     line_values: list[tuple[int, Fraction]] = []
-    for line, value in zip(note.line_items, values_of(note), strict=True):
+    for line, value in zip(note.line_items, values_of(note, note.total or 0), strict=True):
         if (position := _line_named_by(line, mirrored.invoice.line_items)) is not None:
             line_values.append((position, value))
     refunds = [Refund(it.txn_id, it.applied_amount, it.applied_at) for it in note.paid_out]

@@ -334,7 +334,9 @@ async def _schedule(transaction: Sql, invoice_id: str, due_at: int | None) -> No
     await transaction.execute("DELETE FROM scheduled_grants WHERE invoice_id = $1", invoice_id)
     if due_at:
         await transaction.execute(
-            "INSERT INTO scheduled_grants VALUES ($1, $2)", invoice_id, from_unix(due_at)
+            "INSERT INTO scheduled_grants SELECT id, $2, user_id FROM invoices WHERE id = $1",
+            invoice_id,
+            from_unix(due_at),
         )
 
 

@@ -11,9 +11,11 @@ from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import ReadOnly, RetryLater
 from paidup.invoices import credits as invoice_credits
-from paidup.invoices import customer_changes, cutover, mirror, ownership, repository
+from paidup.invoices import customer_changes, cutover, free_credits, mirror, ownership, repository
 from paidup.invoices.model import transaction_facts
 from paidup.invoices.snapshots import SnapshotBatch
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import READ_SCHEDULED_CHANGE
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.records import CreditNote, Invoice, Resource, Subscription
 from paidup.providers.errors import BudgetSpent
@@ -88,7 +90,10 @@ async def poll_invoice(ctx: Context, invoice_id: str) -> Invoice | None:
 async def cut_over(ctx: Context, configured: datetime | None, *, has_old_system: bool = False) -> None:
     """Store the cut-over if this is the first start that may write, and post what has happened since."""
     async with ctx.database.transaction() as transaction:
-        await cutover.store(transaction, configured, ctx.clock.now(), has_old_system=has_old_system)
+        now = ctx.clock.now()
+        if start_from := await cutover.store(transaction, configured, now, has_old_system=has_old_system):
+            begun = await mirror.subscriptions_in_a_term_since(transaction, start_from)
+            await free_credits.enqueue_for(transaction, begun, start_from, now)
     while invoice_ids := await repository.unfrozen_ids(ctx.database, _INVOICES_AT_ONCE):
         await commit(ctx, await gather(ctx), also=invoice_ids)
 
@@ -134,6 +139,8 @@ async def post_at(
         await wallets.lock(transaction, user_id)
     await _catch_up_with_merges(transaction, batch, users, invoice_ids, now)
     reassigned = await _store(transaction, batch, now)
+    if cut_over:
+        await free_credits.enqueue_for(transaction, [it for it, _ in batch.results()], cut_over, now)
     has_changed = reassigned is not None
     invoice_ids |= reassigned or set()
     for user_id in sorted(users):
@@ -177,6 +184,9 @@ async def _store(transaction: Sql, batch: SnapshotBatch, now: datetime) -> set[s
     current = [it for it, _ in batch.results() if isinstance(it, Subscription)]
     for subscription in sorted(current + batch.outdated, key=lambda it: (it.id, it.version)):
         await mirror.store_term(transaction, subscription)
+    await jobs.enqueue(
+        transaction, READ_SCHEDULED_CHANGE, [it.id for it in current if it.has_scheduled_changes], now
+    )
     for transaction_id, found in sorted(batch.transactions.items()):
         await repository.add_transaction(transaction, transaction_id, transaction_facts(found))
     for user_id, deleted_at in batch.deleted_customers.items():

@@ -19,7 +19,7 @@ async def store_lines(
 ) -> None:
     """Store which of the invoice's lines still wait for a repair."""
     invoice = mirrored.invoice
-    positions, values = earning_lines(invoice), values_of(invoice)
+    positions, values = earning_lines(invoice), values_of(invoice, mirrored.price)
     amounts: Counter[str] = Counter()
     for key in keys:
         amounts[price_id_of(key)] += round(values[positions[key]])

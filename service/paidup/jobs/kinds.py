@@ -71,7 +71,18 @@ ADVANCE_PAYMENT = _job(
     "advance_payment", Queue.PAYMENTS, "Records a payment, grants its credits and starts its plan", "payment"
 )
 CLOSE_CHECKOUT = _job(
-    "close_checkout", Queue.PAYMENTS, "Closes the Primer session of a checkout that is paid or replaced"
+    "close_checkout",
+    Queue.PAYMENTS,
+    "Closes the Primer session of a checkout that is paid, replaced or out of date",
+)
+FULFIL_FREE_ORDER = _job(
+    "fulfil_free_order", Queue.PAYMENTS, "Carries out a trial, a downgrade or another free order", "checkout"
+)
+GRANT_FREE_CREDITS = _job(
+    "grant_free_credits", Queue.EVENTS, "Grants the credits of a trial, or of a free term", "subscription"
+)
+READ_SCHEDULED_CHANGE = _job(
+    "read_scheduled_change", Queue.EVENTS, "Reads what a subscription will change to", "subscription"
 )
 COLLECT_INVOICE = _job(
     "collect_invoice", Queue.PAYMENTS, "Finds an invoice's payments, and credits it if paid", "invoice"

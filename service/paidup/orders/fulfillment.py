@@ -1,8 +1,8 @@
-"""Raises a paid checkout's invoice in Chargebee, with its subscription if it is for a plan, exactly once.
+"""Creates what a checkout bought in Chargebee, exactly once: a subscription, an invoice or a change.
 
-A subscription takes its checkout's id, so Chargebee refuses a second. An invoice takes no id. It
-carries the checkout's as `po_number`, and a request in doubt is repeated only after the lists have had
-time to show what came of it.
+A subscription takes its checkout's id, so Chargebee refuses a second. A change shows in its subscription's
+items. An invoice takes no id. It carries the checkout's as `po_number`, and a request in doubt is repeated
+only after the lists have had time to show what came of it.
 """
 
 from dataclasses import dataclass
@@ -12,15 +12,18 @@ from functools import partial
 from paidup.context import Context
 from paidup.infra.database import Sql
 from paidup.infra.errors import RetryLater
-from paidup.invoices import mirror
-from paidup.orders.repository import Checkout, CheckoutKind
+from paidup.invoices import mirror, scheduled_changes, sync
+from paidup.invoices.snapshots import SnapshotBatch
+from paidup.orders import changes, repository
+from paidup.orders.model import Change, Checkout, CheckoutKind, Timing
 from paidup.providers import writes
 from paidup.providers.chargebee import forms
 from paidup.providers.chargebee.client import END_OF_TIME, Outcome, WriteResult
-from paidup.providers.chargebee.records import Invoice, Snapshots, Subscription
+from paidup.providers.chargebee.forms import Form
+from paidup.providers.chargebee.records import Coupon, CreditNote, Invoice, Snapshots, Subscription
 from paidup.providers.chargebee.responses import read_snapshots
 from paidup.providers.transport import Parameters
-from paidup.providers.writes import KEY_LIFETIME, Action, History, InDoubt, Intent, IntentState
+from paidup.providers.writes import KEY_LIFETIME, Action, Attempt, History, InDoubt, Intent, IntentState
 
 ADVISED_LIST_LAG = timedelta(minutes=5)
 # Twice the advised lag, for a new request that no idempotency key protects.
@@ -34,13 +37,41 @@ _QUICKEST_RESTORE = timedelta(minutes=1)
 
 @dataclass(frozen=True)
 class Raised:
-    """What Chargebee shows of our earlier requests."""
+    """What Chargebee shows of the order."""
 
     invoice: Invoice | None = None
+    # Set once the subscription is as it was ordered.
     subscription: Subscription | None = None
+    credit_notes: tuple[CreditNote, ...] = ()
+    # Why a change can no longer be made.
+    obstacle: str | None = None
+
+    def fulfils(self, checkout: Checkout) -> bool:
+        return bool(self.invoice or (self.subscription and not checkout.quote.raises_invoice))
 
 
-async def may_have_lost_intent(ctx: Context, checkout: Checkout, paid_at: datetime | None) -> bool:
+# Reading
+
+
+async def find_raised(ctx: Context, checkout: Checkout, history: History, paid_at: datetime | None) -> Raised:
+    """Look for what earlier requests made, if there can have been any. A change is always looked at."""
+    if change := checkout.quote.change:
+        return await _find_change(ctx, checkout, change, history)
+    if not history.intents and not await _may_have_lost_intent(ctx, checkout, paid_at):
+        return Raised()
+    if checkout.kind is CheckoutKind.TOP_UP:
+        since = int(checkout.created_at.timestamp()) - 86_400
+        invoices = await _invoices(ctx, checkout, "customer_id", checkout.user_id, since)
+        return Raised(next((it for it in invoices if it.po_number == checkout.id), None))
+    subscription = await ctx.chargebee.retrieve(Subscription, checkout.id)
+    if subscription is None or not checkout.quote.raises_invoice:
+        return Raised(subscription=subscription)
+    invoices = await _invoices(ctx, checkout, "subscription_id", checkout.id, 0)
+    first = (it for it in invoices if it.first_invoice and it.subscription_id == checkout.id)
+    return Raised(next(first, None), subscription)
+
+
+async def _may_have_lost_intent(ctx: Context, checkout: Checkout, paid_at: datetime | None) -> bool:
     """Whether a database restore may have lost the intent of a top-up invoice that was raised."""
     if checkout.kind is not CheckoutKind.TOP_UP:
         return False
@@ -50,17 +81,39 @@ async def may_have_lost_intent(ctx: Context, checkout: Checkout, paid_at: dateti
     return any(invoice.po_number == checkout.id for invoice in known)
 
 
-async def find_raised(ctx: Context, checkout: Checkout) -> Raised:
-    if checkout.kind is CheckoutKind.TOP_UP:
-        since = int(checkout.created_at.timestamp()) - 86_400
-        invoices = await _invoices(ctx, checkout, "customer_id", checkout.user_id, since)
-        return Raised(next((it for it in invoices if it.po_number == checkout.id), None))
-    subscription = await ctx.chargebee.retrieve(Subscription, checkout.id)
-    if subscription is None:
-        return Raised()
-    invoices = await _invoices(ctx, checkout, "subscription_id", checkout.id, 0)
-    first = (it for it in invoices if it.first_invoice and it.subscription_id == checkout.id)
-    return Raised(next(first, None), subscription)
+async def _find_change(ctx: Context, checkout: Checkout, change: Change, history: History) -> Raised:
+    """It counts whoever made it. If staff did, the payment belongs on their invoice."""
+    subscription = await ctx.chargebee.retrieve(Subscription, checkout.subscription_id or "")
+    if subscription and change.timing is Timing.TERM_END and subscription.has_scheduled_changes:
+        scheduled = await ctx.chargebee.with_scheduled_changes(subscription.id) if history.intents else None
+        if scheduled and changes.shows(scheduled, checkout, change):
+            return Raised(subscription=subscription)
+    if not (subscription and changes.shows(subscription, checkout, change)):
+        return Raised(obstacle=changes.obstacle(subscription, change))
+    if checkout.quote.raises_invoice:
+        found = await _invoices(ctx, checkout, "subscription_id", subscription.id, change.quoted_at - 86_400)
+        for invoice in changes.invoices_of(checkout, change, found):
+            others = await repository.for_invoice(ctx.database, invoice.id)
+            if all(it.kind is CheckoutKind.INVOICE or it.id == checkout.id for it in others):
+                return Raised(invoice, subscription)
+    return Raised(subscription=subscription)
+
+
+async def _invoices(ctx: Context, checkout: Checkout, field: str, value: str, since: int) -> list[Invoice]:
+    """Return the mirrored and the listed invoices. The poller may know one that the list lacks."""
+    known = await mirror.of_user(ctx.database, Invoice, checkout.user_id)
+    dates = {"date": (since, END_OF_TIME)}
+    return known + await ctx.chargebee.every(Invoice, {field: [value]}, between=dates, include_deleted=True)
+
+
+# Deciding whether to send
+
+
+def refusal_of(checkout: Checkout, raised: Raised, attempt: Attempt) -> str | None:
+    """Return why the order is given up. One with a coupon has a third try; see `form_for`."""
+    refusal = attempt.final_refusal()
+    has_another_try = _may_replace_coupons(checkout) and len(attempt.refusals) < 3
+    return raised.obstacle or (None if has_another_try else refusal)
 
 
 async def repeatable(ctx: Context, checkout: Checkout, history: History) -> Intent | None:
@@ -78,32 +131,60 @@ def wait_while_it_may_exist(checkout: Checkout, history: History, raised: Raised
     """Raise while an invoice that was not found may yet appear. `history` was read before Chargebee."""
     history.wait_for_any_write()
     is_unsure = checkout.kind is CheckoutKind.TOP_UP and history.in_doubt(Action.RAISE_INVOICE)
-    if (is_unsure or raised.subscription) and history.read_at < history.intents[0].held_until + LIST_LAG:
+    if not history.intents or not (is_unsure or raised.subscription):
+        return
+    if history.read_at < history.intents[0].held_until + LIST_LAG:
         raise RetryLater(f"Chargebee may not list the invoice of {checkout.id} yet", _LOOK_AGAIN_SECONDS)
 
 
-async def claim(
-    ctx: Context, transaction: Sql, checkout: Checkout, history: History, repeating: Intent | None
-) -> Intent:
-    price_id = checkout.item_price_id or ""
-    if checkout.kind is CheckoutKind.PLAN:
-        parameters = forms.subscription(
-            checkout.id, price_id, checkout.quantity, aligns_later=checkout.aligns_later
+# Writing
+
+
+async def form_for(ctx: Context, checkout: Checkout, attempt: Attempt) -> Form:
+    """After a refusal, discounts stand in for the coupons. After a second, a waiver will."""
+    quote, change = checkout.quote, checkout.quote.change
+    if change and change.timing is Timing.UNDO:
+        return {}
+    if change:
+        form = forms.change(
+            quote.items, at_term_end=change.timing is Timing.TERM_END, trial_end=change.trial_end
         )
+    elif checkout.kind is CheckoutKind.PLAN:
+        trial, aligns_later = checkout.order.trial, checkout.aligns_later
+        form = forms.subscription(checkout.id, quote.items, trial=trial, aligns_later=aligns_later)
     else:
-        parameters = forms.charge(
-            checkout.id, checkout.user_id, price_id, checkout.quantity, checkout.currency
-        )
-    return await ctx.writes.claim(
-        transaction, history, Action.RAISE_INVOICE, checkout.id, parameters, repeating
-    )
+        form = forms.charge(checkout.id, checkout.user_id, quote.items, checkout.currency)
+    if not (attempt.refusals and _may_replace_coupons(checkout)):
+        return form | forms.coupons(checkout.order.coupon_codes)
+    for index, discount in enumerate(quote.discounts if len(attempt.refusals) == 1 else ()):
+        coupon = await ctx.chargebee.retrieve(Coupon, discount.coupon_id or "")
+        recurs = checkout.kind is not CheckoutKind.TOP_UP
+        form |= forms.discount(index, coupon, discount.amount, checkout.currency, recurs=recurs)
+        form |= {f"discounts[operation_type][{index}]": "add"} if change else {}
+    return form
+
+
+def _may_replace_coupons(checkout: Checkout) -> bool:
+    """An order that costs nothing is fulfilled within seconds, and nobody has paid for its promise."""
+    return bool(checkout.quote.discounts) and not checkout.is_free
+
+
+async def claim(
+    ctx: Context, transaction: Sql, checkout: Checkout, history: History, form: Form, repeating: Intent | None
+) -> Intent:
+    return await ctx.writes.claim(transaction, history, Action.RAISE_INVOICE, checkout.id, form, repeating)
 
 
 async def send(ctx: Context, checkout: Checkout, intent: Intent) -> Raised:
     """Send the claimed request. Raises `Refused` or `InDoubt` when Chargebee has to be read again."""
-    create = ctx.chargebee.create_invoice
-    if checkout.kind is CheckoutKind.PLAN:
-        create = partial(ctx.chargebee.create_subscription, checkout.user_id)
+    chargebee, change = ctx.chargebee, checkout.quote.change
+    create = chargebee.create_invoice
+    if change:
+        is_undo = change.timing is Timing.UNDO
+        update = chargebee.remove_scheduled_changes if is_undo else chargebee.update_subscription
+        create = partial(update, checkout.subscription_id or "")
+    elif checkout.kind is CheckoutKind.PLAN:
+        create = partial(chargebee.create_subscription, checkout.user_id)
 
     async def write(parameters: Parameters, key: str) -> WriteResult:
         result = await create(parameters, key)
@@ -113,15 +194,27 @@ async def send(ctx: Context, checkout: Checkout, intent: Intent) -> Raised:
         return result
 
     made: Snapshots = await ctx.writes.send(intent, write, read_snapshots)
-    if not made.invoices:
+    raised = Raised(next(iter(made.invoices), None), next(iter(made.subscriptions), None), made.credit_notes)
+    if not raised.fulfils(checkout):
         raise InDoubt(
             RetryLater(f"Chargebee's answer for {checkout.id} holds no invoice", _LOOK_AGAIN_SECONDS)
         )
-    return Raised(made.invoices[0], next(iter(made.subscriptions), None))
+    return raised
 
 
-async def _invoices(ctx: Context, checkout: Checkout, field: str, value: str, since: int) -> list[Invoice]:
-    """Return the mirrored and the listed invoices. The poller may know one that the list lacks."""
-    known = await mirror.of_user(ctx.database, Invoice, checkout.user_id)
-    dates = {"date": (since, END_OF_TIME)}
-    return known + await ctx.chargebee.every(Invoice, {field: [value]}, between=dates, include_deleted=True)
+async def gather(ctx: Context, raised: Raised, *, is_fresh: bool) -> SnapshotBatch:
+    resources = [*filter(None, (raised.subscription, raised.invoice)), *raised.credit_notes]
+    return await (sync.gather(ctx, fresh=resources) if is_fresh else sync.gather(ctx, hints=resources))
+
+
+async def commit(
+    ctx: Context, transaction: Sql, checkout: Checkout, raised: Raised, batch: SnapshotBatch
+) -> None:
+    """Mark the checkout fulfilled, end its intent and mirror what it made."""
+    invoice_id, change = raised.invoice.id if raised.invoice else None, checkout.quote.change
+    if not await repository.fulfil_if_open(transaction, checkout.id, invoice_id, ctx.clock.now()):
+        raise RetryLater("another worker has fulfilled the checkout", retry_in=0)
+    await writes.finish(transaction, checkout.id, Action.RAISE_INVOICE, checkout.id, IntentState.DONE)
+    await sync.post(ctx, transaction, batch)
+    if change and change.timing is Timing.TERM_END and raised.subscription:
+        await scheduled_changes.put(transaction, raised.subscription, checkout.quote.items)

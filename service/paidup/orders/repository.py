@@ -1,55 +1,42 @@
 """The checkouts table."""
 
 from collections.abc import Collection
-from dataclasses import astuple, dataclass, field
 from datetime import datetime
-from enum import StrEnum
 
 import asyncpg
 import msgspec
 
-from paidup.infra.database import Sql
+from paidup.infra.database import Sql, to_json
+from paidup.orders.model import Checkout, CheckoutKind, Order, Quote, quantities
+from paidup.providers.chargebee.records import SubscriptionItem
 from paidup.providers.writes import Action
 
-
-class CheckoutKind(StrEnum):
-    PLAN = "plan"
-    TOP_UP = "top_up"
-    INVOICE = "invoice"
+UNFULFILLED = "invoice_id IS NULL AND fulfilled_at IS NULL AND refusal IS NULL"
 
 
-@dataclass(frozen=True)
-class Checkout:
-    id: str
-    user_id: str
-    idempotency_key: str
-    kind: CheckoutKind
-    item_price_id: str | None
-    quantity: int
-    amount: int
-    currency: str
-    client_token: str = field(repr=False)
-    invoice_id: str | None
-    created_at: datetime
-    expires_at: datetime
-    # See `estimates.Price`.
-    aligns_later: bool = False
-
-
-def _checkout_of(row: asyncpg.Record) -> Checkout:
-    return msgspec.convert(dict(row), Checkout)
+def checkout_of(row: asyncpg.Record) -> Checkout:
+    if row["request"] is not None:
+        order = msgspec.json.decode(row["request"], type=Order)
+        quote = msgspec.json.decode(row["quote"], type=Quote)
+    elif row["kind"] == CheckoutKind.INVOICE:
+        order, quote = Order(invoice_id=row["invoice_id"]), Quote()
+    else:
+        price_id, quantity = row["item_price_id"], row["quantity"]
+        item = SubscriptionItem(item_price_id=price_id, quantity=quantity if quantity > 1 else None)
+        order, quote = Order(item_price_id=price_id, quantity=quantity), Quote(items=(item,))
+    return msgspec.convert({**row, "order": order, "quote": quote}, Checkout)
 
 
 async def get(sql: Sql, checkout_id: str) -> Checkout | None:
     row = await sql.fetchrow("SELECT * FROM checkouts WHERE id = $1", checkout_id)
-    return None if row is None else _checkout_of(row)
+    return None if row is None else checkout_of(row)
 
 
 async def with_key(sql: Sql, user_id: str, key: str) -> Checkout | None:
     row = await sql.fetchrow(
         "SELECT * FROM checkouts WHERE user_id = $1 AND idempotency_key = $2", user_id, key
     )
-    return None if row is None else _checkout_of(row)
+    return None if row is None else checkout_of(row)
 
 
 async def has_any(sql: Sql, user_id: str) -> bool:
@@ -57,18 +44,28 @@ async def has_any(sql: Sql, user_id: str) -> bool:
 
 
 async def replaced_by(transaction: Sql, checkout: Checkout) -> list[str]:
-    """Return the user's other open checkouts for a plan or the same invoice. Only one may be paid."""
+    """Return the user's other open checkouts that may not be paid as well as this one."""
+
+    def is_rival(other: Checkout) -> bool:
+        if checkout.kind is CheckoutKind.INVOICE:
+            return other.invoice_id == checkout.invoice_id
+        is_for_the_same = (other.kind, other.subscription_id) == (checkout.kind, checkout.subscription_id)
+        # A coupon that runs out is still honoured, so one use could otherwise be spent on many.
+        shares_a_coupon = _coupon_ids(other) & _coupon_ids(checkout)
+        is_exclusive = is_for_the_same and checkout.kind is not CheckoutKind.TOP_UP
+        return not other.has_ended and (is_exclusive or bool(shares_a_coupon))
+
     rows = await transaction.fetch(
-        """SELECT id FROM checkouts
-           WHERE user_id = $1 AND id <> $2 AND expires_at > $3
-             AND (($4 AND kind = 'plan' AND invoice_id IS NULL) OR invoice_id = $5)""",
+        "SELECT * FROM checkouts WHERE user_id = $1 AND id <> $2 AND expires_at > $3 AND client_token <> ''",
         checkout.user_id,
         checkout.id,
         checkout.created_at,
-        checkout.kind is CheckoutKind.PLAN,
-        checkout.invoice_id,
     )
-    return [row["id"] for row in rows]
+    return [other.id for other in map(checkout_of, rows) if is_rival(other)]
+
+
+def _coupon_ids(checkout: Checkout) -> set[str | None]:
+    return {it.coupon_id for it in checkout.quote.discounts}
 
 
 async def orders_for(sql: Sql, invoice_id: str) -> list[str]:
@@ -79,15 +76,38 @@ async def orders_for(sql: Sql, invoice_id: str) -> list[str]:
 
 async def for_invoice(sql: Sql, invoice_id: str) -> list[Checkout]:
     rows = await sql.fetch("SELECT * FROM checkouts WHERE invoice_id = $1", invoice_id)
-    return [_checkout_of(row) for row in rows]
+    return [checkout_of(row) for row in rows]
 
 
-async def unfulfilled_plans(sql: Sql, user_ids: Collection[str]) -> list[Checkout]:
+async def unfulfilled(
+    sql: Sql, user_ids: Collection[str], kind: CheckoutKind | None = None
+) -> list[Checkout]:
     rows = await sql.fetch(
-        "SELECT * FROM checkouts WHERE user_id = ANY($1) AND kind = 'plan' AND invoice_id IS NULL",
+        f"SELECT * FROM checkouts WHERE user_id = ANY($1) AND kind = coalesce($2, kind) AND {UNFULFILLED}",
         list(user_ids),
+        kind,
     )
-    return [_checkout_of(row) for row in rows]
+    return [checkout_of(row) for row in rows]
+
+
+async def unfulfilled_free_ids(sql: Sql) -> list[str]:
+    return [row[0] for row in await sql.fetch(f"SELECT id FROM checkouts WHERE amount = 0 AND {UNFULFILLED}")]
+
+
+async def was_fulfilled_since(sql: Sql, user_id: str, kind: CheckoutKind, since: datetime) -> bool:
+    query = "SELECT true FROM checkouts WHERE user_id = $1 AND kind = $2 AND fulfilled_at >= $3 LIMIT 1"
+    return bool(await sql.fetchval(query, user_id, kind, since))
+
+
+async def has_trial(sql: Sql, user_ids: Collection[str]) -> bool:
+    """Whether one of them has been given a trial, or is about to be."""
+    return bool(
+        await sql.fetchval(
+            """SELECT true FROM checkouts
+               WHERE user_id = ANY($1) AND refusal IS NULL AND request ->> 'trial' = 'true' LIMIT 1""",
+            list(user_ids),
+        )
+    )
 
 
 async def expire(sql: Sql, checkout_id: str, now: datetime) -> None:
@@ -97,33 +117,61 @@ async def expire(sql: Sql, checkout_id: str, now: datetime) -> None:
 
 
 async def add(transaction: Sql, checkout: Checkout) -> None:
+    price_id, quantity = next(iter(quantities(checkout.quote.items).items()), (None, 1))
     await transaction.execute(
         """INSERT INTO checkouts (id, user_id, idempotency_key, kind, item_price_id, quantity, amount,
-                                  currency, client_token, invoice_id, created_at, expires_at, aligns_later)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)""",
-        *astuple(checkout),
+                                  currency, client_token, invoice_id, created_at, expires_at, aligns_later,
+                                  request, quote, subscription_id, is_automatic)
+           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)""",
+        checkout.id,
+        checkout.user_id,
+        checkout.idempotency_key,
+        checkout.kind,
+        price_id,
+        quantity,
+        checkout.amount,
+        checkout.currency,
+        checkout.client_token,
+        checkout.invoice_id,
+        checkout.created_at,
+        checkout.expires_at,
+        checkout.aligns_later,
+        to_json(checkout.order),
+        to_json(checkout.quote),
+        checkout.subscription_id,
+        checkout.is_automatic,
     )
 
 
-async def set_invoice_if_none(transaction: Sql, checkout_id: str, invoice_id: str) -> bool:
+async def fulfil_if_open(transaction: Sql, checkout_id: str, invoice_id: str | None, now: datetime) -> bool:
     outcome = await transaction.execute(
-        "UPDATE checkouts SET invoice_id = $2 WHERE id = $1 AND invoice_id IS NULL", checkout_id, invoice_id
+        f"UPDATE checkouts SET invoice_id = $2, fulfilled_at = $3 WHERE id = $1 AND {UNFULFILLED}",
+        checkout_id,
+        invoice_id,
+        now,
     )
     return outcome == "UPDATE 1"
 
 
-async def is_another_plan_being_made(sql: Sql, checkout: Checkout) -> bool:
-    """Whether Chargebee may have, or may be about to have, a subscription that the mirror lacks."""
+async def refuse_if_open(transaction: Sql, checkout_id: str, refusal: str) -> None:
+    await transaction.execute(
+        f"UPDATE checkouts SET refusal = $2 WHERE id = $1 AND {UNFULFILLED}", checkout_id, refusal
+    )
+
+
+async def is_a_rival_being_fulfilled(sql: Sql, checkout: Checkout) -> bool:
+    """Whether Chargebee may have, or be about to have, another plan or change that the mirror lacks."""
     return bool(
         await sql.fetchval(
-            """SELECT 1 FROM checkouts
-               WHERE user_id = $1 AND id <> $2 AND kind = 'plan' AND invoice_id IS NULL
-                 AND (SELECT state NOT IN ('done', 'refused') FROM intents
-                      WHERE intents.invoice_id = checkouts.id AND action = $3
-                      ORDER BY number DESC LIMIT 1)""",
+            f"""SELECT 1 FROM checkouts
+                WHERE user_id = $1 AND id <> $2 AND kind = $4 AND {UNFULFILLED}
+                  AND (SELECT state NOT IN ('done', 'refused') FROM intents
+                       WHERE intents.invoice_id = checkouts.id AND action = $3
+                       ORDER BY number DESC LIMIT 1)""",
             checkout.user_id,
             checkout.id,
             Action.RAISE_INVOICE,
+            checkout.kind,
         )
     )
 

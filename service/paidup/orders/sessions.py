@@ -12,7 +12,7 @@ from paidup.context import Context
 from paidup.infra.database import Sql
 from paidup.jobs.kinds import CLOSE_CHECKOUT, handles
 from paidup.orders import repository
-from paidup.orders.repository import Checkout
+from paidup.orders.model import Checkout, CheckoutKind
 
 log = structlog.get_logger()
 
@@ -23,7 +23,7 @@ SEARCH_LAG = timedelta(minutes=5)
 
 
 async def plan_orders(sql: Sql, buyers: Collection[str]) -> list[str]:
-    return [it.id for it in await repository.unfulfilled_plans(sql, buyers)] if buyers else []
+    return [it.id for it in await repository.unfulfilled(sql, buyers, CheckoutKind.PLAN)] if buyers else []
 
 
 async def hold_on(
@@ -50,12 +50,12 @@ async def close_checkout(ctx: Context, checkout_id: str) -> None:
 
 
 async def _checkouts(sql: Sql, invoice_id: str, buyers: Collection[str]) -> list[Checkout]:
-    plans = await repository.unfulfilled_plans(sql, buyers) if buyers else []
+    plans = await repository.unfulfilled(sql, buyers, CheckoutKind.PLAN) if buyers else []
     return await repository.for_invoice(sql, invoice_id) + plans
 
 
 async def _close(ctx: Context, checkout: Checkout) -> None:
-    if checkout.expires_at <= ctx.clock.now():
+    if checkout.expires_at <= ctx.clock.now() or not checkout.client_token:
         return
     if await ctx.primer.close_client_session(checkout.client_token):
         await repository.expire(ctx.database, checkout.id, ctx.clock.now())

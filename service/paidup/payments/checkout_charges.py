@@ -22,7 +22,7 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import FINISH_CHARGE, handles
 from paidup.jobs.repository import REVIVE_AFTER, NoSuchSubject
 from paidup.orders import repository as orders
-from paidup.orders.repository import Checkout
+from paidup.orders.model import Checkout
 from paidup.payments import charges, charging, collection_lock, declines, payment_methods, repository
 from paidup.payments.charges import Charge, ChargeState
 from paidup.payments.decisions import Answer, Status
@@ -52,6 +52,16 @@ async def of_account(sql: Sql, user_id: str) -> Sequence[Charge]:
     user_ids = [user_id, *await customer_repository.former_ids(sql, user_id)]
     found = [charge for each in user_ids for charge in await charges.of_user(sql, each)]
     return sorted(found, key=lambda charge: charge.created_at)
+
+
+async def is_any_being_paid(sql: Sql, unfulfilled: Sequence[Checkout]) -> bool:
+    """Whether one of these orders is about to be fulfilled: it is free, or its money is on its way."""
+    ids = [it.id for it in unfulfilled]
+    return bool(ids) and (
+        any(it.is_free for it in unfulfilled)
+        or await collection_lock.is_being_charged(sql, ids)
+        or await repository.is_any_being_paid(sql, ids)
+    )
 
 
 async def claim(ctx: Context, transaction: Sql, checkout: Checkout, method: SavedMethod) -> Charge:

@@ -5,14 +5,14 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from enum import StrEnum
 
 from paidup.entitlements.model import CreditStatus, ReversalKind
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
-from paidup.orders.repository import Checkout
+from paidup.orders.model import Checkout
 from paidup.payments.model import Payment, State
 from paidup.providers import currencies
 from paidup.providers.chargebee.records import Invoice, Transaction
@@ -48,11 +48,7 @@ PAYMENT_FINDINGS = frozenset(
 class ToFulfil:
     """Create what its checkout bought, and make that invoice its order."""
 
-    checkout_id: str
-    item_price_id: str | None
-    quantity: int
-    # None if the invoice has yet to be raised.
-    invoice_id: str | None
+    checkout: Checkout
 
 
 @dataclass(frozen=True)
@@ -120,6 +116,8 @@ class Facts:
     credit_status: CreditStatus | None = None
     is_record_deleted: bool = False
     is_wallet_closed: bool = False
+    # By how much its order's price can have fallen while it was being paid.
+    expected_surplus: int = 0
 
     @property
     def is_overdue(self) -> bool:
@@ -153,7 +151,7 @@ def _while_unpaid(facts: Facts) -> Ending | None:
 
 def _for_checkout(facts: Facts, checkout: Checkout) -> ToFulfil | Ending:
     payment = facts.payment
-    to_fulfil = ToFulfil(checkout.id, checkout.item_price_id, checkout.quantity, checkout.invoice_id)
+    to_fulfil = ToFulfil(checkout)
 
     def refuse(kind: FindingKind, **evidence: object) -> Ending:
         return review(payment, kind, None, checkout_id=checkout.id, **evidence)
@@ -233,7 +231,7 @@ def _once_recorded(facts: Facts) -> OnInvoice | Ending | None:
         return None
     if facts.is_record_deleted:
         return Ending(State.DECLINED, payment.full_reversal_reason or "")
-    overpaid = _overpaid(payment, invoice)
+    overpaid = _overpaid(payment, invoice, facts.expected_surplus)
     completed = Ending(State.COMPLETED, FindingKind.OVERPAYMENT if overpaid else "", overpaid=overpaid)
     if status is CreditStatus.VOID and facts.is_wallet_closed:
         return completed
@@ -281,7 +279,7 @@ def review(payment: Payment, kind: FindingKind, invoice: Invoice | None = None, 
 
 def not_fulfilled(payment: Payment, checkout: Checkout, why: str) -> Ending:
     kind = FindingKind.CHECKOUT_NOT_FULFILLED
-    return review(payment, kind, checkout_id=checkout.id, price=checkout.item_price_id, why=why)
+    return review(payment, kind, checkout_id=checkout.id, price=checkout.buys, why=why)
 
 
 def _review_if_ours(facts: Facts, kind: FindingKind) -> Ending:
@@ -294,8 +292,10 @@ def excess(payment: Payment, invoice: Invoice, found: OnInvoice) -> Finding:
     return _finding(payment, kind, invoice, found.excess, transaction_id=found.transaction_id)
 
 
-def _overpaid(payment: Payment, invoice: Invoice) -> Finding | None:
-    return _finding(payment, FindingKind.OVERPAYMENT, invoice, payment.surplus) if payment.surplus else None
+def _overpaid(payment: Payment, invoice: Invoice, expected: int) -> Finding | None:
+    """A surplus that is expected is on record, but asks nobody to act."""
+    finding = _finding(payment, FindingKind.OVERPAYMENT, invoice, payment.surplus)
+    return replace(finding, is_dismissed=payment.surplus <= expected) if payment.surplus else None
 
 
 def _in_review(finding: Finding, overpaid: Finding | None = None) -> Ending:

@@ -61,9 +61,10 @@ async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:
     of_the_term, emptied = [], []
     for known in lapsed.invoices_of_the_term(subscription, invoices):
         invoice = await ctx.chargebee.retrieve(Invoice, known.id) or known.as_deleted()
-        if invoice.is_payable and await collection_lock.is_being_charged(database, invoice.id):
+        order_ids = await orders.orders_for(database, invoice.id)
+        if invoice.is_payable and await collection_lock.is_being_charged(database, order_ids):
             return False
-        attempted = await repository.of_orders(database, await orders.orders_for(database, invoice.id))
+        attempted = await repository.of_orders(database, order_ids)
         if invoice.is_payable and collection_lock.is_being_paid(invoice, attempted):
             return False
         status = await invoice_repository.status_of(database, invoice.id)

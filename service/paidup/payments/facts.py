@@ -22,7 +22,8 @@ from paidup.infra.limits import is_checkout_id, is_id
 from paidup.invoices import cutover, mirror
 from paidup.invoices.repository import InvoiceStatus
 from paidup.orders import repository as orders
-from paidup.orders.repository import Checkout, CheckoutKind
+from paidup.orders import waivers
+from paidup.orders.model import Checkout, CheckoutKind
 from paidup.payments import cutover as old_payments
 from paidup.payments import decisions, disputes, existing_plans, repository
 from paidup.payments.decisions import Facts, OnInvoice, ToFulfil, ToRecord, decide
@@ -122,7 +123,13 @@ async def once_recorded(
         # After a move, the wallet that it earned for can be closed while the invoice stands.
         or invoice.raised_at <= (await customers.deleted_at(sql, status.user_id) or -1)
     )
-    return replace(facts, credit_status=status.credit_status, is_wallet_closed=is_wallet_closed)
+    checkout = await orders.get(sql, payment.checkout_id) if payment.checkout_id and payment.surplus else None
+    return replace(
+        facts,
+        credit_status=status.credit_status,
+        is_wallet_closed=is_wallet_closed,
+        expected_surplus=waivers.expected_surplus(checkout) if checkout else 0,
+    )
 
 
 # Primer
@@ -182,8 +189,14 @@ async def invoice_of(ctx: Context, payment: Payment) -> Invoice | None:
 
 
 async def checkout_of(ctx: Context, payment: Payment) -> Checkout | None:
-    """Return the payment's checkout, as the surviving customer's if there was a merge since."""
-    checkout = await orders.get(ctx.database, payment.order_id) if is_checkout_id(payment.order_id) else None
+    """An order that costs nothing has no session, so a payment that names it is not for it."""
+    checkout = await current_checkout(ctx, payment.order_id) if is_checkout_id(payment.order_id) else None
+    return None if checkout is None or checkout.is_free else checkout
+
+
+async def current_checkout(ctx: Context, checkout_id: str) -> Checkout | None:
+    """Return the checkout, as the surviving customer's if there was a merge since."""
+    checkout = await orders.get(ctx.database, checkout_id)
     if checkout is None:
         return None
     user_id = await customer_repository.current_id(ctx.database, checkout.user_id, since=checkout.created_at)
@@ -194,6 +207,22 @@ async def other_plans(ctx: Context, sql: Sql, checkout: Checkout) -> set[str]:
     if checkout.kind is not CheckoutKind.PLAN:
         return set()
     return await subscriptions.held_in_mirror(ctx, sql, checkout.user_id) - {checkout.id}
+
+
+async def check_no_rival_came_first(
+    ctx: Context, transaction: Sql, checkout: Checkout, history: History, plan_ids: set[str]
+) -> None:
+    """Raise if another plan or change may have outdated the reading. The caller holds the payer's lock."""
+    if checkout.kind is CheckoutKind.TOP_UP:
+        return
+    # Intents first: one commit ends an intent and stores its subscription, so the reverse could miss both.
+    if await orders.is_a_rival_being_fulfilled(transaction, checkout):
+        raise RetryLater("another subscription is being made or changed for this user", retry_in=2)
+    if checkout.kind is CheckoutKind.CHANGE:
+        if await orders.was_fulfilled_since(transaction, checkout.user_id, checkout.kind, history.read_at):
+            raise RetryLater("the subscription has just been changed", retry_in=0)
+    elif await other_plans(ctx, transaction, checkout) - plan_ids:
+        raise RetryLater("the user has just got a subscription", retry_in=0)
 
 
 async def _is_payers_invoice(sql: Sql, payer_id: str, invoice: Invoice) -> bool:

@@ -66,13 +66,12 @@ async def ids_of_user(sql: Sql, user_id: str) -> list[str]:
     return [row["id"] for row in await sql.fetch("SELECT id FROM payments WHERE user_id = $1", user_id)]
 
 
-async def is_a_plan_being_paid(sql: Sql, user_id: str) -> bool:
+async def is_any_being_paid(sql: Sql, order_ids: Collection[str]) -> bool:
     return bool(
         await sql.fetchval(
-            """SELECT 1 FROM payments JOIN checkouts ON checkouts.id = order_id
-               WHERE payments.user_id = $1 AND state = 'received' AND kind = 'plan'
+            """SELECT 1 FROM payments WHERE order_id = ANY($1) AND state = 'received'
                  AND primer_status IN ('AUTHORIZED', 'SETTLING', 'SETTLED')""",
-            user_id,
+            list(order_ids),
         )
     )
 

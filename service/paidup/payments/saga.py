@@ -1,7 +1,7 @@
 """The saga: takes a Primer payment through to credits. Webhook, sweep, RPC and operator all lead here.
 
     1. fetch      store what Primer says of it                              received
-    2. fulfil     if it is for a checkout, raise that invoice
+    2. fulfil     if it is for a checkout, raise that invoice at the quoted price
     3. record     put it on its invoice, and grant the credits with that    verified, then recorded
     4. activate   start the subscription, if that is parked
     5. end        store the outcome and its findings                        completed, declined,
@@ -28,10 +28,10 @@ from paidup.invoices import repository as invoice_repository
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT, CLOSE_CHECKOUT, SETTLE_RETURNS, handles
 from paidup.jobs.repository import NoSuchSubject
-from paidup.orders import fulfillment
+from paidup.orders import fulfillment, waivers
 from paidup.orders import repository as orders
 from paidup.orders.fulfillment import Raised
-from paidup.orders.repository import Checkout, CheckoutKind
+from paidup.orders.model import Checkout
 from paidup.payments import collection_lock, decisions, disputes, existing_plans, repository, stuck
 from paidup.payments import facts as payment_facts
 from paidup.payments.decisions import (
@@ -114,6 +114,7 @@ async def advance(ctx: Context, payment: Payment, *, is_repair: bool = False) ->
             if payment.is_recorded:
                 payment = await _adopt_staff_record(ctx, payment)
             else:
+                new_invoice = await _hold_quoted_price(ctx, payment, new_invoice)
                 decision = await _record(ctx, payment, new_invoice, is_repair=is_repair)
                 if isinstance(decision, Ending):
                     return False
@@ -169,14 +170,11 @@ async def _fulfil(
     if checkout.invoice_id:
         async with ctx.database.transaction() as transaction:
             return await _set_order(ctx, transaction, payment, checkout.invoice_id), None
-    may_exist = bool(history.intents) or await fulfillment.may_have_lost_intent(
-        ctx, checkout, payment.paid_at
-    )
-    raised = await fulfillment.find_raised(ctx, checkout) if may_exist else Raised()
+    raised = await fulfillment.find_raised(ctx, checkout, history, payment.paid_at)
     if raised.invoice:
         return await _commit_fulfilment(ctx, payment, checkout, raised, is_fresh=False), None
 
-    refusal = attempt.final_refusal()
+    refusal = fulfillment.refusal_of(checkout, raised, attempt)
     plan_ids = await payment_facts.other_plans(ctx, ctx.database, checkout)
     facts = replace(await payment_facts.for_checkout(ctx, payment, checkout, plan_ids), refusal=refusal)
     if isinstance(decide(facts), ToFulfil) and (other := await existing_plans.end_lapsed(ctx, plan_ids)):
@@ -186,51 +184,41 @@ async def _fulfil(
     if repeating is None:
         fulfillment.wait_while_it_may_exist(checkout, history, raised)
         if raised.subscription:
-            decision = decisions.not_fulfilled(
-                payment, checkout, "Chargebee made the subscription, but no invoice"
-            )
+            why = "the subscription is as it was ordered, but there is no invoice for this payment"
+            decision = decisions.not_fulfilled(payment, checkout, why)
     if isinstance(decision, Ending):
         if history.intents:
             await writes.give_up(ctx.database, history.intents[0])
         return decision
 
+    form = await fulfillment.form_for(ctx, checkout, attempt)
     async with ctx.database.transaction() as transaction:
-        await _check_still_to_fulfil(ctx, transaction, payment.id, checkout, plan_ids)
-        intent = await fulfillment.claim(ctx, transaction, checkout, history, repeating)
+        await _check_still_to_fulfil(ctx, transaction, payment.id, checkout)
+        await payment_facts.check_no_rival_came_first(ctx, transaction, checkout, history, plan_ids)
+        intent = await fulfillment.claim(ctx, transaction, checkout, history, form, repeating)
     raised = await fulfillment.send(ctx, checkout, intent)
     # The answer to a repeat is a replay, which may be out of date.
     payment = await _commit_fulfilment(ctx, payment, checkout, raised, is_fresh=not intent.is_repeat)
     return payment, None if intent.is_repeat else raised.invoice
 
 
-async def _check_still_to_fulfil(
-    ctx: Context, transaction: Sql, payment_id: str, checkout: Checkout, plan_ids: set[str]
-) -> None:
-    """Take the locks, and raise if anything that the decision rested on has changed."""
+async def _check_still_to_fulfil(ctx: Context, transaction: Sql, payment_id: str, checkout: Checkout) -> None:
+    """Take the locks, and raise if the payment has changed."""
     await collection_lock.lock_payer(transaction, checkout.user_id)
     payment = await repository.lock(transaction, payment_id)
     facts = await payment_facts.stored_for_checkout(ctx, transaction, payment, checkout)
     if payment.order_id != checkout.id or not isinstance(decide(facts), ToFulfil):
         raise RetryLater("another worker has moved the payment on", retry_in=0)
-    # Intents first: one commit ends an intent and stores its subscription, so the reverse could miss both.
-    if checkout.kind is CheckoutKind.PLAN and await orders.is_another_plan_being_made(transaction, checkout):
-        raise RetryLater("another subscription is being made for this user", retry_in=2)
-    if await payment_facts.other_plans(ctx, transaction, checkout) - plan_ids:
-        raise RetryLater("the user has just got a subscription", retry_in=0)
 
 
 async def _commit_fulfilment(
     ctx: Context, payment: Payment, checkout: Checkout, raised: Raised, *, is_fresh: bool
 ) -> Payment:
     assert raised.invoice is not None
-    resources = list(filter(None, (raised.subscription, raised.invoice)))
-    batch = await (sync.gather(ctx, fresh=resources) if is_fresh else sync.gather(ctx, hints=resources))
+    batch = await fulfillment.gather(ctx, raised, is_fresh=is_fresh)
     async with ctx.database.transaction() as transaction:
         payment = await _set_order(ctx, transaction, payment, raised.invoice.id)
-        if not await orders.set_invoice_if_none(transaction, checkout.id, raised.invoice.id):
-            raise RetryLater("another worker has fulfilled the checkout", retry_in=0)
-        await writes.finish(transaction, checkout.id, Action.RAISE_INVOICE, checkout.id, IntentState.DONE)
-        await sync.post(ctx, transaction, batch)
+        await fulfillment.commit(ctx, transaction, checkout, raised, batch)
     ctx.telemetry.checkout(CheckoutOutcome.FULFILLED)
     log.info("checkout_fulfilled", checkout_id=checkout.id, invoice_id=raised.invoice.id)
     return payment
@@ -240,6 +228,17 @@ async def _set_order(ctx: Context, transaction: Sql, payment: Payment, invoice_i
     """Point the payment at the invoice, unless an operator has attached it to another meanwhile."""
     await repository.place(transaction, payment.id, payment.order_id, invoice_id, ctx.clock.now())
     return await repository.lock(transaction, payment.id)
+
+
+async def _hold_quoted_price(ctx: Context, payment: Payment, new_invoice: Invoice | None) -> Invoice | None:
+    """Waive what the invoice asks beyond the quote. Returns `new_invoice` unless that may have changed."""
+    if not payment.checkout_id or (new_invoice and (new_invoice.amount_due or 0) <= payment.amount):
+        return new_invoice
+    checkout = await orders.get(ctx.database, payment.checkout_id)
+    if checkout is None or not checkout.price_can_drift or any(it.amount for it in payment.reversals):
+        return new_invoice
+    await waivers.waive(ctx, checkout, payment.order_id, payment.amount)
+    return None
 
 
 # 3. Record
@@ -401,12 +400,15 @@ async def _end(
     for finding in ending.findings:
         await findings.report(transaction, finding, now)
     if payment.has_reversals and ending.state is not State.FOREIGN:
+        await repository.wake_auto_top_up(transaction, payment.user_id, now)
         for finding in disputes.dispute_findings(payment) if payment.disputes else ():
             await findings.report_or_clear(transaction, finding, finding.amount, now)
         if payment.is_recorded:
             await jobs.enqueue(transaction, SETTLE_RETURNS, [payment.order_id], now, user_id=payment.user_id)
     if (payment.state, payment.reason) != (ending.state, ending.reason):
         await repository.wake_dunning(transaction, payment.order_id, now)
+        if payment.checkout_id or is_checkout_id(payment.order_id):
+            await repository.wake_auto_top_up(transaction, payment.user_id, now)
         if ending.reason == FindingKind.CUSTOMER_MISMATCH and is_id(payment.user_id):
             await customer_changes.follow_later(transaction, payment.user_id, now)  # It may have been merged.
         log.info("payment_ended", state=ending.state, reason=ending.reason)

@@ -25,7 +25,8 @@ from paidup.invoices.repository import InvoiceStatus
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT, COLLECT_INVOICE, JobKind, handles
 from paidup.orders import repository as order_repository
-from paidup.payments import charges, charging, checkout_charges, decisions, repository, saga
+from paidup.orders.model import Checkout
+from paidup.payments import charges, charging, checkout_charges, decisions, free_orders, repository, saga
 from paidup.payments import facts as payment_facts
 from paidup.payments.charges import Charge
 from paidup.payments.decisions import Answer, Facts, Status
@@ -134,6 +135,11 @@ class Submissions:
         checkout = await order_repository.get(self._database, checkout_id)
         if checkout is None or checkout.user_id not in theirs:
             raise NotFound("this user has no such checkout")
+        if checkout.is_free:
+            if checkout.has_ended:
+                return _with_already_processed(await free_orders.answer_for(self._database, checkout), True)
+            await limit.admit(user_id)
+            return await self.fulfil_free(checkout, seconds)
         if (answer := await best_answer()) and answer.status is Status.COMPLETED:
             return _with_already_processed(answer, already_processed=True)
         if charge := await charges.of_checkout(self._database, checkout_id):
@@ -144,6 +150,16 @@ class Submissions:
         await limit.admit(user_id)
         progress = await self._store_and_try(COLLECT_INVOICE, checkout_id, user_id, attempt, seconds)
         return await best_answer() or _nothing_found(progress)
+
+    async def fulfil_free(self, checkout: Checkout, seconds: float) -> Answer:
+        """Take an order that costs nothing as far as time allows. Its job was stored with it."""
+
+        async def attempt(_: _Progress) -> None:
+            await free_orders.fulfil_free_order(self._ctx, checkout.id)
+
+        await self._try(attempt, _Progress(), asyncio.get_running_loop().time() + seconds)
+        checkout = await order_repository.get(self._database, checkout.id) or checkout
+        return await free_orders.answer_for(self._database, checkout)
 
     async def send_charge(self, user_id: str, charge: Charge, seconds: float) -> Answer:
         """Send a checkout's charge that has just been claimed, and take its payment as far as time allows."""

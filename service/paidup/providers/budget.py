@@ -26,6 +26,8 @@ class Priority(Enum):
     CHECKOUT = 0.99
     PAYMENT = 0.9
     EVENTS = 0.8
+    # Only browsing, so it stops while there is still room to buy.
+    QUOTE = 0.65
     BACKGROUND = 0.5
 
 

@@ -37,7 +37,8 @@ class Action(StrEnum):
     START_SUBSCRIPTION = "start_subscription"
     RECORD_RETURN = "record_return"
     UNDO_PAYMENT = "undo_payment"
-    # Claimed under its checkout's id, as there is no invoice yet.
+    WAIVE_DIFFERENCE = "waive_difference"
+    # Fulfils any order, also a change or a trial. Claimed under its checkout's id.
     RAISE_INVOICE = "raise_invoice"
     # These two are claimed under "subscription:<id>".
     CANCEL_SUBSCRIPTION = "cancel_subscription"
@@ -177,9 +178,9 @@ class Writes:
                 pass
             attempt.history = await self.history(resource_id)
 
-    async def history(self, resource_id: str) -> History:
+    async def history(self, resource_id: str, sql: Sql | None = None) -> History:
         read_at = self._clock.now()
-        rows = await self._database.fetch(
+        rows = await (sql or self._database).fetch(
             """SELECT DISTINCT ON (action, subject) * FROM intents WHERE invoice_id = $1
                ORDER BY action, subject, number DESC""",
             resource_id,

@@ -17,14 +17,16 @@ from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
 from paidup.invoices.credits import SOURCE_KIND
 from paidup.invoices.cutover import store as store_cutover
 from paidup.invoices.snapshots import SnapshotBatch
-from paidup.orders.repository import Checkout, CheckoutKind
+from paidup.orders import repository as orders
+from paidup.orders import waivers
+from paidup.orders.model import Checkout, CheckoutKind, quantities
 from paidup.payments import decisions, refunds
 from paidup.payments import facts as payment_facts
 from paidup.payments import repository as payments
 from paidup.payments.decisions import Decision, Ending, Facts, OnInvoice, ToFulfil, ToRecord, decide
 from paidup.payments.disputes import dispute_findings
 from paidup.payments.model import UNDER_WAY, Payment, State
-from paidup.providers.chargebee.records import CatalogEntry, Invoice, Item, ItemPrice, LinkedPayment, Resource
+from paidup.providers.chargebee.records import CatalogEntry, Invoice, LinkedPayment, Resource
 from paidup.providers.currencies import show
 from paidup.reconciliation.model import Action, Plan, Step
 from paidup.reconciliation.scope import Scope
@@ -121,11 +123,11 @@ async def _forecast(ctx: Context, scope: Scope) -> Forecast:
             forecast.deleted_records.add(payment.id)
         if step := _step_for(payment, stored, decision):
             if isinstance(decision, ToFulfil):
-                step = replace(step, credits=await _credits_for(ctx.database, decision))
+                step = replace(step, credits=await _credits_for(ctx.database, decision.checkout))
             forecast.steps.append(step)
         match decision:
             case ToRecord(amount):
-                payment = _record_in_forecast(payment, amount, scope, forecast)
+                payment = await _record_in_forecast(ctx.database, payment, amount, scope, forecast)
             case OnInvoice(transaction_id, amount):
                 payment = replace(payment, transaction_id=transaction_id, recorded_amount=amount)
             case Ending(state, _, finding):
@@ -169,8 +171,8 @@ def _step_for(payment: Payment, stored: Payment | None, decision: Decision | Non
         case ToRecord(amount):
             remedy = f"record {show(amount, payment.currency)} on the invoice"
             return step(Action.RECORD_PAYMENT, "is paid but not in Chargebee", remedy)
-        case ToFulfil(_, price_id, quantity):
-            remedy = f"create what it bought ({quantity:,} of {price_id}), and record it"
+        case ToFulfil(checkout):
+            remedy = f"create what it bought ({checkout.buys}), and record it"
             return step(Action.FULFIL_CHECKOUT, "is paid, but the checkout is not fulfilled", remedy)
         case OnInvoice() if payment.checkout_id and not (stored and stored.checkout_id):
             missing = f"is on that invoice, but paidup knows only its checkout, {payment.checkout_id}"
@@ -205,18 +207,23 @@ def _unstored_change(payment: Payment, stored: Payment | None) -> tuple[str, str
     return None
 
 
-async def _credits_for(sql: Sql, to_fulfil: ToFulfil) -> int:
-    """Work out a checkout's credits from the mirrored catalog, as it has no invoice to post yet."""
-    price = await mirror.get(sql, ItemPrice, to_fulfil.item_price_id or "")
-    item = await mirror.get(sql, Item, price.item_id) if price and price.item_id else None
+async def _credits_for(sql: Sql, checkout: Checkout) -> int:
+    """Return a purchase's credits, as it has no invoice to post yet. Only its invoice tells a change's."""
+    if checkout.quote.credits is not None or checkout.quote.change:
+        return checkout.quote.credits or 0
+    [(price_id, quantity)] = quantities(checkout.quote.items).items()
     with suppress(InvalidCreditMetadata):
-        return offer_of(price, item).credits * to_fulfil.quantity
+        return offer_of(*await mirror.catalog_entry(sql, price_id)).credits * quantity
     return 0
 
 
-def _record_in_forecast(payment: Payment, amount: int, scope: Scope, forecast: Forecast) -> Payment:
+async def _record_in_forecast(
+    sql: Sql, payment: Payment, amount: int, scope: Scope, forecast: Forecast
+) -> Payment:
     invoice = forecast.invoices.get(payment.order_id) or scope.invoices[payment.order_id]
-    due = (invoice.amount_due or 0) - amount
+    checkout = await orders.get(sql, payment.checkout_id) if payment.checkout_id else None
+    waived = waivers.amount_to_waive(checkout, invoice, amount) if checkout else 0
+    due = (invoice.amount_due or 0) - amount - waived
     link = LinkedPayment(txn_id=f"planned-{len(invoice.linked_payments)}", applied_amount=amount)
     forecast.invoices[invoice.id] = msgspec.structs.replace(
         invoice,

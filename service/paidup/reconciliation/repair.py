@@ -174,7 +174,7 @@ async def _link(ctx: Context, payment: Payment, invoice: Invoice) -> Payment:
     async with ctx.database.transaction() as transaction:
         await payments.place(transaction, payment.id, payment.order_id, invoice.id, ctx.clock.now())
         if checkout_id_of(invoice) == payment.order_id:
-            await orders.set_invoice_if_none(transaction, payment.order_id, invoice.id)
+            await orders.fulfil_if_open(transaction, payment.order_id, invoice.id, ctx.clock.now())
         return await payments.lock(transaction, payment.id)
 
 

@@ -1,13 +1,15 @@
-"""Lists a customer's payments, lots, checkouts and charges for operators. No token is selected."""
+"""Lists a customer's payments, lots, checkouts and charges for operators. No token is returned."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
+import asyncpg
 import msgspec
 
 from paidup.infra.database import Sql
-from paidup.orders.repository import CheckoutKind
+from paidup.orders.model import CheckoutKind
+from paidup.orders.repository import checkout_of
 from paidup.payments.charges import ChargeState
 from paidup.payments.model import State
 from paidup.wallet.model import SPENDING_ORDER_SQL
@@ -23,11 +25,17 @@ _CHECKOUTS = """
                bool_or(paid_at IS NOT NULL) AS was_paid,
                count(*) FILTER (WHERE state = 'declined' AND paid_at IS NULL) AS declines
         FROM payments WHERE user_id IN (SELECT user_id FROM wanted) GROUP BY 1)
-    SELECT id, user_id, kind, item_price_id, quantity, amount, currency, invoice_id, created_at, expires_at,
-           CASE WHEN recorded THEN 'fulfilled' WHEN paid THEN 'paid' WHEN pending THEN 'pending'
-                WHEN was_paid THEN 'returned' WHEN expires_at > $1 THEN 'open' ELSE 'abandoned' END AS state,
+    SELECT wanted.*,
+           CASE WHEN refusal IS NOT NULL THEN 'refused'
+                WHEN wanted.amount = 0 THEN CASE WHEN fulfilled_at IS NULL THEN 'pending' ELSE 'fulfilled' END
+                WHEN recorded THEN 'fulfilled' WHEN paid THEN 'paid' WHEN pending THEN 'pending'
+                WHEN was_paid THEN 'returned' WHEN expires_at > $1 THEN 'open'
+                WHEN charges.state IN ('unknown', 'pending', 'paid') THEN 'pending'
+                WHEN charges.state IS NOT NULL THEN 'declined' ELSE 'abandoned' END AS state,
+           charges.state AS charge_state,
            coalesce(declines, 0) AS declines
-    FROM wanted LEFT JOIN their_payments USING (id) ORDER BY created_at DESC, id"""
+    FROM wanted LEFT JOIN their_payments USING (id) LEFT JOIN charges ON charges.invoice_id = wanted.id
+    ORDER BY wanted.created_at DESC, id"""
 
 
 @dataclass(frozen=True)
@@ -66,14 +74,13 @@ class ListedCheckout:
     created_at: datetime
     expires_at: datetime
     # By the payments that paidup has heard of: fulfilled, paid, pending, returned, open or abandoned.
+    # One that has no session can also be declined or refused.
     state: str
     declines: int
-
-    @property
-    def buys(self) -> str:
-        if self.kind is CheckoutKind.INVOICE:
-            return f"invoice {self.invoice_id}"
-        return f"{self.quantity:,} of {self.item_price_id}" if self.quantity > 1 else self.item_price_id or ""
+    buys: str
+    refusal: str | None
+    charge_state: ChargeState | None
+    is_automatic: bool
 
 
 @dataclass(frozen=True)
@@ -126,7 +133,7 @@ async def spendable_lots(sql: Sql, user_id: str, now: datetime) -> list[ListedLo
 async def checkouts_of(sql: Sql, user_id: str, now: datetime, limit: int) -> list[ListedCheckout]:
     """List the user's checkouts, newest first."""
     rows = await sql.fetch(_CHECKOUTS.format("user_id = $3"), now, limit, user_id)
-    return [msgspec.convert(dict(row), ListedCheckout) for row in rows]
+    return list(map(_listed_checkout, rows))
 
 
 async def checkouts_among(
@@ -134,7 +141,11 @@ async def checkouts_among(
 ) -> list[ListedCheckout]:
     query = _CHECKOUTS.format("id = ANY($3) OR invoice_id = ANY($4)")
     rows = await sql.fetch(query, now, limit, list(ids), list(invoice_ids))
-    return [msgspec.convert(dict(row), ListedCheckout) for row in rows]
+    return list(map(_listed_checkout, rows))
+
+
+def _listed_checkout(row: asyncpg.Record) -> ListedCheckout:
+    return msgspec.convert({**row, "buys": checkout_of(row).buys}, ListedCheckout)
 
 
 async def charges_for(sql: Sql, invoice_ids: Collection[str], limit: int) -> list[ListedCharge]:

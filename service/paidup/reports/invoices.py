@@ -208,9 +208,10 @@ async def _names_of(sql: Sql, invoices: Sequence[Invoice]) -> Mapping[str, str]:
 
 
 async def _is_being_paid(sql: Sql, invoice: Invoice) -> bool:
-    if await collection_lock.is_being_charged(sql, invoice.id):
+    order_ids = await orders.orders_for(sql, invoice.id)
+    if await collection_lock.is_being_charged(sql, order_ids):
         return True
-    attempts = await payments.of_orders(sql, await orders.orders_for(sql, invoice.id))
+    attempts = await payments.of_orders(sql, order_ids)
     return collection_lock.is_being_paid(invoice, attempts)
 
 

@@ -5,18 +5,23 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
+import msgspec
+
 from paidup.infra.database import Sql
 from paidup.infra.errors import PaidupError
+from paidup.invoices.mirror import RUNNING_SQL, current_subscription_sql
+from paidup.orders.model import quantities
 from paidup.payments.cancellations import Reason
+from paidup.providers.chargebee.records import Subscription, SubscriptionItem
 from paidup.wallet.service import balance_sql, next_expiry_sql, spent_since_sql
 
 MAX_OVERDUE = 10
 MAX_HELD = 10
 DEFAULT_PAGE_SIZE = 50
 MAX_PAGE_SIZE = 200
-_RUNNING = "('active', 'non_renewing', 'in_trial')"
+_SUBSCRIPTION = msgspec.json.Decoder(Subscription)
 _PERIOD_START = f"""coalesce(
-    CASE WHEN subscription.status IN {_RUNNING} THEN subscription.current_term_start END,
+    CASE WHEN subscription.status IN {RUNNING_SQL} THEN subscription.current_term_start END,
     date_trunc('month', $2::timestamptz, 'UTC'))"""
 # These decline reasons are hidden, so that a card thief is not warned.
 _HIDDEN_DECLINES = "('lost_or_stolen_card', 'suspected_fraud')"
@@ -39,6 +44,11 @@ _HELD = f"""
       AND (reason = 'unpriced_item'
            OR EXISTS (SELECT FROM findings WHERE subject = payments.id AND state = 'open'))
     ORDER BY paid_at DESC, id LIMIT {MAX_HELD}"""
+_AUTO_TOP_UP = """
+    SELECT (item_price_id, threshold, max_per_month,
+            CASE WHEN looked_at >= date_trunc('month', $2::timestamptz, 'UTC') THEN bought ELSE 0 END,
+            state, reason, CASE state WHEN 'waiting' THEN next_at END, price, currency)
+    FROM auto_top_ups WHERE user_id = wanted.user_id"""
 # $1 is in a subquery, which hides its length: Postgres would otherwise plan each small batch afresh.
 # The LIMIT on wallets keeps it to a look-up for each user, even in a plan made while the table was small.
 _USAGE = f"""
@@ -50,15 +60,16 @@ _USAGE = f"""
            (SELECT synced_at FROM poller),
            subscription.id, subscription.status, subscription.item_price_id, subscription.current_term_end,
            expiry.expires_at, coalesce(expiry.credits, 0),
-           ARRAY({_OVERDUE}), ARRAY({_HELD})
+           ARRAY({_OVERDUE}), ARRAY({_HELD}),
+           subscription.snapshot,
+           (SELECT items FROM scheduled_changes WHERE subscription_id = subscription.id),
+           (SELECT min(due_at) FROM scheduled_grants WHERE user_id = wanted.user_id),
+           (SELECT true FROM subscriptions WHERE user_id = wanted.user_id AND had_trial LIMIT 1),
+           ({_AUTO_TOP_UP})
     FROM unnest((SELECT $1::text[])) WITH ORDINALITY AS wanted (user_id, place)
     LEFT JOIN LATERAL (SELECT * FROM wallets WHERE user_id = wanted.user_id LIMIT 1) AS wallets ON true
     LEFT JOIN LATERAL ({next_expiry_sql("$2")}) AS expiry ON true
-    LEFT JOIN LATERAL (
-        SELECT * FROM subscriptions WHERE user_id = wanted.user_id AND status <> 'deleted'
-        ORDER BY status IN {_RUNNING} DESC, status = 'paused' DESC, status = 'future' DESC,
-                 created_at DESC NULLS LAST, id
-        LIMIT 1) AS subscription ON true
+    LEFT JOIN LATERAL ({current_subscription_sql("wanted.user_id")}) AS subscription ON true
     ORDER BY place"""
 _ENTRIES = """
     SELECT entry.id, kind, credits, balance_after,
@@ -109,6 +120,27 @@ class HeldPayment:
 
 
 @dataclass(frozen=True, slots=True)
+class AutoTopUp:
+    item_price_id: str
+    threshold: int
+    max_per_month: int
+    bought_this_month: int
+    state: str
+    reason: str
+    next_attempt_at: datetime | None
+    price: int
+    currency: str
+
+    @property
+    def words(self) -> str:
+        why = f": {self.reason}" if self.reason else ""
+        return (
+            f"Buys {self.item_price_id} below {self.threshold:,} credits; {self.bought_this_month} of "
+            f"{self.max_per_month} this month. {self.state.capitalize()}{why}."
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     balance: int
     held: int
@@ -125,6 +157,26 @@ class Usage:
     next_expiry_credits: int
     overdue_rows: Sequence[tuple[Any, ...]]
     held_rows: Sequence[tuple[Any, ...]]
+    subscription_json: str | None
+    scheduled_json: str | None
+    next_grant_at: datetime | None
+    had_trial: bool | None
+    auto_top_up_row: tuple[Any, ...] | None
+
+    @property
+    def subscription(self) -> Subscription | None:
+        return _SUBSCRIPTION.decode(self.subscription_json) if self.subscription_json else None
+
+    def scheduled_items(self, subscription: Subscription) -> list[SubscriptionItem]:
+        """Return what it will change to, if a change of its items is scheduled."""
+        if not (subscription.has_scheduled_changes and self.scheduled_json):
+            return []
+        items = msgspec.json.decode(self.scheduled_json, type=list[SubscriptionItem])
+        return items if quantities(items) != quantities(subscription.recurring_items) else []
+
+    @property
+    def auto_top_up(self) -> AutoTopUp | None:
+        return AutoTopUp(*self.auto_top_up_row) if self.auto_top_up_row else None
 
     @property
     def held_payments(self) -> list[HeldPayment]:

@@ -67,7 +67,7 @@ async def facts_of(ctx: Context, sql: Sql, user_id: str) -> Facts | None:
         setting=setting,
         balance=await alerts.level_of(sql, user_id, now),
         was_clawed_back=await alerts.was_last_lowered_by_others(sql, user_id, setting.set_at),
-        terms=product and Terms(product.price, product.currency_code, product.credits),
+        terms=Terms(product.price, product.currency_code, product.credits) if product else None,
         purchases=[Purchase(created_at, Progress(progress)) for created_at, progress in rows],
         charges=charges,
         disputes=disputes,
@@ -83,12 +83,12 @@ async def count_disputes(sql: Sql, user_id: str) -> int:
 
 async def put(transaction: Sql, setting: Setting) -> None:
     await transaction.execute(
-        """INSERT INTO auto_top_ups (user_id, item_price_id, threshold, max_per_month, price, currency, credits,
-                                     set_at, known_disputes, state, reason, bought, looked_at)
+        """INSERT INTO auto_top_ups (user_id, item_price_id, threshold, max_per_month, price, currency,
+                                     credits, set_at, known_disputes, state, reason, bought, looked_at)
            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, '', 0, $8)
            ON CONFLICT (user_id) DO UPDATE
-           SET item_price_id = $2, threshold = $3, max_per_month = $4, price = $5, currency = $6, credits = $7,
-               set_at = $8, known_disputes = $9""",
+           SET item_price_id = $2, threshold = $3, max_per_month = $4, price = $5, currency = $6,
+               credits = $7, set_at = $8, known_disputes = $9""",
         setting.user_id,
         setting.item_price_id,
         setting.threshold,
@@ -144,4 +144,4 @@ async def due(sql: Sql, by: datetime) -> dict[str, datetime]:
         by,
         AUTO_TOP_UP.name,
     )
-    return {user_id: at for user_id, at in rows}
+    return {row[0]: row[1] for row in rows}

@@ -5,24 +5,30 @@ decided under the payer's lock, and commits as a checkout with its charge before
 job again is always safe.
 """
 
+import uuid
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import timedelta
 
 import structlog
 
-from paidup.checkout import catalog
+from paidup.checkout import catalog, pricing
+from paidup.checkout import service as checkouts
 from paidup.checkout.errors import BadOrder, KeyReused
+from paidup.checkout.pricing import PricedOrder
 from paidup.context import Context
 from paidup.infra.database import Sql, to_json
-from paidup.infra.errors import NotPossible, ReadOnly, RefusalReason, RetryLater
+from paidup.infra.errors import NotFound, NotPossible, ReadOnly, RefusalReason, RetryLater
 from paidup.infra.limits import MAX_CREDITS
+from paidup.invoices import mirror
 from paidup.jobs import repository as jobs
-from paidup.jobs.kinds import AUTO_TOP_UP, SWEEP_TOP_UPS, handles
+from paidup.jobs.kinds import AUTO_TOP_UP, FINISH_CHARGE, SWEEP_TOP_UPS, handles
 from paidup.jobs.repository import REVIVE_AFTER
-from paidup.payments import collection_lock, payment_methods
+from paidup.orders.model import Order
+from paidup.payments import checkout_charges, collection_lock, payment_methods
 from paidup.payments.payment_methods import SavedMethod
-from paidup.providers.chargebee.client import MAX_ID_LENGTH
+from paidup.providers.budget import Priority, spending
+from paidup.providers.chargebee.records import Buyer
 from paidup.top_ups import policy, repository
 from paidup.top_ups.policy import Decision, Facts, Setting, State, Terms
 from paidup.wallet import alerts
@@ -89,11 +95,10 @@ async def _is_a_repeat(sql: Sql, user_id: str, key: str | None, request: Request
 
 
 async def _terms_on_offer(ctx: Context, user_id: str, item_price_id: str) -> Terms:
-    if len(user_id) > MAX_ID_LENGTH:
-        raise BadOrder(f"user_id is longer than the {MAX_ID_LENGTH} characters that Chargebee allows")
+    pricing.check_user_id(user_id)
     product = await catalog.product(ctx, item_price_id)
-    if product.period or not product.price:
-        raise NotPossible(RefusalReason.NOT_A_TOP_UP, f"item price {item_price_id} is not a paid top-up")
+    if not product.is_top_up:
+        raise NotPossible(RefusalReason.NOT_A_TOP_UP, f"item price {item_price_id} is not a top-up")
     return Terms(product.price, product.currency_code, product.credits)
 
 
@@ -138,3 +143,43 @@ async def _decide_and_save(
         transaction, facts, Decision(State.BUYING, at=facts.now) if decision.card else decision
     )
     return facts if decision.card else None
+
+
+async def _buy(ctx: Context, facts: Facts, cards: Sequence[SavedMethod]) -> None:
+    user_id, order = facts.setting.user_id, Order(item_price_id=facts.setting.item_price_id)
+    priced = await _price(ctx, facts, order)
+    async with ctx.database.transaction() as transaction:
+        await collection_lock.lock_payer(transaction, user_id)
+        current = await _decide_and_save(ctx, transaction, user_id, cards)
+        if current is None:
+            return
+        if current.setting != facts.setting:
+            raise RetryLater("the top-up has just changed", retry_in=0)
+        if isinstance(priced, str):
+            return await repository.save(transaction, current, policy.refused(current, priced))
+        checkout = checkouts.new_checkout(ctx, user_id, f"auto-{uuid.uuid4()}", order, priced)
+        checkout = replace(checkout, is_automatic=True)
+        charge = await checkouts.store(ctx, transaction, checkout, policy.decide(current, cards).card)
+    log.info("auto_top_up_bought", checkout_id=checkout.id, amount=checkout.amount)
+    if charge:
+        await checkout_charges.send(ctx, charge)
+        await jobs.enqueue(ctx.database, FINISH_CHARGE, [checkout.id], ctx.clock.now(), user_id=user_id)
+
+
+async def _price(ctx: Context, facts: Facts, order: Order) -> PricedOrder | str:
+    """Return the priced order, or why it is not bought. The mirror may not show the cause yet."""
+    user_id = facts.setting.user_id
+    with spending(Priority.PAYMENT):
+        buyer = await ctx.chargebee.retrieve(Buyer, user_id)
+        if buyer is None and facts.deleted_at is None and await mirror.knows_user(ctx.database, user_id):
+            return "customer_deleted"
+        if buyer is None:
+            await ctx.chargebee.create_customer_if_absent(user_id)
+        try:
+            priced = await pricing.price_for(ctx, buyer or Buyer(id=user_id), order)
+        except NotPossible as refusal:
+            return refusal.reason
+        except NotFound:
+            return RefusalReason.NOT_FOR_SALE
+    lines = priced.estimates.invoice_estimate.line_items if priced.estimates.invoice_estimate else ()
+    return "price_increased" if any(it.unit_amount > facts.setting.agreed.price for it in lines) else priced

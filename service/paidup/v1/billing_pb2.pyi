@@ -142,7 +142,8 @@ class _PaymentStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Payment
     """
     PAYMENT_STATUS_PENDING: _PaymentStatus.ValueType  # 2
     """Not known to have settled. paidup keeps following it.
-    Reasons: not_settled, no_payment_found, primer_unavailable.
+    Reasons: not_settled, no_payment_found, primer_unavailable. For an order that cost nothing also
+    invoice_unpaid: the credit that was to pay it has gone, so its invoice is in Usage.overdue.
     """
     PAYMENT_STATUS_PROCESSING: _PaymentStatus.ValueType  # 3
     """Settled; the work is stored and the credits are on their way.
@@ -153,6 +154,7 @@ class _PaymentStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Payment
     """No money was kept, and no credits will come.
     Reasons: declined, failed, cancelled, refunded, charged_back, invoice_voided, invoice_credited.
     For a saved card also not_charged, authentication_required, or as in OverdueInvoice.decline_reason.
+    For an order that cost nothing: order_not_fulfilled, coupon_expired, already_subscribed.
     """
     PAYMENT_STATUS_NEEDS_REVIEW: _PaymentStatus.ValueType  # 5
     """Money moved, but an operator has to review it; paidup has stored a finding.
@@ -173,7 +175,8 @@ Reasons: overpayment, partly_refunded.
 """
 PAYMENT_STATUS_PENDING: PaymentStatus.ValueType  # 2
 """Not known to have settled. paidup keeps following it.
-Reasons: not_settled, no_payment_found, primer_unavailable.
+Reasons: not_settled, no_payment_found, primer_unavailable. For an order that cost nothing also
+invoice_unpaid: the credit that was to pay it has gone, so its invoice is in Usage.overdue.
 """
 PAYMENT_STATUS_PROCESSING: PaymentStatus.ValueType  # 3
 """Settled; the work is stored and the credits are on their way.
@@ -184,6 +187,7 @@ PAYMENT_STATUS_DECLINED: PaymentStatus.ValueType  # 4
 """No money was kept, and no credits will come.
 Reasons: declined, failed, cancelled, refunded, charged_back, invoice_voided, invoice_credited.
 For a saved card also not_charged, authentication_required, or as in OverdueInvoice.decline_reason.
+For an order that cost nothing: order_not_fulfilled, coupon_expired, already_subscribed.
 """
 PAYMENT_STATUS_NEEDS_REVIEW: PaymentStatus.ValueType  # 5
 """Money moved, but an operator has to review it; paidup has stored a finding.

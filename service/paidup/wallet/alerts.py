@@ -36,7 +36,7 @@ async def next_expiries(sql: Sql, by: datetime) -> dict[str, datetime]:
         "SELECT user_id, next_expiry_at FROM wallets WHERE next_expiry_at <= $1 AND alert_below IS NOT NULL",
         by,
     )
-    return {user_id: at for user_id, at in rows}
+    return {row[0]: row[1] for row in rows}
 
 
 async def was_last_lowered_by_others(sql: Sql, user_id: str, since: datetime) -> bool:

@@ -92,6 +92,16 @@ async def lots_of_sources(
     return found
 
 
+async def given_by_owner(
+    sql: Sql, source_kind: str, source_id: str, *, or_any_of: str | None = None
+) -> dict[tuple[str, str], int]:
+    """Return what a source has given, and perhaps a user's other lots of that kind, by user and source."""
+    query = "SELECT user_id, source_id, given FROM lots WHERE {} = $1 AND source_kind = $2"
+    rows = await sql.fetch(query.format("source_id"), source_id, source_kind)
+    rows += await sql.fetch(query.format("user_id"), or_any_of, source_kind) if or_any_of else []
+    return {(row[0], row[1]): row[2] for row in rows}
+
+
 async def entries_after(
     sql: Sql, user_ids: Collection[str], position: int, since: datetime
 ) -> list[PostedEntry]:

@@ -10,7 +10,14 @@ from paidup.infra.clock import to_unix
 from paidup.infra.settings import Settings
 from paidup.providers.chargebee import forms
 from paidup.providers.chargebee.client import Chargebee
-from paidup.providers.chargebee.records import Estimate, Invoice, Snapshots, Subscription, Transaction
+from paidup.providers.chargebee.records import (
+    Estimate,
+    Invoice,
+    Snapshots,
+    Subscription,
+    SubscriptionItem,
+    Transaction,
+)
 from paidup.providers.chargebee.responses import read_error, read_event, read_snapshots, read_wrapped
 from paidup.providers.errors import Rejected
 from paidup.providers.transport import Parameters, path_of
@@ -103,9 +110,12 @@ async def _advance_invoice_outcome(
 
 async def plan_checkout(site: ProbeSite, chargebee: Chargebee) -> AsyncIterator[Result]:
     name = await site.customer("sale")
-    estimate = await chargebee.estimate_subscription(name, site.price_id, 1)
+    items = [SubscriptionItem(item_price_id=site.price_id)]
+    estimate = (
+        await chargebee.estimate_subscription(name, forms.subscription_estimate(items))
+    ).invoice_estimate
     path = path_of("customers", name, "subscription_for_items")
-    form = forms.subscription(name, site.price_id, 1)
+    form = forms.subscription(name, items)
     try:
         made = read_snapshots(await site.post(path, form))
     except Rejected as refusal:
@@ -174,8 +184,9 @@ async def top_up_estimate(site: ProbeSite, chargebee: Chargebee) -> AsyncIterato
         "reason_code": "other",
     }
     await site.post("/credit_notes", note)
-    estimate = await chargebee.estimate_charge(invoice.customer_id, price_id, 1, invoice.currency_code)
-    form = forms.charge(site.name, invoice.customer_id, price_id, 1, invoice.currency_code)
+    order = (invoice.customer_id, [SubscriptionItem(item_price_id=price_id)], invoice.currency_code)
+    estimate = (await chargebee.estimate_charge(forms.charge_estimate(*order))).invoice_estimate
+    form = forms.charge(site.name, *order)
     raised = read_wrapped(await site.post("/invoices/create_for_charge_items_and_charges", form), Invoice)
     if estimate and estimate.amount_due == raised.amount_due:
         yield Result(TOP_UP, OK, "It allows for the customer's credit, as the invoice does")

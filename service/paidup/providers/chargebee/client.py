@@ -15,9 +15,18 @@ from paidup.infra.errors import ReadOnly, RetryLater
 from paidup.infra.settings import Settings
 from paidup.infra.telemetry import Telemetry
 from paidup.providers.budget import Gate, spending, write_priority
-from paidup.providers.chargebee import downloads, forms, responses
+from paidup.providers.chargebee import downloads, responses
 from paidup.providers.chargebee.forms import fits_a_path, path_of
-from paidup.providers.chargebee.records import CatalogEntry, CreditNote, Document, Estimate, Event, Invoice, R
+from paidup.providers.chargebee.records import (
+    CatalogEntry,
+    CreditNote,
+    Document,
+    Estimates,
+    Event,
+    Invoice,
+    R,
+    Subscription,
+)
 from paidup.providers.errors import NotSent, ProviderError, Rejected, Unreadable
 from paidup.providers.transport import Parameters, Transport
 from paidup.providers.wire import Page, decode
@@ -202,28 +211,49 @@ class Chargebee:
             path_of("transactions", transaction_id, "delete_offline_transaction"), parameters, key
         )
 
-    async def create_customer_if_absent(self, user_id: str) -> bool:
+    async def create_customer_if_absent(self, user_id: str, details: Parameters | None = None) -> bool:
         """Return whether the customer was created."""
         try:
-            await self.transport.post("/customers", {"id": user_id, "auto_collection": "off"})
+            await self.transport.post(
+                "/customers", {"id": user_id, "auto_collection": "off", **(details or {})}
+            )
         except Rejected as rejection:
             if rejection.code != "duplicate_entry":
                 raise
             return False
         return True
 
-    async def estimate_subscription(
-        self, user_id: str, price_id: str, quantity: int, *, aligns_later: bool = False
-    ) -> Estimate | None:
-        path = path_of("customers", user_id, "create_subscription_for_items_estimate")
-        form = forms.subscription_estimate(price_id, quantity, aligns_later=aligns_later)
-        return responses.read_estimate(await self.transport.post(path, form))
+    async def update_customer(self, user_id: str, form: Parameters) -> None:
+        await self.transport.post(path_of("customers", user_id), form)
 
-    async def estimate_charge(
-        self, user_id: str, price_id: str, quantity: int, currency: str
-    ) -> Estimate | None:
-        form = forms.charge_estimate(user_id, price_id, quantity, currency)
-        return responses.read_estimate(await self.transport.post("/estimates/create_invoice_for_items", form))
+    async def update_billing_info(self, user_id: str, form: Parameters) -> None:
+        await self.transport.post(path_of("customers", user_id, "update_billing_info"), form)
+
+    async def estimate_subscription(self, user_id: str, form: Parameters) -> Estimates:
+        path = path_of("customers", user_id, "create_subscription_for_items_estimate")
+        return responses.read_estimates(await self.transport.post(path, form))
+
+    async def estimate_charge(self, form: Parameters) -> Estimates:
+        return responses.read_estimates(
+            await self.transport.post("/estimates/create_invoice_for_items", form)
+        )
+
+    async def estimate_change(self, form: Parameters) -> Estimates:
+        path = "/estimates/update_subscription_for_items"
+        return responses.read_estimates(await self.transport.post(path, form))
+
+    async def with_scheduled_changes(self, subscription_id: str) -> Subscription:
+        path = path_of("subscriptions", subscription_id, "retrieve_with_scheduled_changes")
+        return responses.read_wrapped(await self._get(path), Subscription)
+
+    async def remove_scheduled_changes(
+        self, subscription_id: str, parameters: Parameters, key: str
+    ) -> WriteResult:
+        path = path_of("subscriptions", subscription_id, "remove_scheduled_changes")
+        return await self._write(path, parameters, key)
+
+    async def create_credit_note(self, parameters: Parameters, key: str) -> WriteResult:
+        return await self._write("/credit_notes", parameters, key)
 
     async def create_subscription(self, user_id: str, parameters: Parameters, key: str) -> WriteResult:
         return await self._write(path_of("customers", user_id, "subscription_for_items"), parameters, key)

@@ -1,12 +1,12 @@
 """The parameters and paths of paidup's requests to Chargebee."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from urllib.parse import quote
 
 from paidup.infra.clock import to_unix
 from paidup.providers import currencies
-from paidup.providers.chargebee.records import CreditNote, Invoice
+from paidup.providers.chargebee.records import WAIVER_NOTE, Coupon, CreditNote, Invoice, SubscriptionItem
 from paidup.providers.transport import Parameters
 
 CANCEL_WITH_THE_TERM = {"cancel_option": "end_of_term"}
@@ -20,44 +20,112 @@ CANCEL_AT_ONCE = {
 FALLBACK_REASON = "Other"
 # Under calendar billing the first term is then whole, and costs what was quoted.
 _WHOLE_FIRST_TERM = {"billing_alignment_mode": "delayed"}
+Items = Sequence[SubscriptionItem]
+Form = dict[str, str | int]
+WITHOUT_BALANCES: Form = {"use_existing_balances": "false"}
 
 
-def subscription(checkout_id: str, price_id: str, quantity: int, *, aligns_later: bool = False) -> Parameters:
+# Selling. Each estimate takes the same values as the write that it stands for.
+
+
+def subscription(checkout_id: str, items: Items, *, trial: bool = False, aligns_later: bool = False) -> Form:
     return {
         **(_WHOLE_FIRST_TERM if aligns_later else {}),
         "id": checkout_id,
         "auto_collection": "off",
         "invoice_immediately": "true",
-        "trial_end": 0,  # The first term has been paid for.
-        **_item("subscription_items", price_id, quantity),
+        **({} if trial else {"trial_end": 0}),
+        **_subscription_items(items),
     }
 
 
-def charge(checkout_id: str, user_id: str, price_id: str, quantity: int, currency: str) -> Parameters:
+def subscription_estimate(items: Items, *, trial: bool = False, aligns_later: bool = False) -> Form:
+    return {
+        **(_WHOLE_FIRST_TERM if aligns_later else {}),
+        "invoice_immediately": "true",
+        **({} if trial else {"subscription[trial_end]": 0}),
+        **_subscription_items(items),
+    }
+
+
+def charge(checkout_id: str, user_id: str, items: Items, currency: str) -> Form:
     return {
         "customer_id": user_id,
         "currency_code": currency,
         "po_number": checkout_id,
         "auto_collection": "off",
-        **_item("item_prices", price_id, quantity),
+        **_items("item_prices", items),
     }
 
 
-def subscription_estimate(price_id: str, quantity: int, *, aligns_later: bool = False) -> Parameters:
+def charge_estimate(user_id: str, items: Items, currency: str) -> Form:
+    return {"invoice[customer_id]": user_id, "currency_code": currency, **_items("item_prices", items)}
+
+
+def change(items: Items, *, at_term_end: bool, trial_end: int | None = None) -> Form:
+    """`trial_end` keeps a running trial's end, which the new plan's own trial would move."""
+    at_once: Form = {"change_option": "immediately", "prorate": "true", "invoice_immediately": "true"}
     return {
-        **(_WHOLE_FIRST_TERM if aligns_later else {}),
-        "invoice_immediately": "true",
-        "subscription[trial_end]": 0,
-        **_item("subscription_items", price_id, quantity),
+        **({"change_option": "end_of_term"} if at_term_end else at_once),
+        "replace_items_list": "true",
+        "reactivate": "false",
+        **({"trial_end": trial_end} if trial_end else {}),
+        **_subscription_items(items),
     }
 
 
-def charge_estimate(user_id: str, price_id: str, quantity: int, currency: str) -> Parameters:
+def change_estimate(
+    subscription_id: str, items: Items, *, at_term_end: bool, trial_end: int | None = None
+) -> Form:
     return {
-        "invoice[customer_id]": user_id,
-        "currency_code": currency,
-        **_item("item_prices", price_id, quantity),
+        "subscription[id]": subscription_id,
+        **({"subscription[trial_end]": trial_end} if trial_end else {}),
+        **change(items, at_term_end=at_term_end),
     }
+
+
+def coupons(codes: Sequence[str]) -> Form:
+    return {f"coupon_ids[{index}]": code for index, code in enumerate(codes)}
+
+
+def discount(index: int, coupon: Coupon | None, amount: int, currency: str, *, recurs: bool) -> Form:
+    """Stand in for a coupon that took `amount` off. Without the coupon, it is that amount, once."""
+    fields: Form = {"apply_on": "invoice_amount", "amount": amount // currencies.chargebee_unit(currency)}
+    if coupon and coupon.apply_on == "invoice_amount" and coupon.discount_percentage:
+        fields = {"apply_on": "invoice_amount", "percentage": f"{coupon.discount_percentage:g}"}
+    if recurs:
+        fields["duration_type"] = coupon.duration_type if coupon else "one_time"
+        if coupon and coupon.period and coupon.period_unit:
+            fields |= {"period": coupon.period, "period_unit": coupon.period_unit}
+    return {f"discounts[{name}][{index}]": value for name, value in fields.items()}
+
+
+def waiver(invoice: Invoice, amount: int, reason_code: str | None) -> Form:
+    return {
+        "reference_invoice_id": invoice.id,
+        "type": "adjustment",
+        "total": amount // currencies.chargebee_unit(invoice.currency_code),
+        "customer_notes": WAIVER_NOTE,
+        **({"create_reason_code": reason_code} if reason_code else {"reason_code": "waiver"}),
+    }
+
+
+def _subscription_items(items: Items) -> Form:
+    charges = (index for index, item in enumerate(items) if not item.is_recurring)
+    at_once: Form = {f"subscription_items[charge_on_option][{index}]": "immediately" for index in charges}
+    return _items("subscription_items", items) | at_once
+
+
+def _items(field: str, items: Items) -> Form:
+    form: Form = {}
+    for index, item in enumerate(items):
+        form[f"{field}[item_price_id][{index}]"] = item.item_price_id
+        if item.quantity:
+            form[f"{field}[quantity][{index}]"] = item.quantity
+    return form
+
+
+# Recording and cancelling
 
 
 def payment(payment_id: str, amount: int, currency: str, date: datetime | None) -> Parameters:
@@ -106,12 +174,6 @@ def cancellation(*, at_once: bool, reason: str | None, demanded: Collection[str]
         del form["cancel_option"]
         form["contract_term_cancel_option"] = "end_of_contract_term"
     return form
-
-
-def _item(field: str, price_id: str, quantity: int) -> Parameters:
-    # A flat fee takes no quantity.
-    more = {f"{field}[quantity][0]": quantity} if quantity > 1 else {}
-    return {f"{field}[item_price_id][0]": price_id, **more}
 
 
 def fits_a_path(resource_id: str) -> bool:

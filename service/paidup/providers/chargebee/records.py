@@ -14,6 +14,8 @@ Version = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Payable = Annotated[int, msgspec.Meta(ge=0, le=MAX_AMOUNT)]
 Cycles = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Decimal = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,20}(\.[0-9]{1,20})?\Z")]
+# The customer reads this on the credit note, and paidup knows its own waivers by it.
+WAIVER_NOTE = "The price that was quoted at checkout is honoured."
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -189,6 +191,13 @@ class CreditNote(Document, frozen=True, kw_only=True):
     voided_at: UnixTime | None = None
     allocations: tuple[Allocation, ...] = ()
     linked_refunds: tuple[LinkedPayment, ...] = ()
+    # Kept only if it is `WAIVER_NOTE`.
+    customer_notes: str | None = None
+
+    @property
+    def is_waiver(self) -> bool:
+        """Whether paidup raised it to hold a quoted price. It counts as a discount, and takes no credits."""
+        return self.type == "adjustment" and self.customer_notes == WAIVER_NOTE
 
     @property
     def is_live(self) -> bool:
@@ -218,6 +227,14 @@ class CreditNote(Document, frozen=True, kw_only=True):
 class SubscriptionItem(Record, frozen=True, kw_only=True):
     item_price_id: Id
     item_type: Word = ""
+    # A flat fee may have none.
+    quantity: Annotated[int, msgspec.Meta(ge=0, le=10**15)] | None = None
+    # Unlike other money here, in Chargebee's own unit.
+    amount: Amount | None = None
+
+    @property
+    def is_recurring(self) -> bool:
+        return self.item_type != "charge"
 
 
 class Subscription(Resource, frozen=True, kw_only=True):
@@ -245,6 +262,28 @@ class Subscription(Resource, frozen=True, kw_only=True):
     auto_collection: Word = ""
     subscription_items: tuple[SubscriptionItem, ...] = ()
     plan_id: Id | None = None
+    has_scheduled_changes: bool = False
+    # Absent if they come with the next term.
+    changes_scheduled_at: UnixTime | None = None
+
+    @property
+    def recurring_items(self) -> tuple[SubscriptionItem, ...]:
+        """Its plan, and then its addons."""
+        items = (item for item in self.subscription_items if item.is_recurring)
+        return tuple(sorted(items, key=lambda item: item.item_type != "plan"))
+
+    @property
+    def renews_at(self) -> int | None:
+        return self.trial_end if self.status == "in_trial" else self.current_term_end
+
+    @property
+    def is_free(self) -> bool:
+        return bool(self.recurring_items) and all(item.amount == 0 for item in self.recurring_items)
+
+    @property
+    def had_a_trial(self) -> bool:
+        began = self.starts_at or self.created_at or 0
+        return self.status == "in_trial" or (self.status != "future" and (self.trial_end or 0) > began + 60)
 
     @property
     def starts_at(self) -> int | None:
@@ -255,6 +294,20 @@ class Subscription(Resource, frozen=True, kw_only=True):
     def plan_price_id(self) -> str | None:
         plans = (item.item_price_id for item in self.subscription_items if item.item_type == "plan")
         return next(plans, self.plan_id)
+
+
+class HeldCoupon(Record, frozen=True, kw_only=True):
+    coupon_id: Id
+
+
+class SubscriptionToChange(Subscription, frozen=True, kw_only=True):
+    """A subscription with what decides whether it may be changed. Never stored."""
+
+    currency_code: Word = ""
+    billing_period: Cycles = 1
+    billing_period_unit: Word = ""
+    due_invoices_count: Cycles = 0
+    coupons: tuple[HeldCoupon, ...] = ()
 
 
 class CatalogEntry(Resource, frozen=True, kw_only=True):
@@ -285,6 +338,25 @@ class ItemPrice(CatalogEntry, frozen=True, kw_only=True):
     period: Annotated[int, msgspec.Meta(ge=0, le=1000)] | None = None
     period_unit: Word | None = None
     billing_cycles: Cycles | None = None
+    pricing_model: Word = ""
+    trial_period: Annotated[int, msgspec.Meta(ge=0, le=100_000)] = 0
+    trial_period_unit: Word = ""
+
+
+class Coupon(Resource, frozen=True, kw_only=True):
+    """Never stored."""
+
+    NAME = "coupon"
+    COLLECTION = "coupons"
+
+    status: Word = "active"
+    apply_on: Word = ""
+    # Unlike other money here, in Chargebee's own unit.
+    discount_amount: Amount | None = None
+    discount_percentage: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    duration_type: Word = "forever"
+    period: Cycles | None = None
+    period_unit: Word | None = None
 
 
 class LinkedInvoice(Record, frozen=True, kw_only=True):
@@ -333,22 +405,45 @@ class Transaction(Resource, frozen=True, kw_only=True):
 _NO_TAX_DUE = ("", "tax_not_configured", "customer_exempt", "product_exempt", "zero_value_item")
 
 
-class EstimateLine(Record, frozen=True, kw_only=True):
-    entity_id: Id | None = None
-    date_from: UnixTime = 0
-    date_to: UnixTime = 0
+class EstimateLine(Line, frozen=True, kw_only=True):
+    entity_type: Word = ""
+    description: str = ""
     is_taxed: bool = False
     tax_exempt_reason: Word = ""
+
+
+class Discount(Record, frozen=True, kw_only=True):
+    MONEY = ("amount",)
+
+    amount: Amount = 0
+    entity_type: Word = ""
+    entity_id: Id | None = None
+
+    @property
+    def coupon_id(self) -> str | None:
+        return self.entity_id if self.entity_type.endswith("_coupon") else None
+
+
+class CreditNoteEstimate(Record, frozen=True, kw_only=True):
+    MONEY = ("total",)
+
+    currency_code: Word
+    type: Word = "refundable"
+    total: Amount = 0
+    line_items: tuple[EstimateLine, ...] = ()
 
 
 class Estimate(Record, frozen=True, kw_only=True):
     """An invoice that has not been raised."""
 
-    MONEY = ("amount_due",)
+    MONEY = ("total", "amount_due")
 
     currency_code: Word
+    price_type: Word = "tax_exclusive"
+    total: Amount = 0
     amount_due: Payable
     line_items: tuple[EstimateLine, ...] = ()
+    discounts: tuple[Discount, ...] = ()
 
     @property
     def may_lack_tax(self) -> bool:
@@ -356,8 +451,18 @@ class Estimate(Record, frozen=True, kw_only=True):
         return any(not it.is_taxed and it.tax_exempt_reason not in _NO_TAX_DUE for it in self.line_items)
 
 
-class Address(Record, frozen=True, kw_only=True):
-    country: Word = ""
+class SubscriptionEstimate(Record, frozen=True, kw_only=True):
+    next_billing_at: UnixTime | None = None
+
+
+class Estimates(Record, frozen=True, kw_only=True):
+    """What a request would do."""
+
+    # None if no invoice would be raised at once.
+    invoice_estimate: Estimate | None = None
+    next_invoice_estimate: Estimate | None = None
+    credit_note_estimates: tuple[CreditNoteEstimate, ...] = ()
+    subscription_estimate: SubscriptionEstimate = SubscriptionEstimate()
 
 
 class Customer(Resource, frozen=True, kw_only=True):
@@ -369,13 +474,25 @@ class Customer(Resource, frozen=True, kw_only=True):
 
 
 class Buyer(Customer, frozen=True, kw_only=True):
-    """A customer with their billing country. Never stored."""
+    """A customer with their billing details. Never stored or logged."""
 
-    billing_address: Address | None = None
+    email: str = ""
+    first_name: str = ""
+    last_name: str = ""
+    company: str = ""
+    billing_address: dict[str, Any] = {}
+    # `update_billing_info` erases any of these that it is not given again.
+    vat_number: str = ""
+    vat_number_prefix: str = ""
+    registered_for_gst: bool | None = None
+    business_customer_without_vat_number: bool | None = None
 
     @property
-    def has_country(self) -> bool:
-        return bool(self.billing_address and self.billing_address.country)
+    def country(self) -> str:
+        return str(self.billing_address.get("country") or "")
+
+    def __repr__(self) -> str:
+        return f"Buyer({self.id!r})"
 
 
 R = TypeVar("R", bound=Resource)

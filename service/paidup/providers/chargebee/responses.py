@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from paidup.infra.limits import is_checkout_id
 from paidup.providers import currencies
 from paidup.providers.chargebee.records import (
+    WAIVER_NOTE,
     CatalogEntry,
     CreditNote,
     Customer,
     Document,
-    Estimate,
+    Estimates,
     Event,
     Invoice,
     Item,
@@ -28,7 +29,14 @@ from paidup.providers.chargebee.records import (
 from paidup.providers.errors import Unreadable
 from paidup.providers.wire import MAX_AMOUNT, Word, decode
 
-METADATA_KEYS = ("credits", "credits_expire", "credits_interval", "for_sale")
+METADATA_KEYS = (
+    "credits",
+    "credits_expire",
+    "credits_interval",
+    "for_sale",
+    "trial_credits",
+    "trial_needs_card",
+)
 T = TypeVar("T", bound=Record)
 _Parts = dict[str, Raw]
 _NULL = Raw(b"null")
@@ -62,6 +70,8 @@ def read_resource(payload: bytes | Raw, kind: type[R]) -> R:
         resource = replace(resource, metadata=_our_metadata(resource.metadata))
     if isinstance(resource, Invoice) and not is_checkout_id(resource.po_number):
         resource = replace(resource, po_number=None)
+    if isinstance(resource, CreditNote) and resource.customer_notes != WAIVER_NOTE:
+        resource = replace(resource, customer_notes=None)
     if not isinstance(resource, Document | Transaction | ItemPrice):
         return resource
     # The schema calls these optional, but reading their absence as zero would misplace money.
@@ -82,13 +92,17 @@ def read_event(payload: bytes | Raw) -> Event:
     return decode(payload, _WrappedEvent, "Chargebee's event").event
 
 
-def read_estimate(payload: bytes) -> Estimate | None:
-    """Return None if no invoice would be raised at once."""
-    content = decode(_unwrap(payload, "estimate"), _Parts, "Chargebee's estimate")
-    if "invoice_estimate" not in content:
-        return None
-    estimate = decode(content["invoice_estimate"], Estimate, "Chargebee's estimate")
-    return _in_minor_units(estimate, currencies.chargebee_unit(estimate.currency_code))
+def read_estimates(payload: bytes) -> Estimates:
+    def converted(it: Any) -> Any:
+        return it and _in_minor_units(it, currencies.chargebee_unit(it.currency_code))
+
+    found = decode(_unwrap(payload, "estimate"), Estimates, "Chargebee's estimate")
+    return replace(
+        found,
+        invoice_estimate=converted(found.invoice_estimate),
+        next_invoice_estimate=converted(found.next_invoice_estimate),
+        credit_note_estimates=tuple(map(converted, found.credit_note_estimates)),
+    )
 
 
 def read_snapshots(payload: bytes | Raw, event_type: str = "") -> Snapshots:

@@ -137,6 +137,7 @@ def create_credit_note(site: Site, params: Params) -> Json:
         lines or pro_rata_lines(site, invoice, total),
         reason_code=params.choice("reason_code", REASON_CODES),
         create_reason_code=params.text("create_reason_code"),
+        customer_notes=params.text("customer_notes", 2000),
         date=date,
     )
     return site.snapshots({"credit_note": note["id"], "invoice": invoice.get("id")})

@@ -154,7 +154,8 @@ def _read(site: Site, params: Params, route: str, ids: list[str], ignore_lag: bo
         return page
     resource = site.get(kind, ids[0])
     if kind == "subscription":
-        return _with_customer(site, resource)
+        due = [it for it in site.documents_of(resource) if it["status"] in ("payment_due", "not_paid")]
+        return _with_customer(site, resource | {"due_invoices_count": len(due)})
     return {kind: requested_lines(resource, params, site.switches.line_items_page_size)}
 
 
