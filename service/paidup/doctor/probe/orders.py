@@ -9,12 +9,16 @@ import msgspec
 from paidup.doctor.probe.fixtures import ProbeSite
 from paidup.doctor.results import FAULT, NOTE, OK, Result, skipped
 from paidup.infra.clock import to_unix
-from paidup.providers.chargebee.records import Invoice
+from paidup.providers import currencies
+from paidup.providers.chargebee import forms
+from paidup.providers.chargebee.records import CreditNote, Invoice, SubscriptionItem, SubscriptionToChange
+from paidup.providers.chargebee.responses import read_wrapped
 from paidup.providers.errors import Rejected
 from paidup.providers.transport import Parameters, path_of
 from paidup.providers.wire import Word, decode
 
 ORDER, CHANGE, SCHEDULED = "an order with several lines", "a change's estimate", "a change at the term's end"
+DUES, WAIVER = "due invoices", "a waiver"
 COUPON, DISCOUNT = "a refused coupon", "a manual discount"
 TRIAL, FREE, BILLING_INFO, PDF = "a trial", "a free plan", "billing details", "an invoice's PDF"
 # What a fault in each means for the person who runs paidup.
@@ -22,8 +26,10 @@ _ADVICE = {
     ORDER: "Such an order would be paid too much or too little. Sell one line at a time.",
     CHANGE: "An upgrade would be paid too much or too little. Do not offer plan changes.",
     SCHEDULED: "A downgrade could not be shown or undone. Do not offer plan changes.",
+    DUES: "A downgrade would be accepted while an invoice is past due.",
+    WAIVER: "A customer whose price rose while they paid would get too few credits, or none.",
     COUPON: "paidup could not tell a bad coupon from another refusal. Do not offer coupons.",
-    DISCOUNT: "A coupon that runs out between quote and payment could not be made up for.",
+    DISCOUNT: "A coupon that runs out between quote and payment is made up for on one invoice only.",
     TRIAL: "A trial would not be free. Do not offer trials.",
     FREE: "Do not offer a free plan.",
     BILLING_INFO: "Users could not set their address, which tax depends on.",
@@ -102,10 +108,12 @@ async def order_and_changes(site: ProbeSite) -> AsyncIterator[Result]:
     else:
         yield _compare(ORDER, estimate, invoice, 0)
     if invoice is None:
-        for result in skipped("Needs an invoice", PDF, CHANGE, SCHEDULED):
+        for result in skipped("Needs an invoice", PDF, DUES, WAIVER, CHANGE, SCHEDULED):
             yield result
         return
     yield await _unless_refused(PDF, partial(_pdf, site, invoice.id))
+    yield await _unless_refused(DUES, partial(_due_invoices, site, name))
+    yield await _unless_refused(WAIVER, partial(_waiver, site, invoice.id))
     await site.post(*site.payment(await site.get(Invoice, invoice.id)))
     yield await _unless_refused(CHANGE, partial(_change_now, site, name, yearly_id))
     yield await _unless_refused(SCHEDULED, partial(_change_later, site, name))
@@ -119,9 +127,28 @@ async def _pdf(site: ProbeSite, invoice_id: str) -> Result:
     return Result(PDF, OK, f"A link that lasts {minutes} minutes", "The probe does not open it.")
 
 
+async def _due_invoices(site: ProbeSite, subscription_id: str) -> Result:
+    if (await site.get(SubscriptionToChange, subscription_id)).due_invoices_count:
+        return Result(DUES, OK, "A subscription counts them")
+    return Result(DUES, NOTE, "A subscription does not count its unpaid invoice", _ADVICE[DUES])
+
+
+async def _waiver(site: ProbeSite, invoice_id: str) -> Result:
+    invoice = await site.get(Invoice, invoice_id)
+    amount = currencies.chargebee_unit(invoice.currency_code)
+    note = read_wrapped(await site.post("/credit_notes", forms.waiver(invoice, amount, None)), CreditNote)
+    if (
+        not note.is_waiver
+        or (await site.get(Invoice, invoice_id)).amount_due != (invoice.amount_due or 0) - amount
+    ):
+        return _fault(WAIVER, "The credit note lost its text, or did not lower what is due")
+    return Result(WAIVER, OK, "It lowers what is due, and keeps its text")
+
+
 async def _change_now(site: ProbeSite, subscription_id: str, price_id: str) -> Result:
-    form = _change(price_id, "immediately") | {"prorate": "true", "invoice_immediately": "true"}
-    asked = form | {"subscription[id]": subscription_id}
+    items = [SubscriptionItem(item_price_id=price_id)]
+    form = forms.change(items, at_term_end=False)
+    asked = forms.change_estimate(subscription_id, items, at_term_end=False)
     preview = await _post(site, "/estimates/update_subscription_for_items", asked)
     made = await _post(site, path_of("subscriptions", subscription_id, "update_for_items"), form)
     return _compare(CHANGE, preview.estimate.invoice_estimate, made.invoice, _ROUNDING)
@@ -129,7 +156,8 @@ async def _change_now(site: ProbeSite, subscription_id: str, price_id: str) -> R
 
 async def _change_later(site: ProbeSite, subscription_id: str) -> Result:
     path = partial(path_of, "subscriptions", subscription_id)
-    made = await _post(site, path("update_for_items"), _change(site.price_id, "end_of_term"))
+    form = forms.change([SubscriptionItem(item_price_id=site.price_id)], at_term_end=True)
+    made = await _post(site, path("update_for_items"), form)
     if made.invoice or not made.subscription.has_scheduled_changes:
         return _fault(SCHEDULED, "It is not scheduled")
     later = _read(await site.read(path("retrieve_with_scheduled_changes"))).subscription
@@ -179,11 +207,8 @@ async def _manual_discount(site: ProbeSite, customer_id: str) -> Result:
     amount = sum(line.discount_amount for line in quoted.line_items) if quoted else 0
     if quoted is None or not amount:
         return _fault(DISCOUNT, "The estimate's lines show no discount for a coupon")
-    discount: Parameters = {
-        "discounts[apply_on][0]": "invoice_amount",
-        "discounts[duration_type][0]": "one_time",
-        "discounts[amount][0]": amount,
-    }
+    # The amount is in Chargebee's own unit, as it is for any currency with two decimals.
+    discount = forms.discount(0, None, amount, "USD", recurs=True)
     try:
         invoice = (await _subscribe(site, customer_id, "-discount", {**order, **discount})).invoice
     except Rejected as refusal:
@@ -236,10 +261,6 @@ async def _replace_address(site: ProbeSite) -> Result:
 
 def _items(*price_ids: str) -> dict[str, str | int]:
     return {f"subscription_items[item_price_id][{row}]": price_id for row, price_id in enumerate(price_ids)}
-
-
-def _change(price_id: str, option: str) -> dict[str, str | int]:
-    return _items(price_id) | {"replace_items_list": "true", "change_option": option, "reactivate": "false"}
 
 
 async def _estimate(site: ProbeSite, customer_id: str, order: Parameters) -> _Document | None:
