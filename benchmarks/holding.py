@@ -56,13 +56,16 @@ async def measure(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
 
 
 async def _compare(name: str, rig: Rig, plan: Plan, replica: Server, users: Users) -> Row:
-    """By CPU time, which other work on the machine disturbs less than it does a rate."""
+    """By CPU time, which other work on the machine disturbs less than it does a rate.
+
+    The ratio is taken between neighbouring rounds, which meet the same noise.
+    """
     turns = (
         partial(_round, rig, plan, replica, it) for it in (Traffic(HoldingWire, users), traffic.spends(users))
     )
-    sides = [rounds[1:] for rounds in await alternate(2 * plan.rounds + 1, *turns)]
+    sides = [rounds[1:] for rounds in await alternate(4 * plan.rounds + 1, *turns)]
     pairs, spends = ([in_server + in_postgres for in_server, in_postgres, _ in rounds] for rounds in sides)
-    ratio = median(pairs) / median(spends)
+    ratio = median(pair / spend for pair, spend in zip(pairs, spends, strict=True))
     details = []
     for side, rounds in zip(("hold and capture", "spend"), sides, strict=True):
         in_server, in_postgres, rate = map(median, zip(*rounds, strict=True))
@@ -78,7 +81,7 @@ async def _round(rig: Rig, plan: Plan, replica: Server, sent: Traffic) -> tuple[
     totals = "SELECT sum(spent), sum(held) FROM wallets"
     spent, _ = await rig.sql.fetchrow(totals)
     before = cpu_seconds(replica.pid), cpu_seconds(rig.postgres_pid)
-    answers = await keep_busy(replica, sent, plan.callers, plan.round_seconds / 2)
+    answers = await keep_busy(replica, sent, plan.callers, plan.round_seconds / 3)
     in_server, in_postgres = cpu_seconds(replica.pid) - before[0], cpu_seconds(rig.postgres_pid) - before[1]
     count = len(answers.served)
     expect("credits spent and held", tuple(await rig.sql.fetchrow(totals)), (spent + count, 0))

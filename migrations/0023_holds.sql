@@ -54,7 +54,9 @@ CREATE TABLE feature_usage (
 
 -- The caller holds the wallet's lock. A day's 51st feature is not counted, so that a history stays small.
 CREATE FUNCTION wallet_count_usage(p_user_id text, p_at timestamptz, p_feature text, p_credits bigint)
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off -- Or a plan made while the table was small would read all of it.
+AS $$
 DECLARE
     p_day date := (p_at AT TIME ZONE 'UTC')::date;
 BEGIN
@@ -79,7 +81,7 @@ DECLARE
     entry_kind text := CASE WHEN p_hold_seconds IS NULL THEN 'spend' ELSE 'hold' END;
     wallet wallets;
     earlier record;
-    first_lot record;
+    first_lot_id bigint;
     -- A cursor is planned to start fast, so it reads no more lots than are drawn on.
     in_spending_order NO SCROLL CURSOR FOR
         SELECT id, remaining FROM lots WHERE user_id = p_user_id AND has_credits ORDER BY expires_at, id;
@@ -90,7 +92,10 @@ BEGIN
     IF p_allow_debt THEN
         INSERT INTO wallets (user_id) VALUES (p_user_id) ON CONFLICT DO NOTHING;
     END IF;
-    wallet := wallet_lock(p_user_id, p_now);
+    SELECT * INTO wallet FROM wallets WHERE user_id = p_user_id FOR NO KEY UPDATE;
+    IF wallet.next_expiry_at <= p_now THEN
+        wallet := wallet_lock(p_user_id, p_now);
+    END IF;
     IF wallet.next_hold_expiry_at <= p_now THEN
         outcome := 'holds_due';
         RETURN;
@@ -136,11 +141,12 @@ BEGIN
 
     wanted := least(p_credits, new_balance);
     IF wanted > 0 THEN
-        SELECT id, remaining INTO STRICT first_lot FROM lots
-        WHERE user_id = p_user_id AND has_credits ORDER BY expires_at, id LIMIT 1;
-        IF first_lot.remaining >= wanted THEN -- Most draws, which need no cursor.
-            UPDATE lots SET remaining = remaining - wanted WHERE id = first_lot.id;
-            lot_ids := ARRAY[first_lot.id];
+        UPDATE lots SET remaining = remaining - wanted
+        WHERE remaining >= wanted
+          AND id = (SELECT id FROM lots WHERE user_id = p_user_id AND has_credits ORDER BY expires_at, id LIMIT 1)
+        RETURNING id INTO first_lot_id;
+        IF FOUND THEN -- Most draws, which need no cursor.
+            lot_ids := ARRAY[first_lot_id];
             lot_credits := ARRAY[-wanted];
         ELSE
             FOR lot IN in_spending_order LOOP
@@ -218,9 +224,11 @@ END $$;
 CREATE FUNCTION wallet_end_hold(
     p_user_id text, p_hold_id bigint, p_credits bigint, p_now timestamptz,
     OUT new_balance bigint, OUT entry_id bigint
-) LANGUAGE plpgsql AS $$
+) LANGUAGE plpgsql
+SET enable_seqscan = off -- Or a plan made while `holds` was small would read all of it.
+AS $$
 DECLARE
-    wallet wallets := wallet_lock(p_user_id, p_now);
+    wallet wallets;
     hold record;
     rest bigint;
     last int;
@@ -228,13 +236,14 @@ DECLARE
     returned bigint[] := '{}';
     moved bigint;
 BEGIN
+    SELECT * INTO wallet FROM wallets WHERE user_id = p_user_id FOR NO KEY UPDATE;
     SELECT -credits AS credits, moved_lot_ids AS lot_ids, moved_credits AS moves, description, feature
     INTO hold FROM holds JOIN ledger_entries USING (id)
     WHERE id = p_hold_id AND holds.user_id = p_user_id AND ended_at IS NULL;
     rest := hold.credits - p_credits;
     last := cardinality(hold.lot_ids);
     IF NOT FOUND OR rest NOT BETWEEN 0 AND -hold.moves[last]
-        OR wallet.balance < 0 OR wallet.next_hold_expiry_at <= p_now
+        OR wallet.balance < 0 OR least(wallet.next_expiry_at, wallet.next_hold_expiry_at) <= p_now
     THEN
         RETURN;
     END IF;
@@ -261,28 +270,28 @@ BEGIN
     FOREACH moved IN ARRAY hold.moves LOOP
         returned := array_append(returned, -moved);
     END LOOP;
-    INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, moved_lot_ids,
-                                moved_credits, description, hold_id, created_at)
-    VALUES (p_user_id, 'release', hold.credits, wallet.balance + p_credits, wallet.spent - p_credits,
-            hold.lot_ids, returned, CASE WHEN p_credits > 0 THEN 'Hold captured' ELSE 'Hold released' END,
-            p_hold_id, wallet.last_entry_at);
-    IF p_credits > 0 THEN
-        hold.moves[last] := hold.moves[last] + rest;
-        last := last - (hold.moves[last] = 0)::int;
-        INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, moved_lot_ids,
-                                    moved_credits, description, feature, hold_id, created_at)
-        VALUES (p_user_id, 'spend', -p_credits, wallet.balance, wallet.spent, hold.lot_ids[:last],
-                hold.moves[:last], hold.description, hold.feature, p_hold_id, wallet.last_entry_at)
-        RETURNING id INTO entry_id;
-        IF hold.feature IS NOT NULL THEN
-            PERFORM wallet_count_usage(p_user_id, wallet.last_entry_at, hold.feature, p_credits);
-        END IF;
-        IF wallet.balance + wallet.held < wallet.alert_below THEN
-            PERFORM wallet_alert(p_user_id, p_now);
-        END IF;
-    END IF;
+    hold.moves[last] := hold.moves[last] + rest;
+    last := last - (hold.moves[last] = 0)::int;
+    -- One statement, as starting one costs more than a row does.
+    WITH posted AS (
+        INSERT INTO ledger_entries (user_id, hold_id, created_at, kind, credits, balance_after, spent_after,
+                                    moved_lot_ids, moved_credits, description, feature)
+        SELECT p_user_id, p_hold_id, wallet.last_entry_at, * FROM (VALUES
+            ('release', hold.credits, wallet.balance + p_credits, wallet.spent - p_credits, hold.lot_ids,
+             returned, CASE WHEN p_credits > 0 THEN 'Hold captured' ELSE 'Hold released' END, NULL),
+            ('spend', -p_credits, wallet.balance, wallet.spent, hold.lot_ids[:last],
+             hold.moves[:last], hold.description, hold.feature)) AS entry (kind, credits)
+        WHERE credits <> 0
+        RETURNING id, kind)
     UPDATE holds
     SET state = CASE WHEN p_credits > 0 THEN 'captured' ELSE 'released' END, ended_at = wallet.last_entry_at,
-        spend_id = entry_id, final_balance = new_balance
-    WHERE id = p_hold_id;
+        spend_id = (SELECT id FROM posted WHERE kind = 'spend'), final_balance = new_balance
+    WHERE id = p_hold_id
+    RETURNING spend_id INTO entry_id;
+    IF p_credits > 0 AND hold.feature IS NOT NULL THEN
+        PERFORM wallet_count_usage(p_user_id, wallet.last_entry_at, hold.feature, p_credits);
+    END IF;
+    IF p_credits > 0 AND wallet.balance + wallet.held < wallet.alert_below THEN
+        PERFORM wallet_alert(p_user_id, p_now);
+    END IF;
 END $$;

@@ -25,6 +25,8 @@ async def test_the_demo_is_right_and_the_calls_that_it_prints_work(tmp_path):
         assert "ok    GetCurrentUsage: 25.00 USD overdue, insufficient_funds, next try in 2 days" in text
         assert "ok    user-1: 630 credits" in text
         upgrade, merge = text.split("9. A declined upgrade")[1].split("10. A merge")
+        held = re.findall(r"ok    user-1: (.*) \(after", text.split("12. A hold")[1])
+        assert held == ["370 credits, 200 held", "450 credits", "450 credits"]
         assert "ok    user-6: 40 credits, 15.00 USD overdue, insufficient_funds" in upgrade
         assert "ok    user-6: 240 credits" in upgrade
         balances = re.findall(r"ok    (user-[67]): (\d+) credits", merge)

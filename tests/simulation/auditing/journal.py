@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import grpc
 
 SPEND, REVERSAL, GOODWILL = "spend", "reversal", "grant"
+HOLD, CAPTURE, RELEASE = "hold", "capture", "release"
 _DONE, REFUSED, UNKNOWN = "spent", "refused", "unknown"
 FAILED = ("DECLINED", "FAILED", "CANCELLED")
 _HELD, _GONE = ("OPEN", "CHALLENGED"), ("LOST", "ACCEPTED", "EXPIRED")
@@ -22,8 +23,10 @@ class Request:
     # An answer that contradicts an earlier one to the same call.
     contradiction: str | None = None
     entry_id: str | None = None
-    # A repeat was told so. That shows that the spend was made, but not its entry.
+    # A repeat was told so. That shows that the spend or hold was made, but not its entry.
     is_reversed: bool = False
+    # Of a hold, in Unix time.
+    expires_at: float | None = None
 
     @property
     def is_acknowledged(self):
@@ -88,6 +91,22 @@ class Journal:
     async def reverse(self, client, user_id, key):
         credits = -self.requests[user_id, SPEND, key].credits
         return await self._ask(client, user_id, REVERSAL, key, Request("ReverseSpend", {}, credits))
+
+    async def reverse_part(self, client, user_id, key, credits, part):
+        request = Request("ReverseSpend", {"credits": credits, "reversal_key": part}, credits)
+        return await self._ask(client, user_id, f"{REVERSAL} {part}", key, request)
+
+    async def hold(self, client, user_id, credits, key, seconds):
+        fields = {"credits": credits, "ttl_seconds": seconds, "feature": "render"}
+        return await self._ask(client, user_id, HOLD, key, Request("HoldCredits", fields, -credits))
+
+    async def capture(self, client, user_id, key, credits):
+        fields = {"hold_id": self.requests[user_id, HOLD, key].entry_id, "credits": credits}
+        return await self._ask(client, user_id, CAPTURE, key, Request("CaptureHold", fields, -credits))
+
+    async def release(self, client, user_id, key):
+        fields = {"hold_id": self.requests[user_id, HOLD, key].entry_id}
+        return await self._ask(client, user_id, RELEASE, key, Request("ReleaseHold", fields, 0))
 
     async def grant(self, client, user_id, credits, key):
         fields = {"credits": credits, "reason": "Goodwill"}
@@ -166,7 +185,11 @@ class Journal:
         except grpc.aio.AioRpcError as error:
             if error.code() not in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND):
                 return UNKNOWN
-            if dict(error.trailing_metadata()).get("paidup-reason") == "spend_reversed":
+            reason = dict(error.trailing_metadata()).get("paidup-reason")
+            if kind == HOLD and reason in ("hold_expired", "hold_released"):
+                request.outcome, request.is_reversed = _DONE, True
+                return REFUSED
+            if reason == "spend_reversed":
                 request.outcome, request.is_reversed = _DONE, True
                 if (user_id, REVERSAL, key) not in self.requests:
                     request.contradiction = "is said to be reversed, which nobody asked for"
@@ -176,7 +199,10 @@ class Journal:
             else:
                 request.outcome = REFUSED
             return REFUSED
-        if request.entry_id not in (None, answer.entry_id):
-            request.contradiction = f"was answered with entries {request.entry_id} and {answer.entry_id}"
-        request.outcome, request.entry_id = _DONE, answer.entry_id
+        entry_id = answer.hold_id if kind == HOLD else getattr(answer, "entry_id", None)
+        if request.entry_id not in (None, entry_id):
+            request.contradiction = f"was answered with entries {request.entry_id} and {entry_id}"
+        request.outcome, request.entry_id = _DONE, entry_id
+        if kind == HOLD:
+            request.expires_at = answer.expires_at.seconds
         return _DONE

@@ -6,7 +6,7 @@ import asyncpg
 
 _QUERIES = {
     "wallets": """
-        SELECT user_id, balance, coalesce(entries, 0)::bigint AS entries,
+        SELECT user_id, balance, held, coalesce(entries, 0)::bigint AS entries,
                coalesce(remainders, 0)::bigint AS remainders, coalesce(expired, 0)::bigint AS expired
         FROM wallets
         LEFT JOIN (SELECT user_id, sum(credits) AS entries FROM ledger_entries GROUP BY 1) e USING (user_id)

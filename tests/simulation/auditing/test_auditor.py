@@ -193,6 +193,26 @@ async def test_spends_must_match_what_the_caller_was_told(world, journal, audite
     assert (await audited()).kinds == {"wrong_spend", "wrong_balance"}
 
 
+async def test_balance_and_held_must_add_up_to_what_the_callers_were_told(world, journal, audited):
+    await world.buy()
+    for key in ("captured", "released", "open"):
+        await journal.hold(world, "user-1", 30, key, DAY)
+    await journal.capture(world, "user-1", "captured", 10)
+    await journal.release(world, "user-1", "released")
+    assert await journal.capture(world, "user-1", "released", 10) == "refused"
+    assert (await audited()).clean
+    await forge(world, "UPDATE wallets SET held = 29")
+    assert (await audited()).kinds == {"wrong_hold", "wrong_balance"}
+    await forge(world, "UPDATE wallets SET held = 30")
+    await world.advance(2 * DAY)  # With no sweep.
+    assert (await audited()).kinds == {"wrong_hold"}
+    await world.usage()
+    assert (await audited()).clean
+    await forge(world, "UPDATE holds SET state = 'released' WHERE state = 'captured'")
+    await journal.release(world, "user-1", "captured")
+    assert [it.detail for it in (await audited()).complaints] == ["was both captured and released"]
+
+
 @pytest.mark.parametrize(
     "forgery",
     [

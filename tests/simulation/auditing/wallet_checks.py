@@ -2,12 +2,15 @@
 
 from collections import Counter
 
-from tests.simulation.auditing.journal import UNKNOWN
+from tests.simulation.auditing.journal import CAPTURE, HOLD, RELEASE, UNKNOWN
 from tests.simulation.auditing.report import Complaint
 
 
 def check_balances(books, stored, pools, journal):
-    """How much expired depends on when grants and spends met, so that one figure is the wallet's own."""
+    """Balance and held together must be what was bought and given, less what was spent and captured.
+
+    How much expired depends on when grants and spends met, so that one figure is the wallet's own.
+    """
     least, most, held, expired = Counter(), Counter(), Counter(), Counter()
     for pool in pools:
         if len(pool.accounts) == 1:
@@ -18,13 +21,13 @@ def check_balances(books, stored, pools, journal):
         for lot in (lot for invoice in pool.invoices for lot in stored.lots_of.get(invoice["id"], ())):
             least[journal.account_of(lot["user_id"])] += lot["given"]
             most[journal.account_of(lot["user_id"])] += lot["given"]
-    for (user_id, _, _), request in journal.requests.items():
-        if request.is_acknowledged and not books.is_deleted(user_id):
+    for (user_id, kind, _), request in journal.requests.items():
+        if request.is_acknowledged and kind != HOLD and not books.is_deleted(user_id):
             least[journal.account_of(user_id)] += request.credits
             most[journal.account_of(user_id)] += request.credits
     for user_id, wallet in stored.wallets.items():
         account = journal.account_of(user_id)
-        held[account] += wallet["balance"]
+        held[account] += wallet["balance"] + wallet["held"]
         expired[account] += wallet["expired"]
         if account != user_id and wallet["balance"]:
             detail = f"holds {wallet['balance']}, though it was merged into {account}"
@@ -42,11 +45,15 @@ def check_requests(stored, journal):
     for (user_id, kind, key), request in journal.requests.items():
         entry_id = request.entry_id or (request.is_reversed and by_key.get((user_id, kind, key)))
         entry = entries.pop(entry_id, None)
+        # A hold follows its wallet through a merge.
+        owners = journal.ids_of(journal.account_of(user_id)) if kind == CAPTURE else {user_id}
         problem = request.contradiction
         if request.outcome == UNKNOWN:
             problem = "was never answered"
-        elif request.is_acknowledged and not (
-            entry and (entry["user_id"], entry["credits"]) == (user_id, request.credits)
+        elif (
+            request.is_acknowledged
+            and kind != RELEASE
+            and not (entry and entry["user_id"] in owners and entry["credits"] == request.credits)
         ):
             problem = f"was acknowledged for {request.credits} credits, but the ledger does not show that"
         if problem:

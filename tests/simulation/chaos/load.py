@@ -45,7 +45,8 @@ class Load:
             self._renewal: 0.05 * self._pace.has_unhurried_business,
             self._refund: 0.1,
             self._dispute: 0.05,
-            self._spend: 2,
+            self._spend: 1.5,
+            self._hold: 0.5,
             self._read: 2,
         }
         interval, next_at = 1 / self._pace.payments_per_second / sum(business.values()), time.monotonic()
@@ -155,6 +156,13 @@ class Load:
     async def _spend(self, user_id):
         credits, key = self._random.randint(1, 20), f"key-{next(self._numbers)}"
         while await self.journal.spend(self, user_id, credits, key) == "unknown":  # noqa: ASYNC110
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _hold(self, user_id):
+        credits, key = self._random.randint(1, 20), f"key-{next(self._numbers)}"
+        while (outcome := await self.journal.hold(self, user_id, credits + 5, key, 3600)) == "unknown":  # noqa: ASYNC110
+            await asyncio.sleep(_RETRY_SECONDS)
+        while outcome != "refused" and await self.journal.capture(self, user_id, key, credits) == "unknown":  # noqa: ASYNC110
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _read(self, user_id):

@@ -2,6 +2,7 @@
 
 from paidup.dunning import service as dunning
 from paidup.payments import sweep
+from tests.simulation.auditing.journal import UNKNOWN
 from tests.simulation.crashing.card_flows import CARD_FLOWS
 from tests.simulation.crashing.flow import Flow, work_in_order
 from tests.support.world import DAY
@@ -71,6 +72,25 @@ class Spend(Flow):
 
     async def act(self, world):
         await self.journal.spend(world, "user-1", 30, "key")
+
+    carry_on = act
+
+
+class Hold(Flow):
+    """One is captured and one released, whose 20 go back to two lots."""
+
+    balance = 80
+
+    async def arrange(self, world):
+        await world.buy()
+        await self.journal.grant(world, "user-1", 10, "gift")
+
+    async def act(self, world):
+        for key, credits in (("captured", 90), ("released", 20)):
+            if await self.journal.hold(world, "user-1", credits, key, 3600) == UNKNOWN:
+                return
+        await self.journal.capture(world, "user-1", "captured", 30)
+        await self.journal.release(world, "user-1", "released")
 
     carry_on = act
 
@@ -309,6 +329,7 @@ FLOWS = {
     "part-payment": PartPayment,
     "activation": Activation,
     "spend": Spend,
+    "hold": Hold,
     "refund": Refund,
     "failed-while-settling": FailedWhileSettling,
     "opened-dispute": OpenedDispute,

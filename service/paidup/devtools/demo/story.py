@@ -42,6 +42,7 @@ class Story:
         await self._declined_upgrade()
         await self._merge()
         await self._reconciliation(top_up_id)
+        await self._hold()
 
     async def a_purchase(self) -> str:
         self._scene("1. A purchase")
@@ -199,6 +200,23 @@ class Story:
         self._check(f"exit status {status}", status == 0 and "return_not_applied" in output)
         await self._expect("user-1", 570, "active")
 
+    async def _hold(self) -> None:
+        self._scene("12. A hold")
+        options = {"metadata": self._metadata, "timeout": PATIENCE_SECONDS}
+        job = api.HoldCreditsRequest(user_id="user-1", credits=200, idempotency_key="job-2", feature="render")
+        hold = await self._stub.HoldCredits(job, **options)
+        self._say("user-1 starts a render that may cost up to 200 credits, which are set aside.")
+        await self._expect("user-1", 370, held=200)
+        for _ in range(2):
+            capture = api.CaptureHoldRequest(user_id="user-1", hold_id=hold.hold_id, credits=120)
+            await self._stub.CaptureHold(capture, **options)
+        self._say("It costs 120. The capture is sent twice, and the other 80 go back.")
+        await self._expect("user-1", 450)
+        job.idempotency_key, job.ttl_seconds = "job-3", 1
+        hold = await self._stub.HoldCredits(job, **options)
+        self._say(f"Another render holds 200 for a second, leaving {hold.balance}, and its worker dies.")
+        await self._expect("user-1", 450)
+
     async def leave_some_work(self) -> None:
         self._scene("Left for you, in the console")
         invoice = await self._control.create_invoice("user-4", "topup-USD")
@@ -229,14 +247,16 @@ class Story:
         request = api.GetCurrentUsageRequest(user_id=user_id)
         return (await self._stub.GetCurrentUsage(request, metadata=self._metadata, timeout=10)).usage
 
-    async def _expect(self, user_id: str, balance: int, subscription: str | None = None) -> None:
+    async def _expect(
+        self, user_id: str, balance: int, subscription: str | None = None, held: int = 0
+    ) -> None:
         def is_right(usage: Any) -> bool:
             is_at_rest = usage.balance == balance and usage.pending_payments == 0 and not usage.overdue
-            return is_at_rest and subscription in (None, usage.subscription.status)
+            return is_at_rest and usage.held == held and subscription in (None, usage.subscription.status)
 
         began = time.monotonic()
         usage = await _read_until(lambda: self._usage(user_id), is_right)
-        seen = f"{user_id}: {usage.balance} credits"
+        seen = f"{user_id}: {usage.balance} credits" + (f", {usage.held} held" if usage.held else "")
         if subscription is not None:
             seen += f", subscription {usage.subscription.status or 'none'}"
         seen += f" (after {time.monotonic() - began:.1f} s)"
