@@ -38,6 +38,10 @@ class Relay:
 
     async def __aexit__(self, *_):
         self._server.close()
+        self.cut()
+
+    def cut(self):
+        """Closes the open connections."""
         for link in list(self._links):
             link.close()
 
