@@ -350,3 +350,13 @@ async def test_operators_see_it(world):
     async with Visitor.at(world.http_url) as operator:
         await operator.sign_in("on-call")
         assert words in (await operator.get("wallet", user="user-1")).text
+
+
+async def test_a_hold_buys_nothing_until_it_is_captured(world):
+    hold = await world.hold(55, "job")
+    await set_top_up(world)  # Which decides again.
+    await world.work()
+    assert await world.balance() == 5
+    await world.capture(hold, 11)
+    await world.work()
+    assert await world.balance() == 149

@@ -9,7 +9,7 @@ import pytest
 from paidup.cli.files.balances import HEADER, read_balances, write_balances
 from paidup.cli.files.csv_export import write_csv
 from paidup.cli.files.tables import Source
-from paidup.cutover import balances
+from paidup.cutover import balances, imports
 from paidup.cutover.balances import MAX_BALANCE, BadRows, Row
 from paidup.infra import audit, migrations
 from paidup.infra.audit import Operator
@@ -21,7 +21,7 @@ from paidup.wallet import service as wallet
 from tests.support.books import assert_wallets_add_up
 from tests.support.databases import count_blocked
 from tests.support.processes import paidup
-from tests.support.wallets import spend
+from tests.support.wallets import hold, spend, spending_at
 from tests.support.world import database_settings
 
 NOW = datetime.now(UTC)
@@ -189,3 +189,24 @@ async def test_an_export_keeps_the_permissions_of_the_file_that_it_replaces(data
     file.chmod(0o640)
     assert (await paidup("export-balances", file, variables={"PAIDUP_DATABASE_URL": database_url}))[0] == 0
     assert (file.stat().st_mode & 0o777, file.read_text()) == (0o640, "user_id,credits,expires_at\n")
+
+
+async def test_an_import_that_is_undone_and_redone_under_a_hold_is_counted_once(database, database_url):
+    await load(database_url, ("a", 100, LATER), ("b", 100, LATER))
+    ids = {user_id: await hold(database, user_id, 60, "job", NOW) for user_id in "ab"}
+    [loaded] = await imports.listed(database)
+    await imports.undo(database, loaded.number, BY, NOW, apply=True)
+    assert await exported(database_url) == [("a", 0, None), ("b", 0, None)]
+    await load(database_url, ("b", 90, LATER))
+    spending = spending_at(database, NOW)
+    assert [(await spending.capture(user_id, ids[user_id], 25)).balance for user_id in "ab"] == [-25, 65]
+    await assert_wallets_add_up(database)
+
+
+async def test_an_export_that_was_made_with_holds_open_is_recognised(database, database_url):
+    await wallet.grant(database, "a", 100, "gift", "Gift", None, PAST)
+    held = await hold(database, "a", 60, "job", PAST, seconds=7 * 86_400)
+    rows = [Row(line, *row) for line, row in enumerate(await exported(database_url), 2)]
+    await audit.record(database, BY, balances.EXPORT, balances.EXPORT, None, {}, {}, NOW)
+    await spending_at(database, SOON).capture("a", held, 5)
+    assert (await imports.review(database_settings(database_url), rows)).exported_at == NOW
