@@ -7,9 +7,10 @@ from tests.support.client import TOKEN
 OPEN = {"GetCurrentUsage", "ListLedgerEntries", "SubmitPaidInvoice", "GetUsageHistory"}
 # Tested with the checkout.
 SHOP = {"ListProducts", "CreateCheckout", "CancelSubscription", "ResumeSubscription"}
-SHOP |= {"ListInvoices", "GetInvoicePdf"}
+SHOP |= {"ListInvoices", "GetInvoicePdf", "GetQuote", "ChangeSubscription", "UpdateBillingDetails"}
 # Tested with the cards.
 CARDS = {"ListPaymentMethods", "SetUpPaymentMethod", "SetDefaultPaymentMethod", "RemovePaymentMethod"}
+CARDS |= {"SetAutoTopUp"}
 
 
 async def test_an_end_user_reads_and_submits_only_their_own(make_world, issuer):

@@ -33,8 +33,10 @@ async def test_the_checkout_example(world, sandbox):
         filled = "".join(blanks.get(part, part) for part in re.split(f"({'|'.join(blanks)})", line))
         script = f"PAIDUP_URL={world.http_url} PAIDUP_SERVICE_TOKEN={TOKEN}\n{rpc}\n{filled}"
         answers.append(json.loads((await paidup("-ec", script, program=["bash"]))[1]))
-        blanks |= {"CLIENT_TOKEN": answers[0]["clientToken"], "CHECKOUT_ID": answers[0]["checkoutId"]}
-    assert [(it["usage"]["balance"], it["usage"]["subscription"]["status"]) for it in answers[2:]] == [
+        if "clientToken" in answers[-1]:
+            blanks |= {"CLIENT_TOKEN": answers[-1]["clientToken"], "CHECKOUT_ID": answers[-1]["checkoutId"]}
+    assert answers[0]["now"]["amountDue"] == answers[1]["amount"] == "2500"
+    assert [(it["usage"]["balance"], it["usage"]["subscription"]["status"]) for it in answers[3:]] == [
         ("300", "active"),
         ("300", "non_renewing"),
         ("300", "active"),

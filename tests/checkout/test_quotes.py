@@ -6,6 +6,7 @@ import pytest
 from paidup.checkout import catalog
 from paidup.devtools.sandbox import SandboxError
 from paidup.providers.budget import Priority
+from tests.support.calling import code
 from tests.support.cards import refused
 from tests.support.shopping import assert_all_is_well, change, charged, held, line, outcome, pay, quote
 from tests.support.world import DAY
@@ -228,3 +229,15 @@ async def test_a_yearly_plan_that_grants_monthly_shows_its_next_grant(shop):
     usage = await shop.usage()
     days = (usage.next_grant_at.seconds - shop.clock.now().timestamp()) / DAY
     assert (usage.balance, 27 < days < 32) == (100, True)
+
+
+async def test_an_end_user_quotes_changes_and_updates_only_their_own(make_world, issuer):
+    world, token = await make_world(**issuer.settings), issuer.token()
+    await world.subscribe()
+    for method, fields in {
+        "GetQuote": {"item_price_id": "topup-USD"},
+        "ChangeSubscription": {"idempotency_key": "key"},
+        "UpdateBillingDetails": {"billing_details": {"country": "DE"}},
+    }.items():
+        codes = [await code(world, token, method, it, **fields) for it in ("user-1", "user-2")]
+        assert codes == ["OK", "PERMISSION_DENIED"]

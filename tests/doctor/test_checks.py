@@ -242,8 +242,8 @@ async def test_a_catalog_that_gives_nothing_is_a_fault(doctor, control):
 async def test_every_offered_price_must_be_on_sale(doctor, control):
     assert (await doctor())["products"].saw == "Plans on sale: 2, top-ups: 1"
     await control.update_price("max-USD", status="archived")
-    await control.create_price("extra-USD", item_type="addon")
-    await control.create_price("free-USD", price=0)
+    await control.create_price("extra-USD", item_type="addon", metadata={})
+    await control.create_price("free-USD", price=0, item_type="charge")
     assert (await doctor())["products"].verdict == "ok"
 
     result = (await doctor(OFFERED_PRICES="pro-USD,max-USD,extra-USD,free-USD,pro-usd"))["products"]

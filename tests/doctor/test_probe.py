@@ -118,6 +118,8 @@ async def test_the_usual_behaviours_and_nothing_left(doctor, control, payments):
         "undoing a cancellation": "active again",
         "an order with several lines": "the lines and the amount of its estimate",
         "an invoice's PDF": "lasts 60 minutes",
+        "due invoices": "counts them",
+        "a waiver": "keeps its text",
         "a change's estimate": "the lines and the amount of its estimate",
         "a change at the term's end": "scheduled, read and removed",
         "a refused coupon": "names coupon_ids",
@@ -373,6 +375,7 @@ def estimate_of(amount, **line):
                 "a manual discount": "no discount",
             },
         ),
+        ({"/credit_notes": 400}, {"a waiver": "Refused"}),
         ({"-order/subscription_for": 400}, {"an order with several lines": "Refused"}),
     ],
 )

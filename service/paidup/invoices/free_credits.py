@@ -6,6 +6,7 @@ from datetime import datetime
 
 from paidup.context import Context
 from paidup.customers import service as customers
+from paidup.entitlements.model import SAME_START_SECONDS, period_of
 from paidup.entitlements.periods import DAY
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
@@ -16,7 +17,7 @@ from paidup.infra.errors import ReadOnly
 from paidup.invoices import cutover, mirror
 from paidup.invoices.billing_reason import SAME_TERM_SECONDS
 from paidup.invoices.catalog import InvalidCreditMetadata, is_for_sale, offer_of, terms_of, trial_credits_of
-from paidup.invoices.model import has_free_lines
+from paidup.invoices.model import MirroredInvoice, has_free_lines, invoice_facts
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import GRANT_FREE_CREDITS, handles
 from paidup.providers.budget import Priority, spending
@@ -157,11 +158,14 @@ async def _grant_free_term(
 
 
 async def _is_invoiced(sql: Sql, subscription: Subscription, start: int) -> bool:
-    return any(
-        line.is_plan
-        and invoice.subscription_of(line) == subscription.id
-        and line.date_from - SAME_TERM_SECONDS <= start < line.date_to - SAME_TERM_SECONDS
-        for invoice in await mirror.of_user(sql, Invoice, subscription.customer_id)
-        if invoice.raised_at >= start - SAME_TERM_SECONDS or not invoice.total
-        for line in invoice.line_items
-    )
+    """Whether an invoice bills the plan for this term. A paid one from before it has been left behind."""
+    for invoice in await mirror.of_user(sql, Invoice, subscription.customer_id):
+        if invoice.total and invoice.raised_at < start - SAME_TERM_SECONDS:
+            continue
+        facts = invoice_facts(MirroredInvoice(invoice))
+        for line in facts.lines:
+            if line.is_plan and line.subscription_id == subscription.id:
+                begins, ends = period_of(line, facts, subscription.starts_at)
+                if begins - SAME_START_SECONDS <= start < ends - SAME_START_SECONDS:
+                    return True
+    return False
