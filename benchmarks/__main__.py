@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import budget, catching_up, crediting, holding, ledger_size, pressure, throughput
+from benchmarks import budget, catching_up, crediting, events, holding, ledger_size, pressure, throughput
 from benchmarks.figures import Row, WrongResult
 from benchmarks.plan import FULL, SMOKE, Plan
 from benchmarks.rig import Rig
@@ -23,6 +23,7 @@ from paidup.infra import logs
 PARTS = {
     "throughput": throughput.measure,
     "holds": holding.measure,
+    "events": events.measure,
     "crediting": crediting.measure,
     "requests": budget.measure_payments,
     "idling": budget.measure_idling,

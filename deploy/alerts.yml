@@ -101,6 +101,14 @@ groups:
           summary: The sweep, the watchdog or another periodic job keeps failing
           runbook_url: docs/runbooks.md#a-failing-periodic-job
 
+      - alert: PaidupReceiverFailing
+        expr: max(paidup_health{check="receivers"}) == 1
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: A receiver of events keeps failing, or has dead letters
+          runbook_url: docs/runbooks.md#a-failing-receiver
+
       - alert: PaidupRedisDown
         expr: max(paidup_health{check="redis"}) > 0
         for: 2m

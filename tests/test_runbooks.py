@@ -12,6 +12,7 @@ from paidup.cli.main import commands
 from paidup.infra.errors import ErrorFamily
 from paidup.infra.settings import ServeSettings
 from paidup.jobs.repository import DeadReason
+from tests.support.events import SECRET
 from tests.support.renewing import Subscriber
 from tests.support.signals import METRICS_TOKEN, samples
 
@@ -63,7 +64,9 @@ def test_the_settings_exist():
 
 
 async def test_the_metrics_and_their_label_values_exist(make_world):
-    world = await make_world(metrics_token=METRICS_TOKEN)
+    # No loop runs, so nothing is sent.
+    receiver = {"event_urls": "http://127.0.0.1:1", "event_secret": SECRET}
+    world = await make_world(metrics_token=METRICS_TOKEN, **receiver)
     await Subscriber.owing(world)
     await world.collect()
     served = await samples(world)

@@ -7,6 +7,8 @@ from importlib import import_module
 from paidup.admin import corrections
 from paidup.context import Context
 from paidup.cutover import service as cutover_service
+from paidup.events import outbox
+from paidup.events.dispatcher import Dispatcher
 from paidup.infra import migrations
 from paidup.infra.clock import Clock
 from paidup.infra.settings import Settings
@@ -28,6 +30,8 @@ for module in (
     "reconciliation.service",
 ):
     import_module(f"paidup.{module}")
+for module in ("monitoring.alerts", "reports.notices"):
+    import_module(f"paidup.{module}")
 
 
 class App(Context):
@@ -37,6 +41,7 @@ class App(Context):
         super().__init__(settings, clock, telemetry)
         self.poller = Poller(self)
         self.submissions = Submissions(self)
+        self.dispatcher = Dispatcher(self.database, self.clock, settings)
         self.monitor = Monitor(self)
         self.heartbeat = Heartbeat(self, self.poller)
         for kind, handler in HANDLERS.items():
@@ -67,6 +72,7 @@ class App(Context):
         if not self.settings.read_only:
             await corrections.schedule(self)
             await sync.cut_over(self, self.settings.start_from, has_old_system=has_old_system)
+            await outbox.go_live(self.database, self.clock.now())
         await sweep.release_read_only_jobs(self)
 
     def loops(self) -> dict[str, Callable[[], Awaitable[None]]]:
@@ -75,5 +81,6 @@ class App(Context):
             "frozen_transactions": self.database.end_frozen_transactions,
             "heartbeat": self.heartbeat.run,
             "job_maintenance": self.workers.maintain,
+            **self.dispatcher.loops(),
             **{f"{queue}_queue": partial(self.workers.work, queue) for queue in Queue},
         }

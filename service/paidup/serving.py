@@ -16,6 +16,7 @@ from paidup.infra.exporters import Exporters
 from paidup.infra.settings import ServeSettings
 from paidup.infra.tasks import cancel, supervise
 from paidup.monitoring import gauges
+from paidup.wallet import events as wallet_events
 
 log = structlog.get_logger()
 
@@ -44,6 +45,9 @@ async def serving(
     tasks: list[asyncio.Task[None]] = []
     try:
         await dunning.store_setting(app)
+        if not settings.read_only:
+            await wallet_events.store_threshold(app.database, settings.low_balance)
+        await app.dispatcher.note_receivers()
         await servers.start()
         tasks += [asyncio.create_task(supervise(name, loop)) for name, loop in loops.items()]
         log.info(

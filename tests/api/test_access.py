@@ -46,6 +46,7 @@ async def test_every_other_rpc_needs_the_service_token(make_world, issuer):
         "SpendCredits": {"credits": 1, "idempotency_key": "k"},
         "ReverseSpend": {"idempotency_key": "spent"},
         "GrantCredits": {"credits": 1, "idempotency_key": "k", "reason": "Sorry"},
+        "ListEvents": {},
     }
     assert OPEN | SHOP | CARDS | set(calls) == set(rpcs.REQUEST_TYPES)
     for method in rpcs.REQUEST_TYPES:

@@ -21,6 +21,7 @@ HOSTILE = '<img src=x>"&/?#\u202e'
         ("findings", "No findings"),
         ("runs", "No runs yet"),
         ("jobs", "No dead letters"),
+        ("events", "No events"),
         ("audit", "No entries"),
     ],
 )
@@ -49,7 +50,7 @@ async def test_bad_input_gets_a_reason_on_every_page_and_action(world, operator)
     await fill(world)
     names = (
         "id user n before state kind queue since days action preview limit invoice payment outcome workers "
-        "status invoice-0"
+        "status invoice-0 receiver to"
     )
     for value in ("\x00", "9" * 300, "-1", "²"):
         fields = dict.fromkeys(names.split(), value)

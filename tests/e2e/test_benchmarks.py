@@ -15,7 +15,10 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     "parts",
-    [("throughput", "holds", "ledger", "memory", "overload"), ("crediting", "requests", "idling", "poller")],
+    [
+        ("throughput", "holds", "ledger", "memory", "overload"),
+        ("crediting", "requests", "idling", "poller", "events"),
+    ],
     ids=["serving", "working"],
 )
 async def test_every_part_runs(parts, monkeypatch):

@@ -30,6 +30,7 @@ async def test_the_demo_is_right_and_the_calls_that_it_prints_work(tmp_path):
         assert "ok    user-6: 40 credits, 15.00 USD overdue, insufficient_funds" in upgrade
         assert "ok    user-6: 240 credits" in upgrade
         balances = re.findall(r"ok    (user-[67]): (\d+) credits", merge)
+        assert 'ok    {"type": "balance.low"' in text
         assert balances == [("user-7", "100"), ("user-6", "340"), ("user-7", "0"), ("user-6", "290")]
         calls = text.split("another terminal:")[1].split("Any gRPC client")[0]
         # The demo plants a dead letter and two findings, so this one exits with 1 once they have landed.
@@ -49,7 +50,7 @@ async def test_the_demo_is_right_and_the_calls_that_it_prints_work(tmp_path):
                 seen = await viewer.get(path)
                 return seen.status == 200 and seen.html.find("tbody") and not seen.html.select(".empty")
 
-            for path in ("", "payments", "findings", "runs", "queues", "jobs", "audit"):
+            for path in ("", "payments", "findings", "runs", "queues", "jobs", "events", "audit"):
                 await eventually(partial(has_data, path))
         status, output, _ = await paidup("-ec", f"{calls.strip().splitlines()[0]}\n{look}", program=["bash"])
         assert (status, "Dead letters: 1 fatal." in output) == (1, True)

@@ -62,4 +62,5 @@ async def fill(world, user_id="user-1"):
     await world.work()
     _, job_id = await dead_payment(world, user_id)
     await world.app.heartbeat.beat()
+    await world.app.dispatcher.deliver_due()
     return invoice_id, job_id

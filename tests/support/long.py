@@ -35,6 +35,8 @@ LONG = (
     "lifecycle/test_coming_back.py::*",
     "lifecycle/test_renewing_after_a_merge.py::*",
     "lifecycle/test_staff_changes.py::*",
+    "events/test_types.py::test_a_subscription_is_followed_*",
+    "events/test_types.py::test_a_renewal_is_past_due_once_*",
     "reconciliation/test_restored_backup.py::*",
     "doctor/test_probe.py::*",
     "reconciliation/test_way_back.py::*",

@@ -11,6 +11,7 @@ import structlog
 from paidup.context import Context
 from paidup.customers import repository as customer_repository
 from paidup.customers import service as customers
+from paidup.events import outbox
 from paidup.findings import repository as findings
 from paidup.findings.repository import Finding
 from paidup.infra import audit
@@ -204,6 +205,7 @@ async def _correct(ctx: Context, user_id: str, backdatings: Backdatings, by: Ope
         for each in user_ids:
             await wallets.lock(transaction, each)
             balances[each] = await wallets.post_expiries(transaction, each, now)
+        await outbox.silence(transaction)
         before = _Before(
             await wallets.next_position(transaction),
             balances,

@@ -8,6 +8,7 @@ import structlog
 
 from paidup.admin.jobs import delete_old_previews
 from paidup.context import Context
+from paidup.events import feed
 from paidup.infra.database import Database
 from paidup.invoices import events
 from paidup.jobs import repository as jobs
@@ -30,6 +31,9 @@ async def delete_old_records(ctx: Context) -> None:
     deleted = {
         "jobs": await _in_batches(partial(jobs.delete_finished, database, before)),
         "events": await _in_batches(partial(events.delete_applied, database, before)),
+        "outbound_events": await _delete_outbound_events(
+            database, min(before, clock.now() - feed.KEPT_AT_LEAST)
+        ),
         "webhooks": await _delete_webhooks(database, before),
         "checkouts": await _in_batches(
             partial(orders.forget_expired, database, min(before, clock.now() - CHECKOUTS_KEPT_FOR))
@@ -45,6 +49,11 @@ async def _in_batches(delete: Callable[[int], Awaitable[int]]) -> int:
     while deleted := await delete(BATCH):
         total += deleted
     return total
+
+
+async def _delete_outbound_events(database: Database, before: datetime) -> int:
+    await _in_batches(partial(feed.expire, database, before))
+    return await _in_batches(partial(feed.delete_expired, database))
 
 
 async def _delete_webhooks(database: Database, before: datetime) -> int:

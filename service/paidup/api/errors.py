@@ -7,6 +7,7 @@ import structlog
 from grpc import StatusCode
 
 from paidup.checkout import errors as checkout_errors
+from paidup.events import feed
 from paidup.infra.call_limit import TooManyCalls
 from paidup.infra.errors import (
     ErrorFamily,
@@ -94,6 +95,9 @@ REFUSALS: dict[type[Exception], tuple[StatusCode, str]] = {
     ReadOnly: (StatusCode.FAILED_PRECONDITION, "read_only"),
     NotFound: (StatusCode.NOT_FOUND, "not_found"),
     UnknownPosition: (StatusCode.INVALID_ARGUMENT, "unknown_page_token"),
+    feed.UnknownToken: (StatusCode.INVALID_ARGUMENT, "unknown_page_token"),
+    feed.TokenExpired: (StatusCode.FAILED_PRECONDITION, "page_token_expired"),
+    feed.FeedRestored: (StatusCode.FAILED_PRECONDITION, "feed_restored"),
     checkout_errors.BadOrder: (StatusCode.INVALID_ARGUMENT, "invalid_argument"),
     checkout_errors.InvalidBillingDetails: (StatusCode.INVALID_ARGUMENT, "invalid_billing_details"),
     checkout_errors.UnknownCoupon: (StatusCode.NOT_FOUND, "unknown_coupon"),

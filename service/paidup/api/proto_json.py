@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from paidup.api.errors import InvalidArgument
 from paidup.infra.errors import printable
+from paidup.v1.billing_pb2 import ListEventsResponse
 
 MAX_NESTING = 8
 
@@ -27,7 +28,11 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]([01]\d|2[
 
 def write(message: Message) -> bytes:
     # With zero values, so that a balance of 0 can be seen.
-    return msgspec.json.encode(json_format.MessageToDict(message, always_print_fields_with_no_presence=True))
+    document = json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
+    if isinstance(message, ListEventsResponse):
+        for event in document["events"]:  # protobuf writes 100 as 100.0, which typed languages refuse.
+            event["data"] = msgspec.json.decode(event["body"])["data"]
+    return msgspec.json.encode(document)
 
 
 def read(body: bytes, kind: type[Message], *, skip_unknown: bool = False) -> Message:

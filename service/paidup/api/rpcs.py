@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from paidup.api import cards, checkout, fields, holds, invoices, top_ups
+from paidup.api import cards, checkout, events, fields, holds, invoices, top_ups
 from paidup.api.auth import Authenticator, Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
 from paidup.api.service import Call, Service
@@ -79,6 +79,7 @@ RPCS = {
     "CaptureHold": Rpc(holds.capture_hold),
     "ReleaseHold": Rpc(holds.release_hold),
     "GetUsageHistory": Rpc(holds.get_usage_history, open_to_end_users=True, only_reads=True),
+    "ListEvents": Rpc(events.list_events, only_reads=True),
 }
 
 

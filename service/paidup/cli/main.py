@@ -83,6 +83,7 @@ COMMANDS = {
     "disputes": ("disputes", "List the open disputes, whose credits are withheld, or settle one."),
     "customers": ("customers", "Reopen a deleted customer's wallet, or merge two wallets."),
     "renewals": ("renewals", "Show who would be charged, or approve or release one."),
+    "events": ("events", "List or follow events, see their deliveries, resend them, or send a test."),
     "jobs": ("jobs", "List jobs and dead letters, or act on them."),
     "queues": ("queues", "List the queues, or pause, resume or tune one."),
 }

@@ -179,6 +179,7 @@ class Calls:
     # These take their request's fields as keywords.
     submit_paid_invoice = _Rpc(api.SubmitPaidInvoiceRequest, api.SubmitPaidInvoiceResponse)
     list_ledger_entries = _Rpc(api.ListLedgerEntriesRequest, api.ListLedgerEntriesResponse)
+    list_events = _Rpc(api.ListEventsRequest, api.ListEventsResponse)
     list_products = _Rpc(api.ListProductsRequest, api.ListProductsResponse)
     get_quote = _Rpc(api.GetQuoteRequest, api.GetQuoteResponse)
     create_checkout = _Rpc(api.CreateCheckoutRequest, api.CreateCheckoutResponse)

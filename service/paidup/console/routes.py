@@ -6,7 +6,7 @@ from importlib.resources import files
 from aiohttp import web
 
 from paidup.console.access import HEADERS, Access
-from paidup.console.pages import audit, customers, findings, jobs, overview, queues, renewals, runs
+from paidup.console.pages import audit, customers, events, findings, jobs, overview, queues, renewals, runs
 from paidup.console.render import url
 from paidup.console.request import Console, ConsoleRequest, Page
 
@@ -25,6 +25,8 @@ PAGES: dict[str, Page] = {
     "queues": queues.show,
     "jobs": jobs.list_jobs,
     "job": jobs.show,
+    "events": events.list_deliveries,
+    "event": events.show,
     "audit": audit.show,
 }
 ACTIONS: dict[str, Page] = {
@@ -39,6 +41,8 @@ ACTIONS: dict[str, Page] = {
     "jobs/preview": jobs.preview,
     "jobs/apply": jobs.apply,
     "job/edit": jobs.edit,
+    "event/resend": events.resend,
+    "events/dead": events.act_on_dead_letters,
 }
 
 

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from paidup.infra.errors import describe
 
 _SECRET_NAME = re.compile(r"PAIDUP_\w*(KEY|SECRET|TOKEN)")
+_SECRET_URLS = ("PAIDUP_EVENT_URLS", "PAIDUP_ALERT_URL")
 _URL_NAME = re.compile(r"(PAIDUP_\w+|DATABASE|REDIS)_URL")
 # Not a URL parser: the URLs that get quoted are those that a parser misreads.
 _PASSWORD = re.compile(r"://[^:]*:(.+)@|password=([^&]+)")
@@ -79,7 +80,7 @@ def redacted(results: list[Result]) -> list[Result]:
 def _secrets() -> set[str]:
     found: set[str] = set()
     for name, value in os.environ.items():
-        if _SECRET_NAME.fullmatch(name.upper()):
+        if _SECRET_NAME.fullmatch(name.upper()) or name.upper() in _SECRET_URLS:
             for secret in filter(None, map(str.strip, value.split(","))):
                 found |= {secret, base64.b64encode(os.fsencode(f"{secret}:")).decode()}
         elif _URL_NAME.fullmatch(name.upper()):

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from paidup.doctor import catalog, providers
+from paidup.doctor.events import check_events
 from paidup.doctor.postgres import check_postgres
 from paidup.doctor.probe.service import probe, refuse_by_contacts, refuse_by_settings
 from paidup.doctor.providers import ClockSkew, check_renewals
@@ -32,9 +33,8 @@ async def examine(clock: Clock, *, with_probe: bool = False, seconds: float = _T
             remote.primer_and_renewals(),
             check_issuer(seconds),
         )
-        checks = redacted(
-            [check_settings(configuration), *postgres, *chargebee, *primer, *issuer, remote.clocks.check()]
-        )
+        others = [*issuer, *check_events(configuration), remote.clocks.check()]
+        checks = redacted([check_settings(configuration), *postgres, *chargebee, *primer, *others])
         if not with_probe:
             return Diagnosis(checks)
         refuse_by_contacts(configuration.settings, remote.contacts, checks)

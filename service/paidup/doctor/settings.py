@@ -25,6 +25,7 @@ _PLACEHOLDERS = {
     "primer_url": "http://unset.invalid",
     "primer_api_key": "unset",
     "read_only": True,
+    "event_secret": "whsec_" + "A" * 32,
 }
 _ISSUER = "token issuer"
 T = TypeVar("T")

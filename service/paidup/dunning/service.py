@@ -15,6 +15,7 @@ import structlog
 from paidup.context import Context
 from paidup.dunning import collection, payment_methods, policy, repository
 from paidup.dunning import facts as renewal_facts
+from paidup.dunning.events import announce_past_due
 from paidup.dunning.policy import Decision, RenewalFacts, Status, block_reason
 from paidup.dunning.retry_schedule import Method
 from paidup.findings import repository as findings
@@ -105,6 +106,8 @@ async def _save(ctx: Context, facts: RenewalFacts, decision: Decision) -> None:
     async with ctx.database.transaction() as transaction:
         await repository.save(transaction, facts, decision)
         await _update_findings(transaction, facts, decision)
+        if decision.status is not Status.CLOSED and not ctx.settings.read_only:
+            await announce_past_due(transaction, facts.now, facts.invoice.id)
 
 
 async def _claim_if_due(

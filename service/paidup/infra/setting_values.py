@@ -1,5 +1,6 @@
 """The settings' types, each with its validation."""
 
+import base64
 import re
 import ssl
 from datetime import UTC, datetime
@@ -13,6 +14,8 @@ from yarl import URL
 from paidup.infra.clock import as_utc
 
 MIN_PASSWORD_LENGTH = 12
+# The least that Standard Webhooks allows.
+MIN_SIGNING_SECRET_BYTES = 24
 # Asymmetric only. With a shared secret, whoever can check a token can also make one.
 JWT_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
@@ -48,6 +51,41 @@ def _header_safe(secret: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", secret.get_secret_value()):
         raise ValueError("must be printable ASCII without spaces")
     return secret
+
+
+def _secret_url(secret: SecretStr) -> SecretStr:
+    value = secret.get_secret_value().strip()
+    problem = "must be a URL that starts with https:// or http://, with a valid host and port, and no spaces"
+    try:
+        parsed = URL(value)
+        (parsed.raw_host or "").encode("idna")
+    except ValueError:
+        raise ValueError(problem) from None
+    if parsed.scheme not in ("https", "http") or not parsed.raw_host or re.search(r"[\s\x00-\x1f]", value):
+        raise ValueError(problem)
+    return SecretStr(value)
+
+
+def _signing_secret(secret: SecretStr) -> SecretStr:
+    parts = re.fullmatch(r"whsec_([A-Za-z0-9+/]+)={0,2}", secret.get_secret_value())
+    if (
+        not parts
+        or len(parts[1]) % 4 == 1
+        or len(base64.b64decode(parts[1] + "==")) < MIN_SIGNING_SECRET_BYTES
+    ):
+        raise ValueError(
+            f"must be whsec_ and at least {MIN_SIGNING_SECRET_BYTES} bytes in base64, "
+            "as from: echo whsec_$(openssl rand -base64 32)"
+        )
+    return secret
+
+
+def _console_address(value: str) -> str:
+    if not re.fullmatch(r"https?://[A-Za-z0-9.:\[\]_-]+(/console)?", value):
+        raise ValueError(
+            "must be where a browser finds the console, such as https://paidup.example.com/console"
+        )
+    return value.removesuffix("/console") + "/console"
 
 
 def _split_commas(value: Any) -> Any:
@@ -127,6 +165,9 @@ def _unique_names(accounts: tuple[Account, ...]) -> tuple[Account, ...]:
 
 
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
+SecretUrl = Annotated[SecretStr, AfterValidator(_secret_url)]
+SigningSecret = Annotated[SecretStr, AfterValidator(_signing_secret)]
+ConsoleUrl = Annotated[str, url("https", "http"), AfterValidator(_console_address)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 Port = Annotated[int, Field(ge=1, le=65_535)]
 T = TypeVar("T")

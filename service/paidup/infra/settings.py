@@ -22,13 +22,16 @@ from paidup.infra.setting_values import (
     Accounts,
     Algorithm,
     CertificateFile,
+    ConsoleUrl,
     Key,
     Moment,
     Origin,
     Port,
     ReadableFile,
     Seconds,
+    SecretUrl,
     Several,
+    SigningSecret,
     SiteName,
     WaitDays,
     url,
@@ -69,7 +72,34 @@ class DatabaseSettings(BaseSettings):
     )
 
 
-class Settings(DatabaseSettings):
+class EventSettings(DatabaseSettings):
+    """What `paidup events test` needs."""
+
+    event_urls: Several[SecretUrl] = Field(
+        (),
+        max_length=10,
+        description="Up to 10 receivers of [events](events.md). Write a comma in one as `%2C`",
+    )
+    event_secret: Several[SigningSecret] = Field(
+        (), max_length=5, description="`whsec_` and base64, which signs them. Several during a rotation"
+    )
+    event_timeout_seconds: float = Field(
+        15, gt=0, le=60, description="How long a receiver, or the chat, has to answer"
+    )
+    alert_url: SecretUrl | None = Field(
+        None, description="A Slack-compatible webhook, for [alerts](monitoring.md#alerts-in-a-chat)"
+    )
+    console_url: ConsoleUrl | None = Field(None, description="The console's address, for links in alerts")
+
+    @field_validator("event_secret")
+    @classmethod
+    def _receivers_need_it(cls, secrets: T, info: ValidationInfo) -> T:
+        if info.data.get("event_urls") and not secrets:
+            raise ValueError(f"is not set, but {PREFIX}EVENT_URLS is")
+        return secrets
+
+
+class Settings(EventSettings):
     """What every command that reaches the providers needs."""
 
     redis_url: Annotated[str, url("redis", "rediss", "unix", needs_host=False)] = Field(
@@ -184,6 +214,12 @@ class ServeSettings(Settings):
         validation_alias=_either_name("OTLP_URL", "OTEL_EXPORTER_OTLP_ENDPOINT"),
         repr=False,
         description="An OpenTelemetry collector's HTTP address",
+    )
+    low_balance: int = Field(
+        10,
+        ge=0,
+        le=10**15,
+        description="A fall below this many credits raises `balance.low`; 0 turns that off",
     )
     console_accounts: Accounts = Field((), description="`NAME:ROLE:PASSWORD`. Turns the console on")
 

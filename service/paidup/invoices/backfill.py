@@ -10,9 +10,11 @@ from datetime import datetime
 import structlog
 
 from paidup.context import Context
+from paidup.events import outbox
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
+from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import ReadOnly, describe, printable
 from paidup.invoices import mirror, sync
@@ -129,8 +131,9 @@ async def _copy(
         left_out += [describe(row) for row in page if isinstance(row, Unreadable)]
         rows = [row for row in page if not isinstance(row, Unreadable)]
         news = await mirror.news_among(ctx.database, rows)
-        for at in range(0, len(news), _ROWS_AT_ONCE):
-            await _apply(ctx, news[at : at + _ROWS_AT_ONCE], left_out)
+        for part in await _history_and_recent(ctx, news):
+            for at in range(0, len(part), _ROWS_AT_ONCE):
+                await _apply(ctx, part[at : at + _ROWS_AT_ONCE], left_out)
         if rows and isinstance(time := getattr(rows[-1], kind.ORDER), int):
             reached = time
         await _save(ctx, name, reached, left_out, None)
@@ -139,9 +142,19 @@ async def _copy(
     await _save(ctx, name, reached, left_out, ctx.clock.now())
 
 
+async def _history_and_recent(ctx: Context, rows: list[Resource]) -> list[list[Resource]]:
+    """Keep the two apart. History raises no events, but a change that the poller has yet to see must."""
+    since = to_unix(await outbox.live_since(ctx.database) or ctx.clock.now())
+    return [[it for it in rows if it.changed_at < since], [it for it in rows if it.changed_at >= since]]
+
+
 async def _apply(ctx: Context, rows: list[Resource], left_out: list[str]) -> None:
+    async def post() -> None:
+        changed_at = from_unix(min(max(row.changed_at for row in rows), END_OF_TIME))
+        await sync.commit(ctx, await sync.gather(ctx, hints=rows), happened_at=changed_at)
+
     try:
-        await with_retries(lambda: sync.apply(ctx, hints=rows))
+        await with_retries(post)
     except (Unreadable, ReadOnly) as error:
         if len(rows) == 1:
             left_out.append(f"{rows[0].NAME} {rows[0].id}: {describe(error)}")

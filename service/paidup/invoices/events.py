@@ -129,7 +129,8 @@ async def apply_event(ctx: Context, event_id: str) -> None:
         backdated = backdated_notes(event_type, snapshots, occurred_at)
         for note in backdated:
             await repository.note_backdating(ctx.database, note.id, occurred_at)
-        await sync.commit(ctx, batch, also=[it.reference_invoice_id or "" for it in backdated])
+        also = [it.reference_invoice_id or "" for it in backdated]
+        await sync.commit(ctx, batch, also=also, happened_at=occurred_at)
         if snapshots.item_prices or snapshots.items:
             await invoice_jobs.release_repriced(ctx)
     await ctx.database.execute(

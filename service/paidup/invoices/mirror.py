@@ -9,7 +9,7 @@ import msgspec
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import RetryLater
-from paidup.invoices import cycles
+from paidup.invoices import cycles, subscription_events
 from paidup.providers.chargebee.records import CreditNote, Invoice, Item, ItemPrice, R, Resource, Subscription
 
 RUNNING_SQL = "('active', 'non_renewing', 'in_trial')"
@@ -125,8 +125,38 @@ async def subscriptions_in_a_term_since(sql: Sql, moment: datetime) -> list[Subs
     return [msgspec.json.decode(row[0], type=Subscription) for row in rows]
 
 
-async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None:
+async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> bool:
     """Store a snapshot unless ours is newer. It is fresh if retrieved by id or returned by our write."""
+    if await _upsert(transaction, resource, "<"):
+        return True
+    # The statement above locked the row, although it changed nothing.
+    held = await get(transaction, type(resource), resource.id)
+    if held is None or held == resource or held.deleted:
+        return False
+    if held.version > resource.version:
+        if is_fresh and resource.deleted:
+            # A missing record has the version last seen. Dropping it would store half of a deletion.
+            raise RetryLater(f"{resource.NAME} {resource.id} changed just before it was deleted", retry_in=0)
+        return False
+    if not (is_fresh or resource.deleted):
+        raise RetryLater(f"two snapshots of {resource.NAME} {resource.id} share a version", retry_in=0)
+    return await _upsert(transaction, resource, "=")
+
+
+async def store_subscription(transaction: Sql, new: Subscription, now: datetime, *, is_fresh: bool) -> None:
+    """Store it as `store` does, and raise the event of what has changed."""
+    query = "SELECT snapshot, status FROM subscriptions WHERE id = $1 FOR NO KEY UPDATE"
+    while (row := await transaction.fetchrow(query, new.id)) is None:
+        if await _upsert(transaction, new, None):
+            return await subscription_events.announce(transaction, None, new, now)
+    if await store(transaction, new, is_fresh=is_fresh):
+        old = msgspec.json.decode(row["snapshot"], type=Subscription)
+        old = old.as_deleted() if row["status"] == "deleted" else old
+        await subscription_events.announce(transaction, old, new, now)
+
+
+async def _upsert(transaction: Sql, resource: Resource, comparison: str | None) -> bool:
+    """Insert it, or replace a copy whose version compares so with it. With None, replace no copy."""
     table = resource.COLLECTION
     columns = {
         "id": resource.id,
@@ -147,30 +177,13 @@ async def store(transaction: Sql, resource: Resource, *, is_fresh: bool) -> None
 
     places = ", ".join(f"${number + 1}" for number in range(len(columns)))
     assignments = ", ".join(f"{name} = {value}" for name, value in updates.items())
-
-    async def upsert(condition: str) -> bool:
-        outcome = await transaction.execute(
-            f"""INSERT INTO {table} ({", ".join(columns)}) VALUES ({places})
-                ON CONFLICT (id) DO UPDATE SET {assignments}
-                WHERE {table}.version {condition} excluded.version""",
-            *columns.values(),
-        )
-        return outcome == "INSERT 0 1"
-
-    if await upsert("<"):
-        return
-    # The statement above locked the row, although it changed nothing.
-    held = await get(transaction, type(resource), resource.id)
-    if held is None or held == resource or held.deleted:
-        return
-    if held.version > resource.version:
-        if is_fresh and resource.deleted:
-            # A missing record has the version last seen. Dropping it would store half of a deletion.
-            raise RetryLater(f"{resource.NAME} {resource.id} changed just before it was deleted", retry_in=0)
-        return
-    if not (is_fresh or resource.deleted):
-        raise RetryLater(f"two snapshots of {resource.NAME} {resource.id} share a version", retry_in=0)
-    await upsert("=")
+    condition = f"{table}.version {comparison} excluded.version" if comparison else "false"
+    outcome = await transaction.execute(
+        f"""INSERT INTO {table} ({", ".join(columns)}) VALUES ({places})
+            ON CONFLICT (id) DO UPDATE SET {assignments} WHERE {condition}""",
+        *columns.values(),
+    )
+    return outcome == "INSERT 0 1"
 
 
 def _columns(resource: Resource) -> dict[str, object]:
@@ -244,12 +257,15 @@ async def reassign(transaction: Sql, invoice_ids: Collection[str], user_id: str)
     )
 
 
-async def end_subscriptions(transaction: Sql, user_id: str, created_by: datetime) -> None:
-    await transaction.execute(
-        "UPDATE subscriptions SET status = 'deleted' WHERE user_id = $1 AND created_at <= $2",
+async def end_subscriptions(transaction: Sql, user_id: str, created_by: datetime, now: datetime) -> None:
+    rows = await transaction.fetch(
+        """UPDATE subscriptions SET status = 'deleted'
+           WHERE user_id = $1 AND created_at <= $2 AND status <> 'deleted' RETURNING snapshot""",
         user_id,
         created_by,
     )
+    for old in (msgspec.json.decode(row["snapshot"], type=Subscription) for row in rows):
+        await subscription_events.announce(transaction, old, old.as_deleted(), now)
 
 
 async def void_ids_of(sql: Sql, user_id: str) -> set[str]:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from datetime import datetime
 
 from paidup.context import Context
+from paidup.events import outbox
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import ReadOnly, RetryLater
@@ -40,12 +41,20 @@ async def gather(
 
 
 async def commit(
-    ctx: Context, batch: SnapshotBatch, *, also: Collection[str] = (), reprice: Collection[str] = ()
+    ctx: Context,
+    batch: SnapshotBatch,
+    *,
+    also: Collection[str] = (),
+    reprice: Collection[str] = (),
+    happened_at: datetime | None = None,
 ) -> None:
+    """Post a batch in a transaction of its own. Give `happened_at` if its changes may be history."""
     has_outcome = any(check.outcome for check in batch.owner_checks.values())
     if batch.results() or batch.outdated or batch.deleted_customers or has_outcome or also:
         await batch.add_missing_refund_evidence(also)
         async with ctx.database.transaction() as transaction:
+            if happened_at and await outbox.is_history(transaction, happened_at):
+                await outbox.silence(transaction)
             await post(ctx, transaction, batch, also=also, reprice=reprice)
 
 
@@ -59,6 +68,8 @@ async def post(
     reprice: Collection[str] = (),
 ) -> None:
     now, read_only = ctx.clock.now(), ctx.settings.read_only
+    if read_only:
+        await outbox.silence(transaction)
     await post_at(
         transaction, batch, now, also=also, payment_id=payment_id, reprice=reprice, read_only=read_only
     )
@@ -180,7 +191,10 @@ async def _store(transaction: Sql, batch: SnapshotBatch, now: datetime) -> set[s
     for user_id, deleted_at in batch.deleted_customers.items():
         results.append(await customer_changes.close(transaction, user_id, deleted_at, now))
     for resource, is_fresh in batch.results():
-        await mirror.store(transaction, resource, is_fresh=is_fresh)
+        if isinstance(resource, Subscription):
+            await mirror.store_subscription(transaction, resource, now, is_fresh=is_fresh)
+        else:
+            await mirror.store(transaction, resource, is_fresh=is_fresh)
     current = [it for it, _ in batch.results() if isinstance(it, Subscription)]
     for subscription in sorted(current + batch.outdated, key=lambda it: (it.id, it.version)):
         await mirror.store_term(transaction, subscription)
@@ -190,7 +204,7 @@ async def _store(transaction: Sql, batch: SnapshotBatch, now: datetime) -> set[s
     for transaction_id, found in sorted(batch.transactions.items()):
         await repository.add_transaction(transaction, transaction_id, transaction_facts(found))
     for user_id, deleted_at in batch.deleted_customers.items():
-        await mirror.end_subscriptions(transaction, user_id, deleted_at)
+        await mirror.end_subscriptions(transaction, user_id, deleted_at, now)
     if deleted := [it for it, _ in batch.results() if isinstance(it, Invoice) and it.deleted]:
         await customer_changes.keep_moved_credits(transaction, deleted)
     changed = [invoice_ids for invoice_ids in results if invoice_ids is not None]

@@ -137,4 +137,17 @@ SWEEP_OWNERS = _periodic("sweep_owners", "Looks for customers that have been mer
 GRANT_SCHEDULED = _periodic("grant_scheduled", "Grants the monthly credits that have come due", _each_sweep)
 EXPIRE_CREDITS = _periodic("expire_credits", "Posts the expiries that are due", _each_sweep)
 EXPIRE_HOLDS = _periodic("expire_holds", "Releases the holds that have expired", _each_sweep)
-RETENTION = _periodic("retention", "Deletes finished jobs and old records of webhooks", lambda _: 3600)
+APPLY_LOW_BALANCE = _periodic(
+    "apply_low_balance", "Gives every wallet a changed low-balance threshold", _each_sweep
+)
+RAISE_NOTICES = _periodic(
+    "raise_notices",
+    "Raises the events of expiring credits, ending trials and unpaid renewals",
+    lambda it: 10 * _each_sweep(it),
+)
+SEND_ALERTS = _periodic(
+    "send_alerts", "Tells the chat of new findings and dead letters", lambda it: _each_sweep(it) / 2
+)
+RETENTION = _periodic(
+    "retention", "Deletes finished jobs, old events and old records of webhooks", lambda _: 3600
+)

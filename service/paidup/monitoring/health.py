@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from enum import StrEnum
 
+from paidup.events.receivers import FAILING_AFTER, Receiver
 from paidup.infra.telemetry import CallOutcome
 from paidup.jobs.kinds import Queue
 from paidup.jobs.queues import QueueState
@@ -133,6 +135,14 @@ def of_checkouts(activity: Counter[str]) -> Check:
         reason = f"{refused} refused in {WEBHOOK_MINUTES} minutes, as Chargebee's request budget was spent"
         return Check("checkouts", Status.DEGRADED, reason)
     return Check("checkouts", Status.HEALTHY, "the request budget has room for them")
+
+
+def of_receivers(receivers: Sequence[Receiver], now: datetime) -> Check:
+    """Never unhealthy, since a receiver that is down delays no payment."""
+    failing = sum(1 for it in receivers if it.failing_since and now - it.failing_since >= FAILING_AFTER)
+    dead = sum(it.dead for it in receivers)
+    reason = f"{failing} of {len(receivers)} failing; {dead:,} dead letters"
+    return Check("receivers", Status.DEGRADED if failing or dead else Status.HEALTHY, reason)
 
 
 def of_webhooks(activity: Counter[str], was_last_rejected: bool) -> Check:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from paidup.context import Context
+from paidup.events import receivers
+from paidup.events.receivers import Receiver
 from paidup.infra.errors import RetryLater
 from paidup.jobs import queues
 from paidup.jobs.queues import QueueState
@@ -38,6 +40,7 @@ class Stored:
     failing_periodic_jobs: dict[str, float] = field(default_factory=dict)
     # None if Postgres did not answer.
     round_trip_seconds: float | None = None
+    receivers: list[Receiver] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class Monitor:
             await heartbeat.was_last_webhook_rejected(database),
             await queues.failing_periodic_jobs(database, now),
             round_trip,
+            await receivers.states(database),
         )
 
     def _checks(self, stored: Stored | None, budget: BudgetUse | None) -> list[Check]:
@@ -160,7 +164,10 @@ class Monitor:
             periodic = health.of_periodic_jobs(stored.failing_periodic_jobs)
             checkouts = health.of_checkouts(stored.activity)
         # Causes before their effects, as the runbooks start from the first that is not healthy.
-        return [postgres, redis, workers, *providers, lag, poller, periodic, webhooks, checkouts]
+        checks = [postgres, redis, workers, *providers, lag, poller, periodic, webhooks, checkouts]
+        if stored and stored.receivers:
+            checks.append(health.of_receivers(stored.receivers, self._ctx.clock.now()))
+        return checks
 
 
 async def _or_none(reading: Awaitable[T]) -> T | None:

@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 import structlog
 
 from paidup.context import Context
+from paidup.events import outbox
+from paidup.events.model import EventType, PaymentFailed
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
 from paidup.infra.database import Sql
@@ -17,7 +19,7 @@ from paidup.payments import cancellations, charges
 from paidup.payments import repository as payments
 from paidup.payments.cancellations import Reason
 from paidup.payments.charges import Charge, ChargeState
-from paidup.payments.declines import decline_of, is_small, refusal_of
+from paidup.payments.declines import Decline, decline_of, for_its_user, is_small, refusal_of
 from paidup.providers.errors import ProviderError, Rejected
 from paidup.providers.primer import deadlines
 from paidup.providers.primer.client import CHARGE_MARK, Created, KeyIsKnown, NotCreated, TurnedAway
@@ -67,10 +69,7 @@ async def send(ctx: Context, charge: Charge) -> None:
         case KeyIsKnown():
             await charges.mark_received(ctx.database, charge)
         case NotCreated(code):
-            refusal = refusal_of(code, charge.amount, charge.currency)
-            if await charges.refuse_if_sent_once(ctx.database, charge, refusal):
-                log.warning("charge_refused", number=charge.number, code=code)
-                ctx.telemetry.charge(ChargeOutcome.REFUSED)
+            await _store_refusal(ctx, charge, code)
         case TurnedAway(cause):
             await charges.withdraw_if_sent_once(ctx.database, charge)
             if isinstance(cause, RetryLater):
@@ -120,6 +119,16 @@ def unknown_finding(charge: Charge, user_id: str, invoice_id: str | None) -> Fin
     )
 
 
+async def _store_refusal(ctx: Context, charge: Charge, code: str) -> None:
+    refusal = refusal_of(code, charge.amount, charge.currency)
+    async with ctx.database.transaction() as transaction:
+        if not await charges.refuse_if_sent_once(transaction, charge, refusal):
+            return
+        await _announce_decline(transaction, charge, None, refusal, ctx.clock.now())
+    log.warning("charge_refused", number=charge.number, code=code)
+    ctx.telemetry.charge(ChargeOutcome.REFUSED)
+
+
 async def _store_outcome(
     ctx: Context, charge: Charge, payment_id: str, payment: PaymentDetails | None
 ) -> None:
@@ -133,11 +142,32 @@ async def _store_outcome(
     async with ctx.database.transaction() as transaction:
         if not await charges.note_payment(transaction, charge, payment_id, state, decline, ended_at):
             return
+        if decline:
+            await _announce_decline(transaction, charge, payment_id, decline, now)
         if await payments.announce(transaction, [payment_id], [payment.status if payment else PENDING], now):
             await jobs.enqueue(transaction, ADVANCE_PAYMENT, [payment_id], now, user_id=charge.user_id)
     if ended_at:
         log.info("charge_ended", payment_id=payment_id, state=state, reason=decline and decline.reason)
         ctx.telemetry.charge(ChargeOutcome.DECLINED if decline else ChargeOutcome.PAID)
+
+
+async def _announce_decline(
+    transaction: Sql, charge: Charge, payment_id: str | None, decline: Decline, now: datetime
+) -> None:
+    """Raise the events of our own charge's failure, whose reason only the charge knows."""
+    data = PaymentFailed(
+        charge.user_id,
+        payment_id,
+        None if charge.is_for_a_checkout else charge.invoice_id,
+        charge.invoice_id if charge.is_for_a_checkout else None,
+        charge.amount,
+        charge.currency,
+        for_its_user(decline.reason),
+    )
+    key = payment_id or charge.idempotency_key
+    await outbox.add(transaction, EventType.PAYMENT_FAILED, data, now, once_for=key)
+    if decline.reason == Reason.AUTHENTICATION_REQUIRED:
+        await outbox.add(transaction, EventType.PAYMENT_ACTION_REQUIRED, data, now, once_for=key)
 
 
 def _why_cancel(payment: PaymentDetails, age: timedelta) -> Reason | None:

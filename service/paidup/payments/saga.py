@@ -33,6 +33,7 @@ from paidup.orders import repository as orders
 from paidup.orders.fulfillment import Raised
 from paidup.orders.model import Checkout
 from paidup.payments import collection_lock, decisions, disputes, existing_plans, repository, stuck
+from paidup.payments import events as payment_events
 from paidup.payments import facts as payment_facts
 from paidup.payments.decisions import (
     FOLLOW_FOR,
@@ -325,7 +326,10 @@ async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, recor
             transaction, invoice.id, Action.RECORD_PAYMENT, payment.id, IntentState.DONE
         )
         await invoice_repository.put_tender(transaction, payment.tender())
+        if not is_our_record:
+            await payment_events.silence_if_history(transaction, payment, invoice)
         await sync.post(ctx, transaction, batch, also=[invoice.id], payment_id=payment.id)
+        await payment_events.announce_recorded(transaction, payment, now, by_us=is_our_record)
     if is_our_record and invoice.is_paid and payment.paid_at:
         ctx.telemetry.credited((ctx.clock.now() - payment.paid_at).total_seconds())
     log.info("payment_recorded", transaction_id=record.transaction_id, amount=record.amount)
@@ -403,6 +407,8 @@ async def _end(
         await repository.wake_auto_top_up(transaction, payment.user_id, now)
         for finding in disputes.dispute_findings(payment) if payment.disputes else ():
             await findings.report_or_clear(transaction, finding, finding.amount, now)
+        if not ctx.settings.read_only:
+            await payment_events.announce_reversals(transaction, payment, now)
         if payment.is_recorded:
             await jobs.enqueue(transaction, SETTLE_RETURNS, [payment.order_id], now, user_id=payment.user_id)
     if (payment.state, payment.reason) != (ending.state, ending.reason):

@@ -161,6 +161,11 @@ class BillingServiceStub:
                 request_serializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpRequest.SerializeToString,
                 response_deserializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpResponse.FromString,
                 _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/paidup.v1.BillingService/ListEvents',
+                request_serializer=paidup_dot_v1_dot_billing__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=paidup_dot_v1_dot_billing__pb2.ListEventsResponse.FromString,
+                _registered_method=True)
 
 
 class BillingServiceServicer:
@@ -423,6 +428,18 @@ class BillingServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListEvents(self, request, context):
+        """Lists the events that receivers are sent, oldest first. Keep next_page_token and ask again with it:
+        it never skips an event.
+
+        INVALID_ARGUMENT: unknown_page_token, also for a token that was given for another user_id.
+        FAILED_PRECONDITION: page_token_expired, if events after it are past their retention; or feed_restored,
+        if the database has been restored to before it. Start again without a token, and skip the ids you have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BillingServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -545,6 +562,11 @@ def add_BillingServiceServicer_to_server(servicer, server):
                     servicer.SetAutoTopUp,
                     request_deserializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpRequest.FromString,
                     response_serializer=paidup_dot_v1_dot_billing__pb2.SetAutoTopUpResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=paidup_dot_v1_dot_billing__pb2.ListEventsRequest.FromString,
+                    response_serializer=paidup_dot_v1_dot_billing__pb2.ListEventsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1202,6 +1224,33 @@ class BillingService:
             '/paidup.v1.BillingService/SetAutoTopUp',
             paidup_dot_v1_dot_billing__pb2.SetAutoTopUpRequest.SerializeToString,
             paidup_dot_v1_dot_billing__pb2.SetAutoTopUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paidup.v1.BillingService/ListEvents',
+            paidup_dot_v1_dot_billing__pb2.ListEventsRequest.SerializeToString,
+            paidup_dot_v1_dot_billing__pb2.ListEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

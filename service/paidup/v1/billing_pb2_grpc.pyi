@@ -191,6 +191,14 @@ class BillingServiceStub:
     FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
     ALREADY_EXISTS: the key was used with other values.
     """
+    ListEvents: _grpc.UnaryUnaryMultiCallable[_billing_pb2.ListEventsRequest, _billing_pb2.ListEventsResponse]
+    """Lists the events that receivers are sent, oldest first. Keep next_page_token and ask again with it:
+    it never skips an event.
+
+    INVALID_ARGUMENT: unknown_page_token, also for a token that was given for another user_id.
+    FAILED_PRECONDITION: page_token_expired, if events after it are past their retention; or feed_restored,
+    if the database has been restored to before it. Start again without a token, and skip the ids you have.
+    """
 
 @_typing.type_check_only
 class BillingServiceAsyncStub(BillingServiceStub):
@@ -354,6 +362,14 @@ class BillingServiceAsyncStub(BillingServiceStub):
     NOT_FOUND: there is no such item price.
     FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
     ALREADY_EXISTS: the key was used with other values.
+    """
+    ListEvents: _aio.UnaryUnaryMultiCallable[_billing_pb2.ListEventsRequest, _billing_pb2.ListEventsResponse]  # type: ignore[assignment]
+    """Lists the events that receivers are sent, oldest first. Keep next_page_token and ask again with it:
+    it never skips an event.
+
+    INVALID_ARGUMENT: unknown_page_token, also for a token that was given for another user_id.
+    FAILED_PRECONDITION: page_token_expired, if events after it are past their retention; or feed_restored,
+    if the database has been restored to before it. Start again without a token, and skip the ids you have.
     """
 
 class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -659,6 +675,20 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         NOT_FOUND: there is no such item price.
         FAILED_PRECONDITION: it is not a top-up that is for sale, or the user has no saved card.
         ALREADY_EXISTS: the key was used with other values.
+        """
+
+    @_abc_1.abstractmethod
+    def ListEvents(
+        self,
+        request: _billing_pb2.ListEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_pb2.ListEventsResponse, _abc.Awaitable[_billing_pb2.ListEventsResponse]]:
+        """Lists the events that receivers are sent, oldest first. Keep next_page_token and ask again with it:
+        it never skips an event.
+
+        INVALID_ARGUMENT: unknown_page_token, also for a token that was given for another user_id.
+        FAILED_PRECONDITION: page_token_expired, if events after it are past their retention; or feed_restored,
+        if the database has been restored to before it. Start again without a token, and skip the ids you have.
         """
 
 def add_BillingServiceServicer_to_server(servicer: BillingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

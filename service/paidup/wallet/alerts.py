@@ -11,7 +11,8 @@ from paidup.infra.database import Sql
 async def set_level(transaction: Sql, user_id: str, below: int | None) -> None:
     """The caller has read the balance under the wallet's lock, so that no spend falls in between."""
     await transaction.execute(
-        "UPDATE wallets SET alert_below = $2 WHERE user_id = $1 AND alert_below IS DISTINCT FROM $2",
+        """UPDATE wallets SET top_up_below = $2, alert_below = greatest($2, warn_below)
+           WHERE user_id = $1 AND top_up_below IS DISTINCT FROM $2""",
         user_id,
         below,
     )
@@ -33,7 +34,7 @@ async def level_of(sql: Sql, user_id: str, now: datetime) -> int:
 async def next_expiries(sql: Sql, by: datetime) -> dict[str, datetime]:
     """Return when credits next expire in each wallet that has an alert, if they do by then."""
     rows = await sql.fetch(
-        "SELECT user_id, next_expiry_at FROM wallets WHERE next_expiry_at <= $1 AND alert_below IS NOT NULL",
+        "SELECT user_id, next_expiry_at FROM wallets WHERE next_expiry_at <= $1 AND top_up_below IS NOT NULL",
         by,
     )
     return {row[0]: row[1] for row in rows}

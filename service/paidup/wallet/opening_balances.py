@@ -1,6 +1,7 @@
 """Posts opening balances to many wallets at once, and undoes them.
 
 Posting is `Wallet.settle` for a new lot, as set-based SQL over the temporary table `incoming`.
+Neither raises an event.
 """
 
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 
+from paidup.events import outbox
 from paidup.infra.database import Sql
 from paidup.infra.errors import RetryLater
 from paidup.wallet import repository
@@ -31,6 +33,8 @@ def still_good_sql(now: str) -> str:
     return f"(incoming.expires_at IS NULL OR incoming.expires_at > {now})"
 
 
+_NEXT_WARNING = """wallet_next_warning(
+    (balance + held + added.credits)::bigint, (SELECT threshold FROM low_balance))"""
 # Debt is paid first, so a new lot keeps only what leaves the balance above zero. A negative opening balance,
 # which is its user's only row, draws on the other lots in spending order and leaves the rest as debt.
 _POST = f"""
@@ -72,7 +76,8 @@ _POST = f"""
     )
     UPDATE wallets
     SET balance = balance + added.credits, last_entry_at = added.posted_at,
-        next_expiry_at = least(next_expiry_at, added.expires_at)
+        next_expiry_at = least(next_expiry_at, added.expires_at),
+        warn_below = {_NEXT_WARNING}, alert_below = greatest({_NEXT_WARNING}, top_up_below)
     FROM (SELECT user_id, sum(credits) AS credits, max(posted_at) AS posted_at,
                  min(expires_at) FILTER (WHERE balance_after > 0) AS expires_at
           FROM part GROUP BY user_id) AS added
@@ -144,6 +149,9 @@ async def undo(transaction: Sql, user_ids: Sequence[str], imported_at: datetime,
         lots_of[holder].append(lot_id)
     if not lots_of.keys() <= holders:
         raise RetryLater("a wallet has just moved to another customer; run it again")
+    for holder in lots_of:
+        await repository.post_expiries(transaction, holder, now)
+    await outbox.silence(transaction)
     for holder, lot_ids in lots_of.items():
         act = partial(_claw_back, lot_ids)
         await repository.change(

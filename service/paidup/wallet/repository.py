@@ -10,6 +10,7 @@ import msgspec
 
 from paidup.infra.clock import as_utc
 from paidup.infra.database import Sql, to_json
+from paidup.wallet import events
 from paidup.wallet.errors import Overflow
 from paidup.wallet.model import ClawbackDraw, Entry, EntryKind, Lot, Receipt, Wallet
 
@@ -204,6 +205,7 @@ async def change(
     changed = [wallet.lots[lot.id] for lot in before if wallet.lots[lot.id] != lot]
     await _save(transaction, changed)
     receipts = [await _post(transaction, user_id, entry, memo_of(entry), now) for entry in wallet.entries]
+    await events.announce(transaction, wallet.entries, receipts, now)
     if expiries := [lot.expires_at for lot in changed if lot.expires_at and lot.remaining]:
         await transaction.execute(
             "UPDATE wallets SET next_expiry_at = least(next_expiry_at, $2) WHERE user_id = $1",
@@ -211,6 +213,7 @@ async def change(
             min(expiries),
         )
         await post_expiries(transaction, user_id, now)  # Credits can go back to an expired lot.
+    await events.warn(transaction, user_id, wallet.entries, now)
     return receipts
 
 

@@ -8,7 +8,7 @@ import asyncpg
 import msgspec
 
 from paidup.infra.database import Sql
-from paidup.wallet import holds, repository
+from paidup.wallet import events, holds, repository
 from paidup.wallet.model import Wallet
 from paidup.wallet.repository import Memo
 
@@ -49,6 +49,7 @@ async def transfer(
         "UPDATE lots SET user_id = $2 WHERE id = ANY($1)", [row["id"] for row in rows], to_user_id
     )
     await holds.move_all(transaction, from_user_id, to_user_id)
+    await events.forget_warning(transaction, from_user_id, now)
     why_in = Memo(f"{prefix}Moved from {from_user_id}: the customers were merged")
     await repository.change(
         transaction,

@@ -5,6 +5,7 @@ from tests.simulation.auditing import (
     checkout_checks,
     conservation,
     credit_checks,
+    event_checks,
     hold_checks,
     payment_checks,
     receivable_checks,
@@ -38,6 +39,9 @@ async def audit(database_url, sandbox_url, journal=None, client=None):
         *wallet_checks.check_requests(stored, journal),
         *hold_checks.check_holds(books, stored, journal),
         *wallet_checks.check_identities(stored),
+        *event_checks.check_movements(books, stored),
+        *event_checks.check_exhaustion(stored),
+        *event_checks.check_completions(books, stored),
         *(Complaint("unfinished", *row) for row in stored.unfinished),
         *(Complaint("crashed", *row) for row in journal.crashes),
     ]

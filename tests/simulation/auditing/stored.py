@@ -30,6 +30,16 @@ _QUERIES = {
     "requested_entries": """
         SELECT user_id, id, kind, credits, idempotency_key FROM ledger_entries
         WHERE kind IN ('spend', 'reversal') OR idempotency_key IS NOT NULL""",
+    "entries": """
+        SELECT entry.user_id, entry.id, kind, credits, balance_after, source_id
+        FROM ledger_entries entry LEFT JOIN lots ON lots.id = lot_id ORDER BY entry.id""",
+    "live_since": "SELECT extract(epoch FROM live_since) FROM event_feed",
+    "events": "SELECT type, data FROM events UNION ALL SELECT type, data FROM outbox",
+    "merged_users": "SELECT unnest(ARRAY[from_user_id, to_user_id]) FROM wallet_transfers",
+    "kept_payments": """
+        SELECT id, user_id FROM payments
+        WHERE recorded_amount > 0 AND primer_status = 'SETTLED'
+          AND refunds::text = '[]' AND disputes::text = '[]'""",
     "findings": "SELECT kind, subject, invoice_id, payment_id, user_id FROM findings WHERE state <> 'gone'",
     "unfinished": """
         SELECT user_id, subject, 'is a dead letter of ' || kind || ': ' || coalesce(last_error, '') AS detail
@@ -46,6 +56,9 @@ class Stored:
     def __init__(self, rows):
         self.wallets = {row["user_id"]: row for row in rows["wallets"]}
         self.unfinished = rows["unfinished"]
+        self.entries, self.events, self.kept_payments = rows["entries"], rows["events"], rows["kept_payments"]
+        [(self.live_since,)] = rows["live_since"]
+        self.merged_users = [row[0] for row in rows["merged_users"]]
         self.lots_of, self.clawbacks_of = defaultdict(list), defaultdict(list)  # By invoice.
         for lot in rows["lots"]:
             self.lots_of[lot["source_id"]].append(lot)

@@ -232,3 +232,23 @@ async def test_work_that_was_given_up_on_is_unfinished(world, control, audited):
     await control.add_event("invoice_updated", {"invoice": "nonsense"})
     await world.settle()
     assert (await audited()).kinds == {"unfinished"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "DELETE FROM outbox WHERE type = 'credits.granted'",
+        "DELETE FROM outbox WHERE type = 'payment.completed'",
+        "DELETE FROM outbox WHERE type = 'balance.exhausted'",
+        "UPDATE outbox SET type = 'credits.revoked' WHERE type = 'credits.granted'",
+        "SELECT event_raise(type, user_id, data, now()) FROM outbox WHERE type = 'credits.granted'",
+        "SELECT event_raise(type, user_id, data, now()) FROM outbox WHERE type = 'balance.exhausted'",
+        "SELECT wallet_announce(array_agg(id), now()) FROM ledger_entries WHERE kind = 'spend'",
+    ],
+)
+async def test_an_event_that_is_missing_wrong_doubled_or_for_a_spend(world, journal, audited, fault):
+    await world.buy()
+    await journal.spend(world, "user-1", 100, "a")
+    (await audited()).check()
+    await world.database.execute(fault)
+    assert (await audited()).kinds == {"wrong_event"}

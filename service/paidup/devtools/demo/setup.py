@@ -13,6 +13,7 @@ from pathlib import Path
 import grpc
 from rich.console import Console
 
+from paidup.devtools.demo.receiver import receiving
 from paidup.devtools.demo.replica import Replica, environment_for, only
 from paidup.devtools.demo.story import Story
 from paidup.devtools.sandbox import Sandbox, SandboxControl
@@ -43,6 +44,8 @@ async def run_demo(servers: LocalServers, *, once: bool) -> bool:
         password = secrets.token_hex(8)
         variables["PAIDUP_CONSOLE_ACCOUNTS"] = f"on-call:operator:{password},support:viewer:{password}"
         variables["PAIDUP_METRICS_TOKEN"] = secrets.token_hex(12)
+        inbox = await stack.enter_async_context(receiving())
+        variables |= inbox.variables
         replica = Replica(variables, folder / "paidup.log")
         stack.push_async_callback(asyncio.to_thread, stop, replica.process)
         await replica.wait_until_ready()
@@ -53,6 +56,7 @@ async def run_demo(servers: LocalServers, *, once: bool) -> bool:
         story = Story(control, stub, token, partial(_run_command, variables), console)
         try:
             await story.tell()
+            await story.an_event(inbox)
         except grpc.aio.AioRpcError as error:
             raise ServerError(f"A call to paidup failed: {error.code().name} {error.details()}") from None
         if not story.all_right:
@@ -117,6 +121,8 @@ Everything stays up until Ctrl-C. Paste these into another terminal:
   {python} -m paidup explain user-1
   {python} -m paidup reconcile --user user-1
   {python} -m paidup renewals
+  {python} -m paidup events --user user-3
+  {python} -m paidup events test
   {python} -m paidup status
   curl -s {replica.http_url}/health
   curl -s -H "Authorization: Bearer $PAIDUP_METRICS_TOKEN" {replica.http_url}/metrics | grep webhooks

@@ -1,12 +1,14 @@
 """The demo's scenes. Every balance is read over gRPC, as a frontend would read it."""
 
 import asyncio
+import json
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rich.console import Console
 
+from paidup.devtools.demo.receiver import Inbox
 from paidup.devtools.sandbox import SandboxControl
 from paidup.v1 import billing_pb2 as api
 
@@ -216,6 +218,29 @@ class Story:
         hold = await self._stub.HoldCredits(job, **options)
         self._say(f"Another render holds 200 for a second, leaving {hold.balance}, and its worker dies.")
         await self._expect("user-1", 450)
+
+    async def an_event(self, inbox: Inbox) -> None:
+        self._scene("13. An event")
+
+        async def warnings() -> list[Any]:
+            return [event for event in inbox.events.values() if event["type"] == "balance.low"]
+
+        checkout = await self._checkout("order-events", item_price_id="topup-USD", user_id="user-9")
+        await self._control.pay_client_session(checkout.client_token)
+        await self._expect("user-9", 100)
+        await self._spend("user-9", 95)
+        self._say("user-9 buys 100 and spends 95. This is posted to a receiver, which checks its signature:")
+        arrived = await _read_until(warnings, bool)
+        self._check(" ".join(map(json.dumps, arrived)), [it["data"]["balance"] for it in arrived] == [5])
+        request = api.ListEventsRequest(user_id="user-9")
+        page = await self._stub.ListEvents(request, metadata=self._metadata, timeout=PATIENCE_SECONDS)
+
+        async def missing() -> list[str]:
+            return [event.id for event in page.events if event.id not in inbox.events]
+
+        listed = ", ".join(event.type for event in page.events)
+        is_same = not await _read_until(missing, lambda ids: not ids)
+        self._check(f"ListEvents has what the receiver got: {listed}", is_same and len(page.events) == 3)
 
     async def leave_some_work(self) -> None:
         self._scene("Left for you, in the console")

@@ -1,0 +1,1 @@
+"""Outbound events: the outbox, the feed that is polled, and delivery to receivers."""
