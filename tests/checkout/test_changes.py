@@ -313,6 +313,15 @@ async def test_an_upgrades_coupon_is_honoured_after_it_has_run_out(shop, manual_
     assert (await charged(shop), await shop.balance()) == ([1000, 300], about(220))
 
 
+async def test_none_of_an_addon_is_not_taken_for_one(shop):
+    subscription_id = await subscriber(shop)
+    for call in (quote, change):
+        asked = call(shop, subscription_id=subscription_id, addons=[line("seat-USD", 0)])
+        assert await refused(asked) == ("INVALID_ARGUMENT", "invalid_argument")
+    unset = await quote(shop, subscription_id=subscription_id, addons=[{"item_price_id": "seat-USD"}])
+    assert [(it.item_price_id, it.quantity) for it in unset.now.lines] == [("seat-USD", 1)]
+
+
 async def test_a_change_that_cannot_be_made_says_why_and_changes_nothing(shop):
     await shop.control.create_price("pro-EUR", currency="EUR", price=5000)
     await shop.control.create_price("staff-USD", price=5000, for_sale=False)

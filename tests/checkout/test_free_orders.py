@@ -77,6 +77,25 @@ async def test_a_trial_that_is_cancelled_is_never_charged_and_never_repeated(sho
     assert await refused(start_trial(shop, user_id=customers.NEW)) == TRIAL_USED
 
 
+@pytest.mark.parametrize("is_trial", [True, False])
+async def test_usage_shows_a_cancellation_until_it_is_undone_or_has_happened(shop, is_trial):
+    subscription_id = (await start_trial(shop)).checkout_id if is_trial else await shop.subscribe()
+
+    async def after(method):
+        answer = await shop.call(method, user_id="user-1", subscription_id=subscription_id)
+        return answer.usage.subscription
+
+    ending = await after("CancelSubscription")
+    assert ending.cancels_at == (ending.trial_end if is_trial else ending.current_term_end)
+    assert ending.cancels_at.seconds > await shop.control.now()
+    assert not (await after("ResumeSubscription")).HasField("cancels_at")
+    await after("CancelSubscription")
+    await shop.advance(32 * DAY)
+    await shop.settle()
+    ended = (await shop.usage()).subscription
+    assert (ended.status, ended.HasField("cancels_at")) == ("cancelled", False)
+
+
 async def test_a_trial_that_staff_give_earns_once_and_counts_as_the_users(shop):
     await shop.control.create_customer("user-1")
     for _ in range(2):

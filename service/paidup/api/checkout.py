@@ -142,15 +142,18 @@ def _order_of(request: _Ordering, **more: Any) -> Order:
     order = Order(
         item_price_id=fields.optional_id("item_price_id", request.item_price_id),
         quantity=request.quantity or (None if more.get("is_change") else 1),
-        addons=tuple(
-            OrderLine(fields.id_of("addons.item_price_id", it.item_price_id), it.quantity or 1)
-            for it in request.addons
-        ),
+        addons=tuple(map(_line_of, request.addons)),
         coupon_codes=_ids("coupon_codes", dict.fromkeys(code.strip() for code in request.coupon_codes)),
         **more,
     )
     items.check_form(order)
     return order
+
+
+def _line_of(line: api.OrderLine) -> OrderLine:
+    if line.HasField("quantity") and not line.quantity:
+        raise InvalidArgument("addons.quantity is 0; leave the line out, or name it in remove_addons")
+    return OrderLine(fields.id_of("addons.item_price_id", line.item_price_id), line.quantity or 1)
 
 
 def _details_of(request: _Ordering | api.UpdateBillingDetailsRequest) -> BillingDetails | None:

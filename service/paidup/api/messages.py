@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paidup.providers.chargebee.records import SubscriptionItem
+from paidup.providers.chargebee.records import Subscription, SubscriptionItem
 from paidup.reports.usage import AutoTopUp, HeldPayment, LedgerEntry, Overdue, Usage
 from paidup.v1 import billing_pb2 as api
 
@@ -29,14 +29,7 @@ def of_usage(usage: Usage) -> api.Usage:
         if usage.current_term_end:
             message.subscription.current_term_end.FromDatetime(usage.current_term_end)
     if subscription := usage.subscription:
-        _add_items(message.subscription, subscription.recurring_items)
-        if subscription.status == "in_trial" and subscription.trial_end:
-            message.subscription.trial_end.FromSeconds(subscription.trial_end)
-        if items := usage.scheduled_items(subscription):
-            change = message.subscription.scheduled_change
-            change.item_price_id = items[0].item_price_id
-            _add_items(change, items)
-            change.effective_at.FromSeconds(subscription.changes_scheduled_at or subscription.renews_at or 0)
+        _add_details(message.subscription, subscription, usage)
     if usage.next_grant_at:
         message.next_grant_at.FromDatetime(usage.next_grant_at)
     if top_up := usage.auto_top_up:
@@ -46,6 +39,26 @@ def of_usage(usage: Usage) -> api.Usage:
     if usage.held_rows:
         message.held_payments.extend(map(_of_held, usage.held_payments))
     return message
+
+
+def _add_details(message: api.Subscription, subscription: Subscription, usage: Usage) -> None:
+    _add_items(message, subscription.recurring_items)
+    if subscription.status == "in_trial" and subscription.trial_end:
+        message.trial_end.FromSeconds(subscription.trial_end)
+    if cancels_at := _cancels_at(subscription):
+        message.cancels_at.FromSeconds(cancels_at)
+    if items := usage.scheduled_items(subscription):
+        change = message.scheduled_change
+        change.item_price_id = items[0].item_price_id
+        _add_items(change, items)
+        change.effective_at.FromSeconds(subscription.changes_scheduled_at or subscription.renews_at or 0)
+
+
+def _cancels_at(subscription: Subscription) -> int | None:
+    if subscription.status in ("cancelled", "transferred"):
+        return None
+    is_last_term = subscription.status == "non_renewing"
+    return subscription.cancelled_at or (subscription.current_term_end if is_last_term else None)
 
 
 def _add_items(message: api.Subscription | api.ScheduledChange, items: Sequence[SubscriptionItem]) -> None:

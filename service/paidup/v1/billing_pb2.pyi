@@ -1120,18 +1120,20 @@ class OrderLine(_message.Message):
     item_price_id: _builtins.str
     """From ListProducts."""
     quantity: _builtins.int
-    """From 1 to 10,000; 1 if unset."""
+    """From 1 to 10,000; 1 if unset. Zero is refused: remove_addons takes an addon off."""
     def __init__(
         self,
         *,
         item_price_id: _builtins.str = ...,
-        quantity: _builtins.int = ...,
+        quantity: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_quantity", b"_quantity", "quantity", b"quantity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["item_price_id", b"item_price_id", "quantity", b"quantity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quantity", b"_quantity", "item_price_id", b"item_price_id", "quantity", b"quantity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__quantity: _TypeAlias = _typing.Literal["quantity"]  # noqa: Y015
+    _WhichOneofArgType__quantity: _TypeAlias = _typing.Literal["_quantity", b"_quantity"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantity) -> _WhichOneofReturnType__quantity | None: ...
 
 Global___OrderLine: _TypeAlias = OrderLine  # noqa: Y015
 
@@ -2729,6 +2731,7 @@ class Subscription(_message.Message):
     ADDONS_FIELD_NUMBER: _builtins.int
     TRIAL_END_FIELD_NUMBER: _builtins.int
     SCHEDULED_CHANGE_FIELD_NUMBER: _builtins.int
+    CANCELS_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chargebee's subscription id."""
     status: _builtins.str
@@ -2755,6 +2758,12 @@ class Subscription(_message.Message):
     def scheduled_change(self) -> Global___ScheduledChange:
         """What it will change to, such as a downgrade. Unset if nothing is scheduled."""
 
+    @_builtins.property
+    def cancels_at(self) -> _timestamp_pb2.Timestamp:
+        """When it will end. Unset if no end is scheduled, or it has ended. Only this shows that a trial is
+        cancelled, as its status stays in_trial.
+        """
+
     def __init__(
         self,
         *,
@@ -2766,10 +2775,11 @@ class Subscription(_message.Message):
         addons: _abc.Iterable[Global___OrderLine] | None = ...,
         trial_end: _timestamp_pb2.Timestamp | None = ...,
         scheduled_change: Global___ScheduledChange | None = ...,
+        cancels_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["current_term_end", b"current_term_end", "scheduled_change", b"scheduled_change", "trial_end", b"trial_end"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancels_at", b"cancels_at", "current_term_end", b"current_term_end", "scheduled_change", b"scheduled_change", "trial_end", b"trial_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "current_term_end", b"current_term_end", "id", b"id", "item_price_id", b"item_price_id", "quantity", b"quantity", "scheduled_change", b"scheduled_change", "status", b"status", "trial_end", b"trial_end"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "cancels_at", b"cancels_at", "current_term_end", b"current_term_end", "id", b"id", "item_price_id", b"item_price_id", "quantity", b"quantity", "scheduled_change", b"scheduled_change", "status", b"status", "trial_end", b"trial_end"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
