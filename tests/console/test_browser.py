@@ -1,7 +1,6 @@
 """The main flows, in real Chromium."""
 
 import re
-import shutil
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -9,24 +8,17 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from paidup.monitoring import monitor
+from tests.support.browser import CHROMIUM, QUIET, needs_chromium, new_page
 from tests.support.console import PASSWORD, fill
 
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
-expect.set_options(timeout=20_000)
+pytestmark = needs_chromium
 
 
 @asynccontextmanager
 async def signed_in(world, path="", **options):
-    """By keyboard alone. Afterwards: nothing broke the policy or threw, and nothing came from elsewhere."""
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        page, faults, requested = await browser.new_page(**options), [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: faults.append(said.text) if "Policy" in said.text else None)
-        page.on("request", lambda request: requested.append(request.url))
+    """By keyboard alone."""
+    async with new_page(f"{world.http_url}/console", **options) as page:
         await page.goto(f"{world.http_url}/console{path}")
         await expect(page.get_by_label("Name")).to_be_focused()
         await page.keyboard.type("on-call")
@@ -35,9 +27,6 @@ async def signed_in(world, path="", **options):
         await page.keyboard.press("Enter")
         await page.wait_for_url(f"{world.http_url}/console{path}")
         yield page
-        await browser.close()
-    assert faults == []
-    assert all(url.startswith(f"{world.http_url}/console") for url in requested)
 
 
 async def press(page, name):

@@ -4,6 +4,7 @@ import re
 import sys
 from functools import partial
 
+import aiohttp
 from rich.console import Console
 
 from paidup.devtools.demo import story
@@ -19,7 +20,7 @@ async def test_the_demo_is_right_and_the_calls_that_it_prints_work(tmp_path):
     log = tmp_path / "demo.log"
     process = spawn([sys.executable, "-m", "paidup", "demo"], env=only({}), log=log)
     try:
-        await eventually(lambda: "The service's log" in log.read_text() or process.poll() is not None, 120)
+        await eventually(lambda: "billing page is at" in log.read_text() or process.poll() is not None, 120)
         text = log.read_text()
         assert "Every balance was right." in text
         assert "ok    GetCurrentUsage: 25.00 USD overdue, insufficient_funds, next try in 2 days" in text
@@ -43,6 +44,17 @@ async def test_the_demo_is_right_and_the_calls_that_it_prints_work(tmp_path):
         assert '"balance": "95"' in output
 
         [(url, password)] = re.findall(r"console is at (\S+)/console\n.* password (\S+)", text)
+        [page] = re.findall(r"billing page is at (\S+)", text)
+        async with aiohttp.ClientSession(headers={"Origin": page}, raise_for_status=True) as browser:
+            assert url in await (await browser.get(f"{page}/config.js")).text()
+            user = await (await browser.post(f"{page}/demo/sign-in", json={"userId": "user-6"})).json()
+            answer = await browser.post(
+                f"{url}/paidup.v1.BillingService/GetCurrentUsage",
+                json={"userId": "user-6"},
+                headers={"Authorization": f"Bearer {user['token']}"},
+            )
+            assert answer.headers["Access-Control-Allow-Origin"] == page
+            assert (await answer.json())["usage"]["balance"] == "290"
         async with Visitor.at(url) as viewer:
             await viewer.sign_in("support", password)
 

@@ -1,4 +1,4 @@
-"""Sets up the demo: the sandbox, a real service, and afterwards some calls to try."""
+"""Sets up the demo: the sandbox, a real service, and afterwards a billing page and some calls to try."""
 
 import asyncio
 import secrets
@@ -13,9 +13,11 @@ from pathlib import Path
 import grpc
 from rich.console import Console
 
+from paidup.devtools.demo import catalog
 from paidup.devtools.demo.receiver import receiving
 from paidup.devtools.demo.replica import Replica, environment_for, only
 from paidup.devtools.demo.story import Story
+from paidup.devtools.demo.website import Website
 from paidup.devtools.sandbox import Sandbox, SandboxControl
 from paidup.devtools.servers.errors import ServerError
 from paidup.devtools.servers.local import LocalServers
@@ -27,6 +29,9 @@ _FAST_SETTINGS = {
     "PAIDUP_POLL_INTERVAL_SECONDS": "1",
     "PAIDUP_SWEEP_INTERVAL_SECONDS": "2",
     "PAIDUP_CHARGEBEE_REQUESTS_PER_MINUTE": "1000",
+    # So that trying every button locks nobody out.
+    "PAIDUP_CHECKOUTS_PER_HOUR": "100",
+    "PAIDUP_USER_CALLS_PER_MINUTE": "120",
 }
 
 
@@ -46,6 +51,8 @@ async def run_demo(servers: LocalServers, *, once: bool) -> bool:
         variables["PAIDUP_METRICS_TOKEN"] = secrets.token_hex(12)
         inbox = await stack.enter_async_context(receiving())
         variables |= inbox.variables
+        website = Website(control)
+        variables |= {f"PAIDUP_{name.upper()}": value for name, value in website.settings.items()}
         replica = Replica(variables, folder / "paidup.log")
         stack.push_async_callback(asyncio.to_thread, stop, replica.process)
         await replica.wait_until_ready()
@@ -53,6 +60,7 @@ async def run_demo(servers: LocalServers, *, once: bool) -> bool:
 
         channel = grpc.aio.insecure_channel(replica.grpc_address, [("grpc.enable_http_proxy", 0)])
         stub = BillingServiceStub(await stack.enter_async_context(channel))
+        await stack.enter_async_context(website.serving(replica.http_url, stub, token))
         story = Story(control, stub, token, partial(_run_command, variables), console)
         try:
             await story.tell()
@@ -71,10 +79,12 @@ async def run_demo(servers: LocalServers, *, once: bool) -> bool:
                 "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
             )
             invoice = await control.create_invoice("user-3", "topup-USD")
+            await control.configure(tax_percent=catalog.TAX_PERCENT)
             console.print(_things_to_try(folder / "env", sandbox, replica, invoice["id"], token))
             console.print(
                 f"\nThe console is at {replica.http_url}/console\n"
-                f"Sign in as on-call (an operator) or support (a viewer), with the password {password}",
+                f"Sign in as on-call (an operator) or support (a viewer), with the password {password}\n"
+                f"\nThe example billing page is at {website.url}",
                 style="bold",
             )
             await asyncio.Event().wait()
@@ -115,9 +125,11 @@ Everything stays up until Ctrl-C. Paste these into another terminal:
   rpc SubmitPaidInvoice '{{"user_id": "user-3", "invoice_id": "{invoice_id}"}}'
   rpc SpendCredits '{{"user_id": "user-3", "credits": 5, "idempotency_key": "k1"}}'
   rpc ListProducts '{{}}'
+  rpc UpdateBillingDetails '{{"user_id": "user-3", "billing_details": {{"country": "DE"}}}}'
   rpc CreateCheckout '{{"user_id": "user-3", "item_price_id": "pro-USD", "idempotency_key": "k2"}}'
   rpc GetCurrentUsage '{{"user_id": "user-3"}}'
   rpc ListLedgerEntries '{{"user_id": "user-3"}}'
+  rpc ListInvoices '{{"user_id": "user-3"}}'
   {python} -m paidup explain user-1
   {python} -m paidup reconcile --user user-1
   {python} -m paidup renewals

@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
+from paidup.devtools.demo import catalog
 from paidup.devtools.demo.receiver import Inbox
 from paidup.devtools.sandbox import SandboxControl
 from paidup.v1 import billing_pb2 as api
@@ -29,9 +30,7 @@ class Story:
         self.all_right = True
 
     async def tell(self) -> None:
-        await self._control.create_price("starter-USD", price=1000, credits=100)
-        await self._control.create_price("pro-USD", price=2500, credits=300)
-        await self._control.create_price("topup-USD", price=1000, credits=100, item_type="charge")
+        await catalog.stock(self._control)
         payment_id = await self.a_purchase()
         await self._duplicate_webhook(payment_id)
         top_up_id = await self._lost_webhook()
