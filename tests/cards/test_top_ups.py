@@ -360,3 +360,12 @@ async def test_a_hold_buys_nothing_until_it_is_captured(world):
     await world.capture(hold, 11)
     await world.work()
     assert await world.balance() == 149
+
+
+async def test_a_lost_charge_is_not_sent_again_once_the_top_up_is_switched_off(world):
+    await world.control.add_fault(**CHARGE, kind="lost_request")
+    await use(world, 20)
+    await set_top_up(world, item_price_id="")
+    for _ in range(3):
+        await wait(world, 600)
+    assert await statuses(world) == []

@@ -118,3 +118,10 @@ async def test_bad_details_name_their_field_and_change_nothing(shop):
         assert error.value.trailing_metadata()["paidup-reason"] == "invalid_billing_details"
     assert await refused(update(shop)) == ("INVALID_ARGUMENT", "invalid_argument")
     assert await customer(shop) == before
+
+
+async def test_a_country_sent_again_keeps_the_rest_of_the_address(shop):
+    address = {"country": "US", "state_code": "NY", "postal_code": "10001", "line1": "1 Main St"}
+    await shop.call("UpdateBillingDetails", user_id="user-1", billing_details=address)
+    await quote(shop, "pro-USD", billing_details={"country": "US", "email": "a@example.com"})
+    assert (await shop.at_chargebee("customer", "user-1"))["billing_address"].get("zip") == "10001"

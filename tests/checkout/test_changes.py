@@ -1,6 +1,7 @@
 """Changes of plan. Each subscriber is 40% through a month of pro, unless the test says otherwise."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -8,7 +9,7 @@ from paidup.devtools.sandbox import SandboxError
 from paidup.explain import service as explain_service
 from tests.support import customers
 from tests.support.cards import refused
-from tests.support.faults import FAILED_WRITES, fault_id
+from tests.support.faults import FAILED_WRITES, fault_id, lose_locks_and_keys
 from tests.support.shopping import (
     CHANGE,
     assert_all_is_well,
@@ -19,6 +20,7 @@ from tests.support.shopping import (
     outcome,
     pay,
     quote,
+    subscriber,
 )
 from tests.support.world import DAY
 
@@ -29,12 +31,6 @@ DONE = ("COMPLETED", "")
 def about(number):
     """Credits are rounded down on each line."""
     return pytest.approx(number, abs=2)
-
-
-async def subscriber(shop, price="pro-USD", share=0.4):
-    subscription_id = await shop.subscribe(price=price)
-    await shop.advance_through_term(subscription_id, share)
-    return subscription_id
 
 
 async def scheduled(shop):
@@ -130,6 +126,7 @@ async def test_a_session_ends_with_the_term_and_a_late_payment_counts_towards_th
         await shop.pay_checkout(unpaid)
 
     await shop.settle()
+    await shop.collect(after=400)
     await shop.advance_through_term(subscription_id, 0.95)
     payment_id = await pay(shop, await change(shop, "max-USD"), status="SETTLING")
     await shop.raise_renewal(subscription_id)
@@ -152,8 +149,10 @@ async def test_a_failed_write_ends_as_one_change_and_one_charge(shop, fault, wri
     await shop.control.configure(chargebee_list_lag_seconds=200)
     await shop.control.add_fault(**CHANGE | {"path": write}, **fault)
     await pay(shop, checkout)
+    await shop.app.redis.flushall()  # Ends a 429's pause.
     await shop.settle()  # The poller may find the invoice unpaid, and dunning must leave it alone.
     await shop.collect()
+    await lose_locks_and_keys(shop)
     for _ in range(3):
         await shop.recover(120)
     assert (await held(shop, subscription_id), await shop.balance()) == ({"year-USD": 1}, about(1240))
@@ -224,6 +223,7 @@ async def test_a_downgrade_survives_a_failed_write(shop, fault):
     await subscriber(shop, "max-USD")
     await shop.control.add_fault(**CHANGE, **fault)
     await change(shop, "pro-USD", key="key")
+    await lose_locks_and_keys(shop)
     for _ in range(2):
         await shop.recover(100)
     assert (outcome(await change(shop, "pro-USD", key="key")), await scheduled(shop)) == (DONE, "pro-USD")
@@ -348,3 +348,136 @@ async def test_a_change_that_cannot_be_made_says_why_and_changes_nothing(shop):
     await assert_refused((REFUSED, "past_due"))
     await assert_refused((REFUSED, "past_due"), "free-USD")
     assert (await held(shop, subscription_id), await scheduled(shop)) == ({"pro-USD": 1}, None)
+
+
+async def test_a_stand_in_for_an_upgrades_coupon_renews_as_quoted(shop):
+    await shop.control.create_coupon("MAXHALF", percent=50, item_price_ids=["max-USD"])
+    subscription_id = await subscriber(shop)
+    quoted = await quote(shop, "max-USD", subscription_id=subscription_id, coupon_codes=["MAXHALF"])
+    checkout = await change(shop, "max-USD", coupon_codes=["MAXHALF"])
+    await shop.control.withdraw_coupon("MAXHALF")
+    await pay(shop, checkout)
+    await shop.raise_renewal(subscription_id)
+    await shop.collect()
+    assert (await charged(shop))[-1] == quoted.next_renewal.amount_due
+
+
+@pytest.mark.parametrize("start", ["free_plan", "full_coupon"])
+async def test_an_upgrade_with_a_full_coupon_earns_what_was_quoted(shop, start):
+    await shop.control.configure(zero_value_invoices=True)
+    await shop.control.create_coupon(
+        "ALL", percent=100, duration="one_time" if start == "free_plan" else "forever"
+    )
+    first = {"price": "free-USD"} if start == "free_plan" else {"coupon_codes": ["ALL"]}
+    order = {"coupon_codes": ["ALL"]} if start == "free_plan" else {}
+    subscription_id = (await shop.open_checkout(**first)).checkout_id
+    await shop.advance_through_term(subscription_id, 0.1)
+    before = await shop.balance()
+    quoted = (await quote(shop, "max-USD", subscription_id=subscription_id, **order)).now
+    assert outcome(await change(shop, "max-USD", **order)) == ("COMPLETED", "")
+    await shop.settle()
+    assert await shop.balance() == pytest.approx(before + quoted.credits - quoted.credits_returned, abs=2)
+
+
+async def test_an_upgrade_after_a_waiver_earns_what_was_quoted(shop):
+    await shop.control.configure(manual_discounts=False)
+    await shop.control.create_coupon("OFF", percent=40, duration="one_time")
+    checkout = await shop.open_checkout(coupon_codes=["OFF"])
+    await shop.control.withdraw_coupon("OFF")
+    await pay(shop, checkout)
+    await shop.advance_through_term(checkout.checkout_id, 0.4)
+    quoted = (await quote(shop, "max-USD", subscription_id=checkout.checkout_id)).now
+    await pay(shop, await change(shop, "max-USD"))
+    await shop.settle()
+    assert await shop.balance() == pytest.approx(100 + quoted.credits - quoted.credits_returned, abs=2)
+
+
+async def test_a_second_downgrade_is_not_taken_for_the_first_after_an_error(shop):
+    checkout = await shop.open_checkout(price="max-USD", addons=[line("seat-USD", 2)])
+    await pay(shop, checkout)
+    await change(shop, "pro-USD")
+    await shop.control.add_fault(**CHANGE, kind="error", status=503)
+    order = {"key": "key", "remove_addons": ["seat-USD"]}
+    await change(shop, "pro-USD", **order)
+    for _ in range(2):
+        await shop.recover(100)
+    answer = await change(shop, "pro-USD", **order)
+    assert outcome(answer) == ("COMPLETED", "")
+    await shop.raise_renewal(checkout.checkout_id)
+    await shop.collect()
+    assert (await held(shop, checkout.checkout_id), await charged(shop)) == ({"pro-USD": 1}, [4000, 1000])
+
+
+async def test_a_session_is_not_paid_on_top_of_dunning_after_staff_made_the_change(shop):
+    subscription_id = await subscriber(shop)
+    checkout = await change(shop, "max-USD")
+    await shop.change_plan(subscription_id, "max-USD")
+    await shop.settle()
+    await pay(shop, checkout)
+    await shop.settle()
+    assert (await charged(shop), await shop.findings()) == ([1000, 1200], [])
+
+
+async def test_a_held_payment_that_is_refunded_does_not_spoil_a_later_renewal(shop):
+    await shop.control.configure(session_updates="ignore")
+    subscription_id = await subscriber(shop)
+    first, second = await change(shop, "max-USD"), await change(shop, "max-USD")
+    await pay(shop, first)
+    payment_id = await pay(shop, second)
+    assert await shop.findings() == ["checkout_not_fulfilled"]
+    before = await shop.balance()
+    await shop.advance_through_term(subscription_id, 1)
+    await shop.advance(5)
+    await shop.control.refund_payment(payment_id)
+    await shop.work()
+    for _ in range(3):
+        await shop.settle()
+        await shop.advance(400)
+    assert ((await charged(shop))[-1], await shop.balance() - before) == (3000, 300)
+
+
+@pytest.mark.parametrize(("currency", "unit", "manual"), [("KWD", 10, True), ("JPY", 1, False)])
+async def test_drift_and_coupons_in_currencies_with_no_or_three_decimals(shop, currency, unit, manual):
+    await shop.control.configure(manual_discounts=manual)
+    await shop.control.create_price("a", price=1000, credits=100, currency=currency)
+    await shop.control.create_price("y", price=10_000, credits=1200, currency=currency, period_unit="year")
+    await shop.control.create_coupon("OFF", amount=300, currency=currency, duration="one_time")
+    checkout = await shop.open_checkout(price="a")
+    await pay(shop, checkout)
+    await shop.advance_through_term(checkout.checkout_id, 0.4)
+    quoted = await quote(shop, "y", subscription_id=checkout.checkout_id, coupon_codes=["OFF"])
+    assert (quoted.now.discount, quoted.now.subtotal, quoted.next_renewal.total) == (
+        300 * unit,
+        10_000 * unit,
+        10_000 * unit,
+    )
+    upgrade = await change(shop, "y", coupon_codes=["OFF"])
+    await shop.control.withdraw_coupon("OFF")
+    await shop.advance(3400)
+    await pay(shop, upgrade)
+    await shop.settle()
+    assert (await charged(shop), await shop.findings()) == ([1000 * unit, 9100 * unit], [])
+    assert await shop.balance() == pytest.approx(1240, abs=2)
+
+
+async def test_a_saved_card_is_not_charged_more_than_the_quote_on_the_screen(shop):
+    subscription_id = await subscriber(shop, share=0.99)
+    seen = (await quote(shop, "max-USD", subscription_id=subscription_id)).now.amount_due
+    await shop.raise_renewal(subscription_id)
+    await shop.collect()
+    upgrade = change(shop, "max-USD", payment_method_id="default", max_amount=seen)
+    assert (await refused(upgrade), await charged(shop)) == ((REFUSED, "price_changed"), [1000, 1000])
+
+
+@pytest.mark.parametrize("what", ["invoice", "upgrade"])
+async def test_a_saved_card_is_not_charged_for_what_a_session_has_just_paid(shop, what):
+    await subscriber(shop)
+    order = (
+        partial(shop.open_checkout, invoice_id=await shop.invoice())
+        if what == "invoice"
+        else partial(change, shop, "max-USD")
+    )
+    await shop.pay_checkout(await order(), webhook=False)
+    assert (await refused(order(payment_method_id="default")))[1].endswith("_under_way")
+    await shop.settle()
+    assert (len(await charged(shop)), await shop.findings()) == (2, [])

@@ -8,7 +8,7 @@ import pytest
 from paidup.explain import service as explain_service
 from tests.support import customers
 from tests.support.cards import add_card, refused
-from tests.support.faults import FAILED_WRITES, fault_id
+from tests.support.faults import FAILED_WRITES, fault_id, lose_locks_and_keys
 from tests.support.shopping import assert_all_is_well, change, charged, outcome, pay, quote
 from tests.support.world import DAY
 
@@ -137,6 +137,7 @@ async def test_where_the_site_taxes_a_trial_needs_a_country_too(shop):
 async def test_a_failed_write_ends_as_one_trial(shop, fault):
     await shop.control.add_fault("chargebee", method="POST", path="/subscription_for_items", **fault)
     await start_trial(shop, key="key")
+    await lose_locks_and_keys(shop)
     for _ in range(2):
         await shop.recover(100)
     assert (outcome(await start_trial(shop, key="key")), await shop.balance()) == (DONE, 25)
@@ -184,3 +185,14 @@ async def test_unreadable_trial_credits_are_a_finding_until_they_are_corrected(s
     await shop.staff("/item_prices/odd-USD", {"metadata": '{"credits": 1, "trial_credits": 7}'})
     await shop.settle()
     assert (await shop.findings(), await shop.balance()) == ([], 7)
+
+
+async def test_trial_credits_keep_their_expiry_through_a_change(shop):
+    metadata = {"credits": 200, "trial_credits": 25, "credits_expire": "period_end"}
+    await shop.control.create_price("strict-USD", trial_days=14, metadata=metadata)
+    await shop.open_checkout(price="strict-USD", trial=True)
+    await change(shop, "pro-USD")
+    await shop.settle()
+    await shop.advance(15 * DAY)
+    await shop.settle()
+    assert await shop.balance() == 0

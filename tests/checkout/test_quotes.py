@@ -5,10 +5,21 @@ import pytest
 
 from paidup.checkout import catalog
 from paidup.devtools.sandbox import SandboxError
+from paidup.infra.errors import PaidupError
 from paidup.providers.budget import Priority
 from tests.support.calling import code
 from tests.support.cards import refused
-from tests.support.shopping import assert_all_is_well, change, charged, held, line, outcome, pay, quote
+from tests.support.shopping import (
+    assert_all_is_well,
+    change,
+    charged,
+    held,
+    line,
+    outcome,
+    pay,
+    quote,
+    subscriber,
+)
 from tests.support.world import DAY
 
 REFUSED = "FAILED_PRECONDITION"
@@ -241,3 +252,57 @@ async def test_an_end_user_quotes_changes_and_updates_only_their_own(make_world,
     }.items():
         codes = [await code(world, token, method, it, **fields) for it in ("user-1", "user-2")]
         assert codes == ["OK", "PERMISSION_DENIED"]
+
+
+async def test_a_stand_in_for_a_plans_coupon_does_not_make_another_plan_free(shop):
+    await shop.control.create_coupon("MAXHALF", percent=50, item_price_ids=["max-USD"])
+    checkout = await shop.open_checkout(price="max-USD", coupon_codes=["MAXHALF"])
+    await shop.control.withdraw_coupon("MAXHALF")
+    await pay(shop, checkout)
+    await change(shop, "pro-USD")
+    for _ in range(2):
+        await shop.raise_renewal(checkout.checkout_id)
+        await shop.collect()
+    assert (await charged(shop), await shop.balance()) == ([1500, 1000, 1000], 500)
+
+
+async def test_a_user_gets_a_coupon_once_however_slowly_they_pay(shop):
+    await shop.control.create_coupon("WELCOME", percent=90, duration="one_time")
+    order = {"price": "topup-USD", "coupon_codes": ["WELCOME"]}
+    payment_id = await pay(shop, await shop.open_checkout(**order), status="SETTLING")
+    assert await refused(shop.open_checkout(**order)) == (REFUSED, "payment_under_way")
+    await shop.control.set_payment_status(payment_id, "SETTLED")
+    await shop.work()
+    assert (
+        await refused(shop.open_checkout(**order))
+        == await refused(quote(shop, **order))
+        == (REFUSED, "coupon_used")
+    )
+    assert (await shop.open_checkout("user-2", **order)).amount == 100
+
+
+async def test_a_session_that_counts_on_credit_closes_before_something_else_can_take_it(shop):
+    subscription_id = await subscriber(shop, share=0.9995)
+    invoice_id, _ = await shop.buy()
+    await shop.staff(
+        "/credit_notes", {"reference_invoice_id": invoice_id, "type": "refundable", "total": 400}
+    )
+    first, second = [await shop.open_checkout(price="topup-USD") for _ in range(2)]
+    with pytest.raises(SandboxError):
+        await shop.pay_checkout(first)
+    await shop.raise_renewal(subscription_id)
+    with pytest.raises(SandboxError):
+        await shop.pay_checkout(second)
+
+
+@pytest.mark.parametrize("price", ["topup-USD", "pro-USD"])
+async def test_the_invoice_of_a_paid_order_cannot_be_paid_again_after_a_lost_reply(shop, price):
+    checkout = await shop.open_checkout(price=price)
+    await shop.control.configure(chargebee_list_lag_seconds=200)
+    await shop.control.add_fault("chargebee", "error_after_commit", method="POST", status=504)
+    with pytest.raises(PaidupError):
+        await shop.run_saga(await shop.pay_checkout(checkout, webhook=False))
+    await shop.poll()
+    [listed] = (await shop.call("ListInvoices", user_id="user-1")).invoices
+    assert listed.unpayable_reason == "payment_under_way"
+    assert await refused(shop.open_checkout(invoice_id=listed.id)) == (REFUSED, "payment_under_way")

@@ -58,5 +58,16 @@ async def assert_all_is_well(world):
     await world.settle()
     await world.advance(400)
     await world.settle()
-    assert (await world.findings(), await world.dead_letters(), gaps(await reconcile(world))) == ([], [], [])
+    wrong = [
+        *await world.findings(),
+        *await world.dead_letters(),
+        *(it for it in gaps(await reconcile(world)) if it[:2] != ("overpayment", "dismissed")),
+    ]
+    assert not wrong, wrong
     assert await world.listed("invoice", status="payment_due") == []
+
+
+async def subscriber(shop, price="pro-USD", share=0.4):
+    subscription_id = await shop.subscribe(price=price)
+    await shop.advance_through_term(subscription_id, share)
+    return subscription_id

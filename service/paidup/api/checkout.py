@@ -104,7 +104,8 @@ async def _check_out(
 ) -> dict[str, Any]:
     """Make the checkout, see through what needs no session, and return the fields of the answer."""
     user_id, key = _buyer_id(request.user_id), fields.id_of("idempotency_key", request.idempotency_key)
-    wanted, submissions = Request(user_id, key, order, _details_of(request)), service.submissions
+    most = request.max_amount if request.HasField("max_amount") else None
+    wanted, submissions = Request(user_id, key, order, _details_of(request), most), service.submissions
     with structlog.contextvars.bound_contextvars(user_id=user_id):
         created = await service.checkouts.create(wanted, service.shop_limits(call))
         checkout, seconds, answer = created.checkout, call.seconds_to_wait(), Answer(Status.PENDING)

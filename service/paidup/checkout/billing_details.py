@@ -29,8 +29,7 @@ LENGTHS = {
 _NAMES = ("first_name", "last_name", "company")
 # The parts of an address that can decide its tax, under Chargebee's names.
 _PLACE = ("country", "line1", "line2", "city", "state_code", "zip")
-# Chargebee derives these, or they belong to the place that a new address replaces.
-_NOT_KEPT = ("object", "validation_status", "state")
+_DERIVED = ("object", "validation_status")
 # Their VAT numbers are written with a prefix, which Chargebee adds by itself.
 _PREFIXED = "AT BE BG CY CZ DE DK EE ES FI FR GB GR HR HU IE IT LT LU LV MT NL PL PT RO SE SI SK"
 
@@ -109,7 +108,8 @@ async def _save(ctx: Context, user_id: str, details: BillingDetails) -> Buyer:
 
 def billing_info(buyer: Buyer, details: BillingDetails) -> Form:
     """Return the whole of the buyer's billing info, as Chargebee erases what it is not given again."""
-    dropped = (*_NOT_KEPT, *_PLACE, "line3") if details.place else _NOT_KEPT[:2]
+    is_new_place = details.place not in ({}, {"country": buyer.country})
+    dropped = (*_DERIVED, *_PLACE, "state", "line3") if is_new_place else _DERIVED
     address = {name: str(value) for name, value in buyer.billing_address.items() if name not in dropped}
     address |= details.place
     if address:  # Invoices take their names from it.

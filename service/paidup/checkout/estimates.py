@@ -38,7 +38,7 @@ class PurchaseEstimates:
         self._ctx = ctx
         self._shared: dict[Purchase, tuple[datetime, Price]] = {}
         # Some sites make the customer at sign-up. The last first-time buyer shows which request to try.
-        self._customers_are_made_earlier = False
+        self._customers_are_made_earlier = True
 
     async def price(self, user_id: str, purchase: Purchase) -> tuple[Price, bool]:
         """Return the user's price, and whether their customer had to be created in Chargebee."""

@@ -83,7 +83,10 @@ def check_changeable(subscription: SubscriptionToChange) -> None:
     if subscription.due_invoices_count:
         raise past_due()
     if status == "non_renewing" or (status == "in_trial" and subscription.cancelled_at):
-        raise NotPossible(RefusalReason.SUBSCRIPTION_ENDING, "the subscription is ending; resume it first")
+        raise NotPossible(
+            RefusalReason.SUBSCRIPTION_ENDING,
+            "the subscription is ending; if it was cancelled, resume it first",
+        )
     if status not in ("active", "in_trial") or not (subscription.recurring_items and subscription.renews_at):
         raise NotPossible(RefusalReason.NOT_CHANGEABLE, f"a subscription that is {status} cannot be changed")
     if subscription.auto_collection == "on":

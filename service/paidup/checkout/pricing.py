@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+
+from msgspec import structs
 
 from paidup.checkout import billing_details, catalog, estimates, items
 from paidup.checkout.billing_details import BillingDetails
@@ -14,13 +16,13 @@ from paidup.context import Context
 from paidup.customers import repository as customers
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
-from paidup.infra.clock import to_unix
+from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import NotFound, NotPossible, RefusalReason
 from paidup.invoices import backfill, mirror
 from paidup.invoices.billing_reason import BillingReason, billing_reason, repeats_a_paid_term
 from paidup.orders import repository as orders
-from paidup.orders.model import QUOTE_LIFETIME, Change, CheckoutKind, Order, Quote, Timing
+from paidup.orders.model import QUOTE_LIFETIME, Change, CheckoutKind, Order, Quote, Timing, coupons_of
 from paidup.payments import existing_plans, payment_methods
 from paidup.providers import currencies
 from paidup.providers.chargebee import forms
@@ -71,11 +73,23 @@ async def price_order(
     if order.invoice_id:
         return await _price_invoice(ctx, user_id, order.invoice_id, details)
     if order.is_change:
-        return await _price_change(ctx, user_id, order, details)
+        priced = await _price_change(ctx, user_id, order, details)
+    else:
+        priced = await _price_purchase(ctx, shared, user_id, order, details)
+    await check_coupons_are_unused(ctx.database, user_id, coupons_of(order, priced.quote))
+    return priced
+
+
+# Purchases
+
+
+async def _price_purchase(
+    ctx: Context, shared: PurchaseEstimates, user_id: str, order: Order, details: BillingDetails | None
+) -> PricedOrder:
     purchase, products = await purchase_of(ctx, order)
     if order.trial:
         await _check_may_have_trial(ctx, user_id, purchase.product)
-    buyer = await billing_details.save(ctx, user_id, details) if details else None
+    buyer, is_new = await billing_details.save(ctx, user_id, details) if details else None, False
     with _refusals():
         if buyer:
             price = await estimates.ask(ctx, user_id, purchase)
@@ -83,9 +97,23 @@ async def price_order(
             price, is_new = await shared.price(user_id, purchase)
             buyer = Buyer(id=user_id) if is_new else None
     buyer = await _check_is_taxed(ctx, user_id, price.estimates, buyer)
-    if purchase.product.is_plan:
+    if purchase.product.is_plan and not is_new:
         await _check_not_subscribed(ctx, user_id)
-    return _priced_purchase(ctx, purchase, products, price, buyer)
+    priced = _priced_purchase(purchase, products, price, buyer)
+    if purchase.coupon_codes or priced.quote.total > priced.amount:
+        return replace(
+            priced, quote=structs.replace(priced.quote, valid_until=await _valid_until(ctx, user_id))
+        )
+    return priced
+
+
+async def _valid_until(ctx: Context, user_id: str) -> datetime:
+    """A coupon can run out, and the user's next renewal would take their credit in Chargebee."""
+    now = ctx.clock.now()
+    renewals = (
+        from_unix(it.renews_at or 0) for it in await mirror.of_user(ctx.database, Subscription, user_id)
+    )
+    return min([now + QUOTE_LIFETIME, *(at for at in renewals if at > now)])
 
 
 async def price_for(ctx: Context, buyer: Buyer, order: Order) -> PricedOrder:
@@ -94,10 +122,7 @@ async def price_for(ctx: Context, buyer: Buyer, order: Order) -> PricedOrder:
     with _refusals():
         price = await estimates.ask(ctx, buyer.id, purchase)
     await _check_is_taxed(ctx, buyer.id, price.estimates, buyer)
-    return _priced_purchase(ctx, purchase, products, price, buyer)
-
-
-# Purchases
+    return _priced_purchase(purchase, products, price, buyer)
 
 
 async def purchase_of(ctx: Context, order: Order) -> tuple[Purchase, Products]:
@@ -109,7 +134,7 @@ async def purchase_of(ctx: Context, order: Order) -> tuple[Purchase, Products]:
 
 
 def _priced_purchase(
-    ctx: Context, purchase: Purchase, products: Products, price: Price, buyer: Buyer | None
+    purchase: Purchase, products: Products, price: Price, buyer: Buyer | None
 ) -> PricedOrder:
     estimate, product = price.estimates.invoice_estimate, purchase.product
     if estimate is None and not purchase.trial and any(it.price for it in products.values()):
@@ -123,7 +148,6 @@ def _priced_purchase(
         total=estimate.total if estimate else 0,
         discounts=_new_discounts(price.estimates) if purchase.coupon_codes else (),
         credits=trial_credits if purchase.trial else items.credits_of(purchase.items, products),
-        valid_until=ctx.clock.now() + QUOTE_LIFETIME if purchase.coupon_codes else None,
     )
     return PricedOrder(
         kind=CheckoutKind.PLAN if product.is_plan else CheckoutKind.TOP_UP,
@@ -299,9 +323,21 @@ async def _check_is_taxed(ctx: Context, user_id: str, found: Estimates, buyer: B
     return buyer
 
 
+async def check_coupons_are_unused(sql: Sql, user_id: str, coupons: set[str]) -> None:
+    """Otherwise a welcome coupon would buy top-ups without end."""
+    if coupons and coupons & await orders.coupons_used_by(
+        sql, [user_id, *await customers.former_ids(sql, user_id)]
+    ):
+        raise NotPossible(RefusalReason.COUPON_USED, "this user has used that coupon already")
+
+
 def _new_discounts(found: Estimates, held_coupons: Collection[str] = ()) -> tuple[Discount, ...]:
-    discounts = found.invoice_estimate.discounts if found.invoice_estimate else ()
-    return tuple(it for it in discounts if it.coupon_id and it.coupon_id not in held_coupons)
+    estimate = found.invoice_estimate
+    return tuple(
+        structs.replace(it, item_price_ids=estimate.prices_discounted_by(it.coupon_id))
+        for it in (estimate.discounts if estimate else ())
+        if estimate and it.coupon_id and it.coupon_id not in held_coupons
+    )
 
 
 @contextmanager

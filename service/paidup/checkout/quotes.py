@@ -1,7 +1,7 @@
 """What an order costs and earns, now and at the next renewal, for a user who has yet to decide."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -10,17 +10,26 @@ from paidup.checkout.billing_details import BillingDetails
 from paidup.checkout.estimates import PurchaseEstimates
 from paidup.checkout.pricing import PricedOrder
 from paidup.context import Context
+from paidup.entitlements.free_lines import unclaimed_shares
 from paidup.entitlements.periods import add_periods
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
+from paidup.invoices import repository as invoice_repository
 from paidup.invoices.catalog import InvalidCreditMetadata, terms_of
 from paidup.invoices.mirror import Term
-from paidup.invoices.model import cost_of
+from paidup.invoices.model import MirroredInvoice, cost_of, invoice_facts, price_id_of
 from paidup.orders.model import CheckoutKind, Order, Timing, quantities
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee import forms
-from paidup.providers.chargebee.records import Coupon, Estimate, EstimateLine
+from paidup.providers.chargebee.records import (
+    Coupon,
+    CreditNoteEstimate,
+    Estimate,
+    EstimateLine,
+    Invoice,
+    Subscription,
+)
 
 
 @dataclass(frozen=True)
@@ -82,13 +91,49 @@ async def _due_now(sql: Sql, order: Order, priced: PricedOrder, now: int) -> Quo
     terms = []
     if subscription and subscription.current_term_start and subscription.current_term_end:
         terms = [Term(subscription.current_term_start, subscription.current_term_end, 0)]
-    unused = [line for note in priced.estimates.credit_note_estimates for line in note.line_items]
+    shares = await _shares_of_free_lines(sql, estimate, subscription, now) if subscription else {}
+    notes = priced.estimates.credit_note_estimates
     return replace(
-        await _of_lines(sql, estimate, estimate.line_items, now, terms),
+        await _of_lines(sql, estimate, estimate.line_items, now, terms, shares),
         total=estimate.total,
         amount_due=estimate.amount_due,
-        credits_returned=sum([math.ceil(await _credits_of(sql, line, terms)) for line in unused]),
+        credits_returned=sum([await _credits_returned(sql, note, terms) for note in notes]),
     )
+
+
+async def _shares_of_free_lines(
+    sql: Sql, estimate: Estimate, subscription: Subscription, now: int
+) -> Mapping[int, Fraction]:
+    """Time that a free line has earned for does not earn again. By the line's position."""
+    if all(cost_of(line, estimate) for line in estimate.line_items):
+        return {}
+    quoted = Invoice(
+        id="quote",
+        customer_id=subscription.customer_id,
+        subscription_id=subscription.id,
+        status="paid",
+        currency_code=estimate.currency_code,
+        date=now + 1,
+        total=estimate.total,
+        line_items=estimate.line_items,
+    )
+    paid = [it for it in await mirror.of_user(sql, Invoice, subscription.customer_id) if it.is_paid]
+    shares = unclaimed_shares([invoice_facts(MirroredInvoice(it)) for it in (*paid, quoted)], {})
+    return {position: share for (invoice_id, position), share in shares.items() if invoice_id == quoted.id}
+
+
+async def _credits_returned(sql: Sql, note: CreditNoteEstimate, terms: Sequence[Term]) -> int:
+    """A credit note takes a line's credits by its share of the line's money."""
+    loaded = await invoice_repository.load_each(sql, [note.reference_invoice_id or ""])
+    billed = [line for _, it in loaded for line in invoice_facts(it).lines if line.key and line.value]
+    returned = 0
+    for credited in note.line_items:
+        line = next((it for it in billed if price_id_of(it.key or "") == credited.entity_id), None)
+        if line and line.terms:
+            returned += math.ceil(line.terms.credits * min(Fraction(1), cost_of(credited, note) / line.value))
+        else:
+            returned += math.ceil(await _credits_of(sql, credited, terms))
+    return returned
 
 
 async def _estimate_renewal(
@@ -134,7 +179,12 @@ async def _renewal(sql: Sql, priced: PricedOrder, estimate: Estimate | None, dat
 
 
 async def _of_lines(
-    sql: Sql, estimate: Estimate, lines: Sequence[EstimateLine], date: int, terms: Sequence[Term] = ()
+    sql: Sql,
+    estimate: Estimate,
+    lines: Sequence[EstimateLine],
+    date: int,
+    terms: Sequence[Term] = (),
+    shares: Mapping[int, Fraction] | None = None,
 ) -> QuotedInvoice:
     quoted = [
         QuotedLine(
@@ -142,9 +192,9 @@ async def _of_lines(
             line.description,
             line.quantity or 1,
             line.unit_amount * (line.quantity or 1) if line.amount is None else line.amount,
-            math.floor(await _credits_of(sql, line, terms)),
+            math.floor(await _credits_of(sql, line, terms) * (shares or {}).get(position, 1)),
         )
-        for line in lines
+        for position, line in enumerate(lines)
     ]
     total = int(sum(cost_of(line, estimate) for line in lines))
     return QuotedInvoice(

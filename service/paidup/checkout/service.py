@@ -31,7 +31,7 @@ from paidup.jobs.kinds import CLOSE_CHECKOUT
 from paidup.orders import repository as order_repository
 from paidup.orders import sessions
 from paidup.orders.model import Checkout, CheckoutKind, Order, quantities
-from paidup.payments import checkout_charges, collection_lock, free_orders
+from paidup.payments import checkout_charges, collection_lock, free_orders, saga
 from paidup.payments import repository as payments
 from paidup.payments.charges import Charge
 from paidup.payments.payment_methods import SavedMethod
@@ -53,6 +53,7 @@ class Request:
     key: str
     order: Order
     details: BillingDetails | None = None
+    max_amount: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,16 @@ class Checkouts:
         asked_at = ctx.clock.now()
         priced = await self._price(request)
         checkout, card = new_checkout(ctx, user_id, request.key, order, priced), None
+        if request.max_amount is not None and checkout.amount > request.max_amount:
+            raise NotPossible(
+                RefusalReason.PRICE_CHANGED, f"{checkout.amount} is due now, which is over max_amount"
+            )
         if not checkout.is_free:
             if earlier := await _repeat_or_admit(ctx, ctx.database, request, is_paid=True):
                 return earlier
             if order.payment_method_id:
                 card = await checkout_charges.card_to_charge(ctx, user_id, order.payment_method_id)
+                await _make_way_for_a_charge(ctx, checkout)
             else:
                 checkout = await self._with_session(checkout, priced)
 
@@ -139,6 +145,20 @@ class Checkouts:
             await self._look_ups.admit("all")
             return await self._ctx.chargebee.retrieve(Buyer, user_id) or Buyer(id=user_id)
         return Buyer(id=user_id)
+
+
+async def _make_way_for_a_charge(ctx: Context, checkout: Checkout) -> None:
+    """Close its rivals, and learn what was paid in them. Unlike a new session, a charge does not wait."""
+    if not checkout.can_have_rivals:
+        return
+    lately = replace(checkout, created_at=checkout.created_at - sessions.SEARCH_LAG)
+    order_ids = await order_repository.replaced_by(ctx.database, lately)
+    for checkout_id in order_ids:
+        await sessions.close_checkout(ctx, checkout_id)
+    order_ids += [checkout.invoice_id] if checkout.invoice_id else []
+    await saga.fetch_unheard(ctx, [checkout.user_id], order_ids)
+    if order_ids and any(it.is_pending for it in await payments.of_orders(ctx.database, order_ids)):
+        raise NotPossible(RefusalReason.PAYMENT_UNDER_WAY, "another payment for this is pending at Primer")
 
 
 def new_checkout(ctx: Context, user_id: str, key: str, order: Order, priced: PricedOrder) -> Checkout:
@@ -224,22 +244,28 @@ async def _check_nothing_is_under_way(
 ) -> None:
     if priced.invoice:
         return await _check_invoice_is_not_being_paid(transaction, priced.invoice)
-    if checkout.kind is CheckoutKind.TOP_UP:
+    if not checkout.can_have_rivals:
         return None
-    if checkout.order.trial:
-        await pricing.check_trial_is_unused(transaction, checkout.user_id)
-    rivals = await order_repository.unfulfilled(transaction, [checkout.user_id], checkout.kind)
+    user_id = checkout.user_id
+    rivals = [
+        it for it in await order_repository.unfulfilled(transaction, [user_id]) if checkout.is_rival_of(it)
+    ]
     is_under_way = await checkout_charges.is_any_being_paid(transaction, rivals)
+    # All else after the rivals: one commit fulfils one and mirrors it, so the reverse could miss both.
+    if checkout.order.trial:
+        await pricing.check_trial_is_unused(transaction, user_id)
+    await pricing.check_coupons_are_unused(transaction, user_id, checkout.coupons)
     if priced.subscription:
-        # After the rivals: one commit ends a change and mirrors it, so the reverse could miss both.
         known = await mirror.get(transaction, Subscription, priced.subscription.id)
         if is_under_way or (known and _has_changed(known, priced.subscription)):
             words = "another change of this subscription is under way; look at it again in a moment"
             raise NotPossible(RefusalReason.CHANGE_UNDER_WAY, words)
     elif is_under_way:
-        words = "this user has paid for a plan already; wait for that payment to settle"
+        words = "this user has paid for a plan already, or with that coupon or credit; wait for it to settle"
         raise NotPossible(RefusalReason.PAYMENT_UNDER_WAY, words)
-    elif await order_repository.was_fulfilled_since(transaction, checkout.user_id, checkout.kind, asked_at):
+    elif checkout.kind is CheckoutKind.PLAN and await order_repository.was_fulfilled_since(
+        transaction, user_id, checkout.kind, asked_at
+    ):
         raise NotPossible(RefusalReason.ALREADY_SUBSCRIBED, "this user has just got a subscription")
     return None
 
@@ -250,17 +276,11 @@ def _has_changed(known: Subscription, quoted: Subscription) -> bool:
 
 
 async def _check_invoice_is_not_being_paid(transaction: Sql, invoice: Invoice) -> None:
-    # Charges, payments, then the invoice: money moves in that order, so none is missed between reads.
-    orders = await order_repository.orders_for(transaction, invoice.id)
-    if await collection_lock.is_being_charged(transaction, orders):
+    # The money before the invoice, so that a payment is not missed between the two reads.
+    if await collection_lock.has_money_under_way(transaction, invoice):
         raise NotPossible(
             RefusalReason.PAYMENT_UNDER_WAY,
-            "the invoice is being charged to a saved method; wait for the outcome",
-        )
-    if collection_lock.is_being_paid(invoice, await payments.of_orders(transaction, orders)):
-        raise NotPossible(
-            RefusalReason.PAYMENT_UNDER_WAY,
-            "another payment for the invoice is on its way, or waits to be recorded",
+            "the invoice is being charged to a saved method, or another payment for it is on its way",
         )
     if await collection_lock.has_changed(transaction, invoice):
         raise RetryLater("the invoice has just changed", retry_in=0)

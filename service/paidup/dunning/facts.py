@@ -17,18 +17,12 @@ from paidup.invoices import cycles, mirror, sync
 from paidup.invoices import repository as invoice_repository
 from paidup.invoices.billing_reason import billing_reason, repeats_a_paid_term
 from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
-from paidup.jobs import repository as jobs
-from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.orders import repository as order_repository
 from paidup.orders import sessions
-from paidup.orders.model import CheckoutKind
 from paidup.payments import charges, collection_lock, saga
 from paidup.payments import repository as payments
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Customer, Invoice, Item, ItemPrice, R, Resource, Subscription
-
-# A payment in review that was made this long before an invoice may have raised it.
-_FULFILLED_WITHIN = timedelta(hours=1)
 
 
 async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
@@ -54,14 +48,9 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
     is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it in unresolved)
     may_be_replaced = subscription is not None and (is_given_up or subscription.status == "non_renewing")
     buyers = user_ids if may_be_replaced else []
-    holds_until, open_until = await sessions.hold_on(ctx, sql, invoice_id, buyers)
+    holds_until, open_until = await sessions.hold_on(ctx, sql, invoice, buyers)
     tried = {it for user_id in user_ids for it in await charges.of_user(sql, user_id, invoice_id)}
-    # Changes, then the invoice's own orders, then charges, then payments: money moves in that order.
-    other_orders = await sessions.plan_orders(sql, buyers) + await _change_orders(
-        sql, user_ids, subscription_id
-    )
-    own_orders = await order_repository.orders_for(sql, invoice_id)
-    checkout_ids = [it for it in own_orders + other_orders if it != invoice_id]
+    attempts = await collection_lock.attempts_at(sql, invoice, await sessions.plan_orders(sql, buyers))
     return RenewalFacts(
         now=now,
         invoice=invoice,
@@ -75,8 +64,8 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
         credits_end_at=await _credits_end_at(sql, invoice, subscription) if subscription else None,
         charges=sorted(tried, key=lambda it: (it.created_at, it.invoice_id, it.number)),
         buyers=buyers,
-        has_checkout_charge=await collection_lock.is_being_charged(sql, checkout_ids),
-        payments=await _payments(sql, invoice, own_orders, other_orders),
+        has_checkout_charge=attempts.has_checkout_charge,
+        payments=attempts.payments,
         checkout_holds_until=holds_until,
         checkout_open_until=open_until,
         on_since=await repository.on_since(sql),
@@ -86,20 +75,6 @@ async def read(ctx: Context, sql: Sql, invoice_id: str) -> RenewalFacts | None:
         status=renewal.status if renewal else None,
         waits=[timedelta(days=days) for days in ctx.settings.dunning_waits_days],
     )
-
-
-async def _change_orders(sql: Sql, user_ids: Sequence[str], subscription_id: str) -> list[str]:
-    """The poller can see a change's invoice before its payment is tied to it."""
-    changes = await order_repository.unfulfilled(sql, user_ids, CheckoutKind.CHANGE)
-    return [it.id for it in changes if it.subscription_id == subscription_id]
-
-
-async def _payments(sql: Sql, invoice: Invoice, own_orders: list[str], others: list[str]) -> list[Payment]:
-    """`others` first: a payment that is fulfilled meanwhile moves from them to the invoice."""
-    since = from_unix(invoice.raised_at) - _FULFILLED_WITHIN
-    for_others = await payments.of_orders(sql, others) if others else []
-    found = await payments.of_orders(sql, own_orders)
-    return found + [it for it in for_others if not it.has_ended or it.primer_created_at >= since]
 
 
 def _price_ids(invoice: Invoice) -> set[str]:
@@ -143,17 +118,11 @@ async def _mirrored(ctx: Context, kind: type[R], resource_id: str) -> R | None:
 async def fetch_payments(ctx: Context, facts: RenewalFacts) -> None:
     """Fetch the invoice's payments that Primer lists or has announced, and that are not yet stored."""
     invoice = facts.invoice
-    ids: set[str] = set()
-    former_ids = await customer_repository.former_ids(ctx.database, invoice.customer_id)
-    for user_id in [invoice.customer_id, *former_ids]:
-        ids.update(await payments.unfetched_of_user(ctx.database, user_id))
+    user_ids = [invoice.customer_id, *await customer_repository.former_ids(ctx.database, invoice.customer_id)]
     orders = await order_repository.orders_for(ctx.database, invoice.id)
-    for order_id in orders + await sessions.plan_orders(ctx.database, facts.buyers):
-        ids.update(await ctx.primer.payment_ids(order_id=order_id))
-    unread = sorted(ids - (await payments.orders_of(ctx.database, ids)).keys())
-    await jobs.enqueue_if_absent(ctx.database, ADVANCE_PAYMENT, unread, ctx.clock.now())
-    for payment_id in unread:
-        await saga.fetch(ctx, payment_id)
+    orders += await sessions.plan_orders(ctx.database, facts.buyers)
+    orders += [it.id for it in await sessions.for_changes(ctx.database, invoice)]
+    await saga.fetch_unheard(ctx, user_ids, orders)
 
 
 async def refresh(ctx: Context, facts: RenewalFacts) -> None:

@@ -80,7 +80,7 @@ async def renew_invoice(ctx: Context, invoice_id: str) -> None:
 
     methods = await payment_methods.for_renewal(ctx, facts)
     if policy.waits_for_a_checkout_to_close(facts, methods):
-        await sessions.close_for_invoice(ctx, invoice_id, facts.buyers)
+        await sessions.close_for_invoice(ctx, facts.invoice, facts.buyers)
         facts = await _read(ctx, ctx.database, invoice_id)
     if policy.calls_for_action(facts, methods):
         await renewal_facts.fetch_payments(ctx, facts)

@@ -29,10 +29,11 @@ def unclaimed_shares(
 ) -> dict[tuple[str, int], Fraction]:
     """Return the share of each free line's time that no earlier line covered, by invoice and position.
 
-    Plans count against plans, and addons against addons.
+    Plans count against plans, and addons against addons. A free plan does not count against one that a
+    coupon made free, so an upgrade with a full coupon earns.
     """
     shares: dict[tuple[str, int], Fraction] = {}
-    for (subscription_id, _), group in _grouped(invoices, started_at).items():
+    for (subscription_id, *_), group in _grouped(invoices, started_at).items():
         replaced = _replaced_by_an_early_start(group, started_at.get(subscription_id))
         shares |= {(line.invoice_id, line.position): Fraction(0) for line in replaced}
         claimed: list[_Interval] = []
@@ -47,16 +48,16 @@ def unclaimed_shares(
 
 def _grouped(
     invoices: Sequence[InvoiceFacts], started_at: Mapping[str, int]
-) -> dict[tuple[str, bool], list[list[_FreeLine]]]:
+) -> dict[tuple[str, bool, bool], list[list[_FreeLine]]]:
     """Group by subscription and kind of line, then by invoice, oldest first."""
-    groups: dict[tuple[str, bool], dict[str, list[_FreeLine]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[tuple[str, bool, bool], dict[str, list[_FreeLine]]] = defaultdict(lambda: defaultdict(list))
     for invoice in oldest_first(invoices):
         for position, line in enumerate(invoice.lines):
             subscription_id = line.subscription_id
             if subscription_id and line.is_free and line.ends_at > line.starts_at:
                 start, end = period_of(line, invoice, started_at.get(subscription_id))
                 free_line = _FreeLine(invoice.id, position, start, max(end, start + 1), line.starts_at)
-                groups[subscription_id, line.is_plan][invoice.id].append(free_line)
+                groups[subscription_id, line.is_plan, line.is_discounted][invoice.id].append(free_line)
     return {group: list(lines.values()) for group, lines in groups.items()}
 
 

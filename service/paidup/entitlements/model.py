@@ -160,6 +160,7 @@ class LineFacts:
     is_recurring: bool = False
     starts_at: int = 0
     ends_at: int = 0
+    is_discounted: bool = False
 
     @property
     def is_free(self) -> bool:

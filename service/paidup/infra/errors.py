@@ -83,6 +83,8 @@ class RefusalReason(StrEnum):
     QUANTITY_NOT_ALLOWED = "quantity_not_allowed"
     COUPON_EXPIRED = "coupon_expired"
     COUPON_NOT_APPLICABLE = "coupon_not_applicable"
+    COUPON_USED = "coupon_used"
+    PRICE_CHANGED = "price_changed"
     NO_TRIAL = "no_trial"
     TRIAL_USED = "trial_used"
     PAST_DUE = "past_due"

@@ -105,21 +105,24 @@ async def _catalog_entry(ctx: Context, price_id: str) -> tuple[ItemPrice | None,
 
 
 async def _grant_trial(transaction: Sql, subscription: Subscription, catalog: Catalog, now: datetime) -> None:
-    """A user gets them once. Later runs only keep their expiry with the trial's end."""
+    """A user gets them once. Later runs only move their expiry, by the first plan's rule."""
     user_id, began_at = subscription.customer_id, _began_at(subscription)
-    price, item = catalog.get(subscription.plan_price_id or "", (None, None))
     given = await history.given_by_owner(transaction, TRIAL, subscription.id, or_any_of=user_id)
-    credits = given.pop((user_id, subscription.id), None)
-    if price is None or (credits is None and given):
+    credits = given.get((user_id, subscription.id))
+    if given and credits is None:
         return
-    credits = credits or trial_credits_of(price, item)
-    if credits and (offer := offer_of(price, item)):
+    price_id = subscription.plan_price_id or ""
+    if credits is not None:
+        [price_id] = (await history.lots_of_sources(transaction, TRIAL, [subscription.id]))[subscription.id]
+    price, item = catalog.get(price_id) or await mirror.catalog_entry(transaction, price_id)
+    if price and (credits := credits or trial_credits_of(price, item)):
+        offer = offer_of(price, item)
         expires_at = began_at + offer.lasts_days * DAY if offer.lasts_days else None
         expires_at = subscription.trial_end if offer.ends_with_period else expires_at
-        why = f"The trial of {price.id} began"
+        why = f"The trial of {price_id} began"
         earning = Earning(credits, expires_at=from_unix(expires_at) if expires_at else None, why_granted=why)
         await wallets.settle(
-            transaction, user_id, TRIAL, [subscription.id], {(subscription.id, ""): earning}, now
+            transaction, user_id, TRIAL, [subscription.id], {(subscription.id, price_id): earning}, now
         )
 
 

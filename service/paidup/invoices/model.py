@@ -22,7 +22,15 @@ from paidup.entitlements.model import (
     Transfer,
 )
 from paidup.entitlements.refund_matching import reference_digests
-from paidup.providers.chargebee.records import CreditNote, Document, Estimate, Invoice, Line, Transaction
+from paidup.providers.chargebee.records import (
+    CreditNote,
+    CreditNoteEstimate,
+    Document,
+    Estimate,
+    Invoice,
+    Line,
+    Transaction,
+)
 
 _EARNING_TYPES = ("plan_item_price", "addon_item_price", "charge_item_price", "plan", "addon")
 
@@ -152,7 +160,7 @@ def has_free_lines(invoice: Invoice) -> bool:
     )
 
 
-def cost_of(line: Line, document: Document | Estimate) -> Fraction:
+def cost_of(line: Line, document: Document | Estimate | CreditNoteEstimate) -> Fraction:
     quantity = 1 if line.quantity is None else line.quantity
     amount = line.unit_amount * quantity if line.amount is None else line.amount
     tax = 0 if document.price_type == "tax_inclusive" else line.tax_amount
@@ -195,6 +203,7 @@ def invoice_facts(mirrored: MirroredInvoice) -> InvoiceFacts:
             line.is_recurring,
             line.date_from,
             line.date_to,
+            bool(line.discount_amount),
         )
         for position, (line, value) in enumerate(
             zip(invoice.line_items, values_of(invoice, mirrored.price), strict=True)

@@ -7,6 +7,7 @@ only after the lists have had time to show what came of it.
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from enum import Enum
 from functools import partial
 
 from paidup.context import Context
@@ -84,18 +85,22 @@ async def _may_have_lost_intent(ctx: Context, checkout: Checkout, paid_at: datet
 async def _find_change(ctx: Context, checkout: Checkout, change: Change, history: History) -> Raised:
     """It counts whoever made it. If staff did, the payment belongs on their invoice."""
     subscription = await ctx.chargebee.retrieve(Subscription, checkout.subscription_id or "")
-    if subscription and change.timing is Timing.TERM_END and subscription.has_scheduled_changes:
-        scheduled = await ctx.chargebee.with_scheduled_changes(subscription.id) if history.intents else None
-        if scheduled and changes.shows(scheduled, checkout, change):
+    was_sent = bool(history.intents)
+    if subscription and was_sent and change.timing is Timing.TERM_END and subscription.has_scheduled_changes:
+        scheduled = await ctx.chargebee.with_scheduled_changes(subscription.id)
+        if changes.shows(scheduled, checkout, change, was_sent=was_sent):
             return Raised(subscription=subscription)
-    if not (subscription and changes.shows(subscription, checkout, change)):
+    if not (subscription and changes.shows(subscription, checkout, change, was_sent=was_sent)):
         return Raised(obstacle=changes.obstacle(subscription, change))
     if checkout.quote.raises_invoice:
         found = await _invoices(ctx, checkout, "subscription_id", subscription.id, change.quoted_at - 86_400)
-        for invoice in changes.invoices_of(checkout, change, found):
-            others = await repository.for_invoice(ctx.database, invoice.id)
-            if all(it.kind is CheckoutKind.INVOICE or it.id == checkout.id for it in others):
+        for invoice in changes.invoices_of(checkout, change, found, was_sent=was_sent):
+            owners = await repository.for_invoice(ctx.database, invoice.id)
+            times = [it.fulfilled_at for it in owners if it.fulfilled_at and it.id != checkout.id]
+            if not times:
                 return Raised(invoice, subscription)
+            if max(times) > checkout.created_at:  # A rival made this change, so later invoices are renewals.
+                break
     return Raised(subscription=subscription)
 
 
@@ -109,11 +114,26 @@ async def _invoices(ctx: Context, checkout: Checkout, field: str, value: str, si
 # Deciding whether to send
 
 
+class Coupons(Enum):
+    """How a request gives the quoted discount. Each refusal moves on to the next way."""
+
+    REDEEMED = 0
+    AS_MANUAL_DISCOUNTS = 1
+    WAIVED_AFTERWARDS = 2
+
+
+def _next_way(checkout: Checkout, attempt: Attempt) -> Coupons | None:
+    """Return None once no way is left. A free order has only the first: nobody has paid for it."""
+    if checkout.is_free or not checkout.quote.discounts:
+        return None if attempt.final_refusal() else Coupons.REDEEMED
+    attempt.raise_if_in_doubt()
+    return Coupons(len(attempt.refusals)) if len(attempt.refusals) < len(Coupons) else None
+
+
 def refusal_of(checkout: Checkout, raised: Raised, attempt: Attempt) -> str | None:
-    """Return why the order is given up. One with a coupon has a third try; see `form_for`."""
-    refusal = attempt.final_refusal()
-    has_another_try = _may_replace_coupons(checkout) and len(attempt.refusals) < 3
-    return raised.obstacle or (None if has_another_try else refusal)
+    """Return why the order is given up, if it is."""
+    refusal = None if _next_way(checkout, attempt) else attempt.refusals[-1]
+    return raised.obstacle or refusal
 
 
 async def repeatable(ctx: Context, checkout: Checkout, history: History) -> Intent | None:
@@ -141,7 +161,6 @@ def wait_while_it_may_exist(checkout: Checkout, history: History, raised: Raised
 
 
 async def form_for(ctx: Context, checkout: Checkout, attempt: Attempt) -> Form:
-    """After a refusal, discounts stand in for the coupons. After a second, a waiver will."""
     quote, change = checkout.quote, checkout.quote.change
     if change and change.timing is Timing.UNDO:
         return {}
@@ -154,19 +173,16 @@ async def form_for(ctx: Context, checkout: Checkout, attempt: Attempt) -> Form:
         form = forms.subscription(checkout.id, quote.items, trial=trial, aligns_later=aligns_later)
     else:
         form = forms.charge(checkout.id, checkout.user_id, quote.items, checkout.currency)
-    if not (attempt.refusals and _may_replace_coupons(checkout)):
-        return form | forms.coupons(checkout.order.coupon_codes)
-    for index, discount in enumerate(quote.discounts if len(attempt.refusals) == 1 else ()):
-        coupon = await ctx.chargebee.retrieve(Coupon, discount.coupon_id or "")
-        recurs = checkout.kind is not CheckoutKind.TOP_UP
-        form |= forms.discount(index, coupon, discount.amount, checkout.currency, recurs=recurs)
-        form |= {f"discounts[operation_type][{index}]": "add"} if change else {}
-    return form
-
-
-def _may_replace_coupons(checkout: Checkout) -> bool:
-    """An order that costs nothing is fulfilled within seconds, and nobody has paid for its promise."""
-    return bool(checkout.quote.discounts) and not checkout.is_free
+    way = _next_way(checkout, attempt)
+    if way is Coupons.AS_MANUAL_DISCOUNTS:
+        rows = []
+        for applied in quote.discounts:
+            coupon = await ctx.chargebee.retrieve(Coupon, applied.coupon_id or "")
+            rows += forms.discounts_like(coupon, applied, checkout.currency)
+        return form | forms.discounts(
+            rows, recur=checkout.kind is not CheckoutKind.TOP_UP, is_change=bool(change)
+        )
+    return form | forms.coupons(checkout.order.coupon_codes if way is Coupons.REDEEMED else ())
 
 
 async def claim(

@@ -118,6 +118,30 @@ class Checkout:
         return bool(self.invoice_id or self.fulfilled_at or self.refusal)
 
     @property
+    def coupons(self) -> set[str]:
+        return coupons_of(self.order, self.quote)
+
+    @property
+    def uses_credit(self) -> bool:
+        """Whether its price counts on credit that the user has in Chargebee, besides a change's own."""
+        return self.quote.total - self.quote.unused_time > self.amount
+
+    @property
+    def can_have_rivals(self) -> bool:
+        return self.kind is not CheckoutKind.TOP_UP or self.uses_credit or bool(self.coupons)
+
+    def is_rival_of(self, other: "Checkout") -> bool:
+        """Whether the two must not both be paid."""
+        if CheckoutKind.INVOICE in (self.kind, other.kind):
+            return self.kind is other.kind and self.invoice_id == other.invoice_id
+        is_for_the_same = (other.kind, other.subscription_id) == (self.kind, self.subscription_id)
+        return not other.has_ended and (
+            (is_for_the_same and self.kind is not CheckoutKind.TOP_UP)
+            or (self.uses_credit and other.uses_credit)
+            or bool(self.coupons & other.coupons)
+        )
+
+    @property
     def buys(self) -> str:
         """What it is for, in words."""
         if self.kind is CheckoutKind.INVOICE:
@@ -127,6 +151,12 @@ class Checkout:
             words = {Timing.NOW: "a change to", Timing.TERM_END: "a change at the term's end to"}
             return f"{words.get(change.timing, 'staying on')} {items}"
         return f"a trial of {items}" if self.order.trial else items
+
+
+def coupons_of(order: Order, quote: Quote) -> set[str]:
+    """Return the codes that were typed, and the coupons that they turned out to be."""
+    names = (*order.coupon_codes, *(it.coupon_id for it in quote.discounts))
+    return {name.casefold() for name in names if name}
 
 
 def quantities(items: Iterable[SubscriptionItem]) -> dict[str, int]:

@@ -8,7 +8,7 @@ import msgspec
 
 from paidup.infra.database import Sql, to_json
 from paidup.orders.model import Checkout, CheckoutKind, Order, Quote, quantities
-from paidup.providers.chargebee.records import SubscriptionItem
+from paidup.providers.chargebee.records import Invoice, SubscriptionItem
 from paidup.providers.writes import Action
 
 UNFULFILLED = "invoice_id IS NULL AND fulfilled_at IS NULL AND refusal IS NULL"
@@ -43,29 +43,37 @@ async def has_any(sql: Sql, user_id: str) -> bool:
     return bool(await sql.fetchval("SELECT true FROM checkouts WHERE user_id = $1 LIMIT 1", user_id))
 
 
-async def replaced_by(transaction: Sql, checkout: Checkout) -> list[str]:
-    """Return the user's other open checkouts that may not be paid as well as this one."""
-
-    def is_rival(other: Checkout) -> bool:
-        if checkout.kind is CheckoutKind.INVOICE:
-            return other.invoice_id == checkout.invoice_id
-        is_for_the_same = (other.kind, other.subscription_id) == (checkout.kind, checkout.subscription_id)
-        # A coupon that runs out is still honoured, so one use could otherwise be spent on many.
-        shares_a_coupon = _coupon_ids(other) & _coupon_ids(checkout)
-        is_exclusive = is_for_the_same and checkout.kind is not CheckoutKind.TOP_UP
-        return not other.has_ended and (is_exclusive or bool(shares_a_coupon))
-
-    rows = await transaction.fetch(
+async def replaced_by(sql: Sql, checkout: Checkout) -> list[str]:
+    """Return the user's open sessions that must not be paid as well as this checkout."""
+    if not checkout.can_have_rivals:
+        return []
+    rows = await sql.fetch(
         "SELECT * FROM checkouts WHERE user_id = $1 AND id <> $2 AND expires_at > $3 AND client_token <> ''",
         checkout.user_id,
         checkout.id,
         checkout.created_at,
     )
-    return [other.id for other in map(checkout_of, rows) if is_rival(other)]
+    return [other.id for other in map(checkout_of, rows) if checkout.is_rival_of(other)]
 
 
-def _coupon_ids(checkout: Checkout) -> set[str | None]:
-    return {it.coupon_id for it in checkout.quote.discounts}
+async def coupons_used_by(sql: Sql, user_ids: Collection[str]) -> set[str]:
+    rows = await sql.fetch(
+        """SELECT * FROM checkouts
+           WHERE user_id = ANY($1) AND fulfilled_at IS NOT NULL AND request -> 'coupon_codes' IS NOT NULL""",
+        list(user_ids),
+    )
+    return {coupon for row in rows for coupon in checkout_of(row).coupons}
+
+
+async def that_may_have_raised(sql: Sql, invoice: Invoice) -> list[Checkout]:
+    """Return unfulfilled checkouts whose invoice this may be. The poller can see it before they know."""
+    own_id = invoice.subscription_id if invoice.first_invoice else None
+    rows = await sql.fetch(
+        f"SELECT * FROM checkouts WHERE (id = ANY($1) OR subscription_id = ANY($2)) AND {UNFULFILLED}",
+        list(filter(None, (invoice.po_number, own_id))),
+        invoice.recurring_subscription_ids,
+    )
+    return [checkout_of(row) for row in rows]
 
 
 async def orders_for(sql: Sql, invoice_id: str) -> list[str]:
@@ -104,7 +112,8 @@ async def has_trial(sql: Sql, user_ids: Collection[str]) -> bool:
     return bool(
         await sql.fetchval(
             """SELECT true FROM checkouts
-               WHERE user_id = ANY($1) AND refusal IS NULL AND request ->> 'trial' = 'true' LIMIT 1""",
+               WHERE user_id = ANY($1) AND refusal IS NULL AND request ->> 'trial' = 'true'
+                 AND (amount = 0 OR fulfilled_at IS NOT NULL) LIMIT 1""",
             list(user_ids),
         )
     )

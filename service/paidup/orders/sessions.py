@@ -1,6 +1,7 @@
 """Closes Primer sessions: once paid, once replaced, and before a saved card is charged for an invoice.
 
-An invoice's checkouts are those that pay it, and those in which its `buyers` can buy a new plan instead.
+An invoice's checkouts are those that pay it, those that change its subscription, and those in which its
+`buyers` can buy a new plan instead.
 """
 
 from collections.abc import Collection
@@ -9,10 +10,12 @@ from datetime import datetime, timedelta
 import structlog
 
 from paidup.context import Context
+from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.jobs.kinds import CLOSE_CHECKOUT, handles
 from paidup.orders import repository
 from paidup.orders.model import Checkout, CheckoutKind
+from paidup.providers.chargebee.records import Invoice
 
 log = structlog.get_logger()
 
@@ -26,19 +29,28 @@ async def plan_orders(sql: Sql, buyers: Collection[str]) -> list[str]:
     return [it.id for it in await repository.unfulfilled(sql, buyers, CheckoutKind.PLAN)] if buyers else []
 
 
+async def for_changes(sql: Sql, invoice: Invoice) -> list[Checkout]:
+    """Return the sessions for a change that staff may have made meanwhile, raising this invoice."""
+    since = from_unix(invoice.raised_at) - SEARCH_LAG
+    found = await repository.that_may_have_raised(sql, invoice)
+    return [
+        it for it in found if it.kind is CheckoutKind.CHANGE and it.client_token and it.expires_at > since
+    ]
+
+
 async def hold_on(
-    ctx: Context, sql: Sql, invoice_id: str, buyers: Collection[str]
+    ctx: Context, sql: Sql, invoice: Invoice, buyers: Collection[str]
 ) -> tuple[datetime | None, datetime | None]:
     """Return until when the invoice's checkouts delay a charge, and until when one can still be paid."""
-    now, checkouts = ctx.clock.now(), await _checkouts(sql, invoice_id, buyers)
+    now, checkouts = ctx.clock.now(), await _checkouts(sql, invoice, buyers)
     holds = (it.created_at + HOLD if it.expires_at > now else it.expires_at + SEARCH_LAG for it in checkouts)
     still_open = (it.expires_at for it in checkouts if it.expires_at > now)
     return max(holds, default=None), max(still_open, default=None)
 
 
-async def close_for_invoice(ctx: Context, invoice_id: str, buyers: Collection[str]) -> None:
+async def close_for_invoice(ctx: Context, invoice: Invoice, buyers: Collection[str]) -> None:
     """Close the checkouts whose hold is over. No intent is needed, as a repeat is harmless."""
-    for checkout in await _checkouts(ctx.database, invoice_id, buyers):
+    for checkout in await _checkouts(ctx.database, invoice, buyers):
         if checkout.created_at + HOLD <= ctx.clock.now():
             await _close(ctx, checkout)
 
@@ -49,9 +61,9 @@ async def close_checkout(ctx: Context, checkout_id: str) -> None:
         await _close(ctx, checkout)
 
 
-async def _checkouts(sql: Sql, invoice_id: str, buyers: Collection[str]) -> list[Checkout]:
+async def _checkouts(sql: Sql, invoice: Invoice, buyers: Collection[str]) -> list[Checkout]:
     plans = await repository.unfulfilled(sql, buyers, CheckoutKind.PLAN) if buyers else []
-    return await repository.for_invoice(sql, invoice_id) + plans
+    return await repository.for_invoice(sql, invoice.id) + plans + await for_changes(sql, invoice)
 
 
 async def _close(ctx: Context, checkout: Checkout) -> None:

@@ -22,21 +22,24 @@ log = structlog.get_logger()
 
 def amount_to_waive(checkout: Checkout, invoice: Invoice, paid: int) -> int:
     """Return the part of what `paid` leaves due that the quote's drift explains."""
-    quote, change = checkout.quote, checkout.quote.change
     is_untouched = invoice.is_payable and not (invoice.adjustment_credit_notes or invoice.successful_payments)
-    if not (checkout.price_can_drift and is_untouched and invoice.id == checkout.invoice_id):
+    is_paid_as_quoted = invoice.id == checkout.invoice_id and paid >= checkout.amount
+    if not (checkout.price_can_drift and is_untouched and is_paid_as_quoted):
         return 0
+    left_due, unit = (invoice.amount_due or 0) - paid, currencies.chargebee_unit(checkout.currency)
+    return max(0, min(left_due, _drift(checkout, invoice))) // unit * unit
+
+
+def _drift(checkout: Checkout, invoice: Invoice) -> int:
+    """Return by how much the price has risen. Credit that has gone to another invoice is no part of that."""
+    quote, change = checkout.quote, checkout.quote.change
     rise = (invoice.total or 0) - quote.total
-    if change:
-        if invoice.raised_at >= change.term_end and rise > _rounding(checkout):
-            return 0  # It is for a new term, which the quote did not cover.
-        rise += _used_of(quote.unused_time, invoice.raised_at - change.quoted_at, checkout) + _rounding(
-            checkout
-        )
-    unit = currencies.chargebee_unit(checkout.currency)
-    return (
-        max(0, min((invoice.amount_due or 0) - paid, rise)) // unit * unit if paid >= checkout.amount else 0
-    )
+    if change is None:
+        return rise
+    if invoice.raised_at >= change.term_end and rise > _rounding(checkout):
+        return 0  # It is for a new term, which the quote did not cover.
+    time_used = _used_of(quote.unused_time, invoice.raised_at - change.quoted_at, checkout)
+    return rise + time_used + _rounding(checkout)
 
 
 def expected_surplus(checkout: Checkout) -> int:

@@ -150,6 +150,8 @@ async def _is_still_wanted(sql: Sql, checkout: Checkout) -> bool:
     deletion = await customer_repository.deletion_of(sql, checkout.user_id)
     if deletion and deletion.at >= to_unix(checkout.created_at):
         return False
+    if checkout.is_automatic and not await repository.has_auto_top_up(sql, checkout.user_id):
+        return False
     invoice = await mirror.get(sql, Invoice, checkout.invoice_id) if checkout.invoice_id else None
     if invoice is None:
         return True

@@ -1,11 +1,19 @@
 """The lock and checks that keep a checkout and dunning from both collecting one invoice."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 
+from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
+from paidup.orders import repository as orders
+from paidup.payments import repository
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Invoice
+
+# A payment in review that was made this long before an invoice may have raised it.
+_FULFILLED_WITHIN = timedelta(hours=1)
 
 
 async def lock_payer(transaction: Sql, user_id: str) -> None:
@@ -27,6 +35,37 @@ def not_shown_on(invoice: Invoice, payments: Iterable[Payment]) -> list[Payment]
 def is_being_paid(invoice: Invoice, payments: Iterable[Payment]) -> bool:
     """Whether money for it has been taken or reserved, so that nobody should be asked to pay it again."""
     return invoice.is_being_collected or any(not it.is_pending for it in not_shown_on(invoice, payments))
+
+
+@dataclass(frozen=True)
+class Attempts:
+    """Everything but dunning's own charges that may pay an invoice."""
+
+    # What Primer would give as their payments' orderId.
+    order_ids: list[str]
+    # One of its checkouts is being charged to a saved card.
+    has_checkout_charge: bool
+    payments: list[Payment]
+
+
+async def attempts_at(sql: Sql, invoice: Invoice, also: Sequence[str] = ()) -> Attempts:
+    """`also` are further checkouts that would make it unnecessary to pay the invoice."""
+    # Unfulfilled orders before the invoice's own, and charges before payments: money moves in that order,
+    # so none is missed between two reads.
+    others = [*also, *(it.id for it in await orders.that_may_have_raised(sql, invoice))]
+    own = await orders.orders_for(sql, invoice.id)
+    has_charge = await is_being_charged(sql, [it for it in own + others if it != invoice.id])
+    since = from_unix(invoice.raised_at) - _FULFILLED_WITHIN
+    found = await repository.of_orders(sql, others) if others else []
+    found = [it for it in found if not it.has_ended or it.primer_created_at >= since]
+    return Attempts(own + others, has_charge, await repository.of_orders(sql, own) + found)
+
+
+async def has_money_under_way(sql: Sql, invoice: Invoice) -> bool:
+    if await is_being_charged(sql, [invoice.id]):
+        return True
+    attempts = await attempts_at(sql, invoice)
+    return attempts.has_checkout_charge or is_being_paid(invoice, attempts.payments)
 
 
 async def has_changed(sql: Sql, invoice: Invoice) -> bool:

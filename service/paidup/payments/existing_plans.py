@@ -12,8 +12,7 @@ from paidup.findings.kinds import FindingKind
 from paidup.infra.clock import to_unix
 from paidup.invoices import mirror
 from paidup.invoices import repository as invoice_repository
-from paidup.orders import repository as orders
-from paidup.payments import collection_lock, repository
+from paidup.payments import collection_lock
 from paidup.providers.chargebee.records import Invoice, Subscription
 from paidup.subscriptions import lapsed
 from paidup.subscriptions import service as subscriptions
@@ -61,11 +60,7 @@ async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:
     of_the_term, emptied = [], []
     for known in lapsed.invoices_of_the_term(subscription, invoices):
         invoice = await ctx.chargebee.retrieve(Invoice, known.id) or known.as_deleted()
-        order_ids = await orders.orders_for(database, invoice.id)
-        if invoice.is_payable and await collection_lock.is_being_charged(database, order_ids):
-            return False
-        attempted = await repository.of_orders(database, order_ids)
-        if invoice.is_payable and collection_lock.is_being_paid(invoice, attempted):
+        if invoice.is_payable and await collection_lock.has_money_under_way(database, invoice):
             return False
         status = await invoice_repository.status_of(database, invoice.id)
         emptied += [invoice.id] if status and status.credit_status is CreditStatus.EMPTIED else []

@@ -226,6 +226,10 @@ async def wake_dunning_of(sql: Sql, user_id: str, now: datetime) -> None:
     await sql.execute(jobs.enqueue_sql(rows), user_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
 
 
+async def has_auto_top_up(sql: Sql, user_id: str) -> bool:
+    return bool(await sql.fetchval("SELECT true FROM auto_top_ups WHERE user_id = $1", user_id))
+
+
 async def wake_auto_top_up(sql: Sql, user_id: str, now: datetime) -> None:
     """Enqueue the user's automatic top-up, if they have one."""
     rows = "SELECT $2, $3, user_id, user_id, $4, $4, NULL FROM auto_top_ups WHERE user_id = $1"

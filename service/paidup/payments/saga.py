@@ -11,6 +11,7 @@ Each step reads facts, asks `decide`, and commits its result with the next state
 again is always safe, wherever the last try stopped.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -134,6 +135,19 @@ async def fetch(ctx: Context, payment_id: str) -> Payment | None:
     """Store what Primer says, and return the payment. A caller's or a webhook's word is never trusted."""
     seen = await payment_facts.ask_primer(ctx, payment_id)
     return seen and await store_reading(ctx, seen)
+
+
+async def fetch_unheard(ctx: Context, user_ids: Iterable[str], order_ids: Iterable[str]) -> None:
+    """Fetch the payments that Primer has announced for these users, or lists for these orders, if new."""
+    ids: set[str] = set()
+    for user_id in user_ids:
+        ids.update(await repository.unfetched_of_user(ctx.database, user_id))
+    for order_id in order_ids:
+        ids.update(await ctx.primer.payment_ids(order_id=order_id))
+    unread = sorted(ids - (await repository.orders_of(ctx.database, ids)).keys())
+    await jobs.enqueue_if_absent(ctx.database, ADVANCE_PAYMENT, unread, ctx.clock.now())
+    for payment_id in unread:
+        await fetch(ctx, payment_id)
 
 
 async def store_reading(ctx: Context, seen: Payment) -> Payment:

@@ -21,9 +21,7 @@ from paidup.invoices import repository as invoice_repository
 from paidup.invoices.billing_reason import BillingReason, billing_reason, repeats_a_paid_term
 from paidup.invoices.credits import SOURCE_KIND
 from paidup.invoices.model import MirroredInvoice
-from paidup.orders import repository as orders
 from paidup.payments import collection_lock
-from paidup.payments import repository as payments
 from paidup.providers import currencies
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.downloads import Download
@@ -182,7 +180,7 @@ async def _described(ctx: Context, user_id: str, page: Sequence[MirroredInvoice]
     for mirrored in page:
         invoice = mirrored.invoice
         subscription = by_id.get(min(invoice.recurring_subscription_ids, default=""))
-        is_being_paid = invoice.is_payable and await _is_being_paid(sql, invoice)
+        is_being_paid = invoice.is_payable and await collection_lock.has_money_under_way(sql, invoice)
         refusal = await _refusal(ctx, invoice, subscription, neighbours)
         refunded = amount_refunded(mirrored, refunds.get(invoice.id, RecordedRefunds()))
         given, kept = credits.get(invoice.id, (0, 0))
@@ -205,14 +203,6 @@ async def _names_of(sql: Sql, invoices: Sequence[Invoice]) -> Mapping[str, str]:
     ids = {line.entity_id for it in invoices for line in it.line_items[:MAX_LINES] if line.entity_id}
     prices = await mirror.get_each(sql, ItemPrice, ids)
     return {it: it for it in ids} | {it.id: it.external_name or it.name or it.id for it in prices}
-
-
-async def _is_being_paid(sql: Sql, invoice: Invoice) -> bool:
-    order_ids = await orders.orders_for(sql, invoice.id)
-    if await collection_lock.is_being_charged(sql, order_ids):
-        return True
-    attempts = await payments.of_orders(sql, order_ids)
-    return collection_lock.is_being_paid(invoice, attempts)
 
 
 async def _refusal(

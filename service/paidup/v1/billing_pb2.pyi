@@ -1140,7 +1140,7 @@ Global___OrderLine: _TypeAlias = OrderLine  # noqa: Y015
 @_typing.final
 class BillingDetails(_message.Message):
     """Who is billed. Fields that are empty stay as they are in Chargebee, except that an address is replaced
-    as a whole.
+    as a whole. The same country alone is not a new address.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1429,6 +1429,7 @@ class CreateCheckoutRequest(_message.Message):
     BILLING_DETAILS_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
     PAYMENT_METHOD_ID_FIELD_NUMBER: _builtins.int
+    MAX_AMOUNT_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """The user who pays: at most 50 characters. A Chargebee customer is made if there is none."""
     item_price_id: _builtins.str
@@ -1445,13 +1446,17 @@ class CreateCheckoutRequest(_message.Message):
     """Begin with the plan's trial, and pay nothing now. A user gets one trial."""
     payment_method_id: _builtins.str
     """Charge this saved card at once, and open no session. From ListPaymentMethods, or "default"."""
+    max_amount: _builtins.int
+    """Refuse as price_changed if more than this is due. With a saved card, send the amount that the user saw."""
     @_builtins.property
     def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
         """At most 20 further lines: top-ups, and a plan's addons."""
 
     @_builtins.property
     def coupon_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """At most 5 coupon ids or single-use codes. One that runs out before the payment is still honoured."""
+        """At most 5 coupon ids or single-use codes, each once for a user. One that runs out before the payment is
+        still honoured.
+        """
 
     @_builtins.property
     def billing_details(self) -> Global___BillingDetails:
@@ -1470,12 +1475,15 @@ class CreateCheckoutRequest(_message.Message):
         billing_details: Global___BillingDetails | None = ...,
         trial: _builtins.bool = ...,
         payment_method_id: _builtins.str = ...,
+        max_amount: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount", "billing_details", b"billing_details", "max_amount", b"max_amount"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "item_price_id", b"item_price_id", "payment_method_id", b"payment_method_id", "quantity", b"quantity", "trial", b"trial", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount", "addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "idempotency_key", b"idempotency_key", "invoice_id", b"invoice_id", "item_price_id", b"item_price_id", "max_amount", b"max_amount", "payment_method_id", b"payment_method_id", "quantity", b"quantity", "trial", b"trial", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_amount: _TypeAlias = _typing.Literal["max_amount"]  # noqa: Y015
+    _WhichOneofArgType__max_amount: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_amount) -> _WhichOneofReturnType__max_amount | None: ...
 
 Global___CreateCheckoutRequest: _TypeAlias = CreateCheckoutRequest  # noqa: Y015
 
@@ -1545,6 +1553,7 @@ class ChangeSubscriptionRequest(_message.Message):
     COUPON_CODES_FIELD_NUMBER: _builtins.int
     BILLING_DETAILS_FIELD_NUMBER: _builtins.int
     PAYMENT_METHOD_ID_FIELD_NUMBER: _builtins.int
+    MAX_AMOUNT_FIELD_NUMBER: _builtins.int
     user_id: _builtins.str
     """Whose it is."""
     subscription_id: _builtins.str
@@ -1557,6 +1566,8 @@ class ChangeSubscriptionRequest(_message.Message):
     """Required; an id of your choosing. It shares its keys with CreateCheckout."""
     payment_method_id: _builtins.str
     """As in CreateCheckout. It is not used if nothing is due."""
+    max_amount: _builtins.int
+    """As in CreateCheckout. The price of a longer period rises by the second, so allow a little more."""
     @_builtins.property
     def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
         """Addons to add, or to give another quantity. The others stay."""
@@ -1586,12 +1597,15 @@ class ChangeSubscriptionRequest(_message.Message):
         coupon_codes: _abc.Iterable[_builtins.str] | None = ...,
         billing_details: Global___BillingDetails | None = ...,
         payment_method_id: _builtins.str = ...,
+        max_amount: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["billing_details", b"billing_details"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount", "billing_details", b"billing_details", "max_amount", b"max_amount"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "idempotency_key", b"idempotency_key", "item_price_id", b"item_price_id", "payment_method_id", b"payment_method_id", "quantity", b"quantity", "remove_addons", b"remove_addons", "subscription_id", b"subscription_id", "user_id", b"user_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount", "addons", b"addons", "billing_details", b"billing_details", "coupon_codes", b"coupon_codes", "idempotency_key", b"idempotency_key", "item_price_id", b"item_price_id", "max_amount", b"max_amount", "payment_method_id", b"payment_method_id", "quantity", b"quantity", "remove_addons", b"remove_addons", "subscription_id", b"subscription_id", "user_id", b"user_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_amount: _TypeAlias = _typing.Literal["max_amount"]  # noqa: Y015
+    _WhichOneofArgType__max_amount: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_amount) -> _WhichOneofReturnType__max_amount | None: ...
 
 Global___ChangeSubscriptionRequest: _TypeAlias = ChangeSubscriptionRequest  # noqa: Y015
 

@@ -207,8 +207,9 @@ async def _manual_discount(site: ProbeSite, customer_id: str) -> Result:
     amount = sum(line.discount_amount for line in quoted.line_items) if quoted else 0
     if quoted is None or not amount:
         return _fault(DISCOUNT, "The estimate's lines show no discount for a coupon")
-    # The amount is in Chargebee's own unit, as it is for any currency with two decimals.
-    discount = forms.discount(0, None, amount, "USD", recurs=True)
+    discount = forms.discounts(
+        [{"apply_on": "invoice_amount", "duration_type": "one_time", "amount": amount}], recur=True
+    )
     try:
         invoice = (await _subscribe(site, customer_id, "-discount", {**order, **discount})).invoice
     except Rejected as refusal:

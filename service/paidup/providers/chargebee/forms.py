@@ -6,7 +6,14 @@ from urllib.parse import quote
 
 from paidup.infra.clock import to_unix
 from paidup.providers import currencies
-from paidup.providers.chargebee.records import WAIVER_NOTE, Coupon, CreditNote, Invoice, SubscriptionItem
+from paidup.providers.chargebee.records import (
+    WAIVER_NOTE,
+    Coupon,
+    CreditNote,
+    Discount,
+    Invoice,
+    SubscriptionItem,
+)
 from paidup.providers.transport import Parameters
 
 CANCEL_WITH_THE_TERM = {"cancel_option": "end_of_term"}
@@ -88,16 +95,37 @@ def coupons(codes: Sequence[str]) -> Form:
     return {f"coupon_ids[{index}]": code for index, code in enumerate(codes)}
 
 
-def discount(index: int, coupon: Coupon | None, amount: int, currency: str, *, recurs: bool) -> Form:
-    """Stand in for a coupon that took `amount` off. Without the coupon, it is that amount, once."""
-    fields: Form = {"apply_on": "invoice_amount", "amount": amount // currencies.chargebee_unit(currency)}
-    if coupon and coupon.apply_on == "invoice_amount" and coupon.discount_percentage:
-        fields = {"apply_on": "invoice_amount", "percentage": f"{coupon.discount_percentage:g}"}
-    if recurs:
-        fields["duration_type"] = coupon.duration_type if coupon else "one_time"
-        if coupon and coupon.period and coupon.period_unit:
-            fields |= {"period": coupon.period, "period_unit": coupon.period_unit}
-    return {f"discounts[{name}][{index}]": value for name, value in fields.items()}
+def discounts_like(coupon: Coupon | None, applied: Discount, currency: str) -> list[Form]:
+    """Return manual discounts that do what the coupon did. One that cannot be copied is given once."""
+    once: Form = {"apply_on": "invoice_amount", "duration_type": "one_time"}
+    once["amount"] = applied.amount // currencies.chargebee_unit(currency)
+    if coupon is None or not (coupon.discount_percentage or coupon.discount_amount):
+        return [once]
+    terms: Form = {"duration_type": coupon.duration_type}
+    if coupon.discount_percentage:
+        terms["percentage"] = f"{coupon.discount_percentage:g}"
+    else:
+        terms["amount"] = coupon.discount_amount or 0
+    if coupon.period and coupon.period_unit:
+        terms |= {"period": coupon.period, "period_unit": coupon.period_unit}
+    if coupon.apply_on == "invoice_amount":
+        is_limited = any(it.constraint != "all" for it in coupon.item_constraints)
+        return [once if is_limited else terms | {"apply_on": "invoice_amount"}]
+    on_items = [
+        terms | {"apply_on": "specific_item_price", "item_price_id": it} for it in applied.item_price_ids
+    ]
+    return on_items or [once]
+
+
+def discounts(rows: Sequence[Form], *, recur: bool, is_change: bool = False) -> Form:
+    """A one-off invoice's discounts have no duration."""
+    left_out = () if recur else ("duration_type", "period", "period_unit")
+    return {
+        f"discounts[{name}][{index}]": value
+        for index, row in enumerate(rows)
+        for name, value in (row | ({"operation_type": "add"} if is_change else {})).items()
+        if name not in left_out
+    }
 
 
 def waiver(invoice: Invoice, amount: int, reason_code: str | None) -> Form:

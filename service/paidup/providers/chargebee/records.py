@@ -343,6 +343,10 @@ class ItemPrice(CatalogEntry, frozen=True, kw_only=True):
     trial_period_unit: Word = ""
 
 
+class ItemConstraint(Record, frozen=True, kw_only=True):
+    constraint: Word = "all"
+
+
 class Coupon(Resource, frozen=True, kw_only=True):
     """Never stored."""
 
@@ -357,6 +361,7 @@ class Coupon(Resource, frozen=True, kw_only=True):
     duration_type: Word = "forever"
     period: Cycles | None = None
     period_unit: Word | None = None
+    item_constraints: tuple[ItemConstraint, ...] = ()
 
 
 class LinkedInvoice(Record, frozen=True, kw_only=True):
@@ -402,7 +407,7 @@ class Transaction(Resource, frozen=True, kw_only=True):
         return [text.strip() for text in (self.reference_number, self.id_at_gateway) if text and text.strip()]
 
 
-_NO_TAX_DUE = ("", "tax_not_configured", "customer_exempt", "product_exempt", "zero_value_item")
+_NO_TAX_DUE = ("", "tax_not_configured", "customer_exempt", "product_exempt")
 
 
 class EstimateLine(Line, frozen=True, kw_only=True):
@@ -411,6 +416,12 @@ class EstimateLine(Line, frozen=True, kw_only=True):
     is_taxed: bool = False
     tax_exempt_reason: Word = ""
 
+    @property
+    def may_lack_tax(self) -> bool:
+        """Whether a missing address could be why it is untaxed. What a coupon makes free now renews later."""
+        is_always_free = self.tax_exempt_reason == "zero_value_item" and not self.discount_amount
+        return not (self.is_taxed or is_always_free or self.tax_exempt_reason in _NO_TAX_DUE)
+
 
 class Discount(Record, frozen=True, kw_only=True):
     MONEY = ("amount",)
@@ -418,10 +429,18 @@ class Discount(Record, frozen=True, kw_only=True):
     amount: Amount = 0
     entity_type: Word = ""
     entity_id: Id | None = None
+    # Not Chargebee's field: the lines that it was taken off.
+    item_price_ids: tuple[str, ...] = ()
 
     @property
     def coupon_id(self) -> str | None:
         return self.entity_id if self.entity_type.endswith("_coupon") else None
+
+
+class LineDiscount(Record, frozen=True, kw_only=True):
+    line_item_id: Word = ""
+    coupon_id: Id | None = None
+    entity_id: Id | None = None
 
 
 class CreditNoteEstimate(Record, frozen=True, kw_only=True):
@@ -429,6 +448,8 @@ class CreditNoteEstimate(Record, frozen=True, kw_only=True):
 
     currency_code: Word
     type: Word = "refundable"
+    reference_invoice_id: Id | None = None
+    price_type: Word = "tax_exclusive"
     total: Amount = 0
     line_items: tuple[EstimateLine, ...] = ()
 
@@ -444,11 +465,17 @@ class Estimate(Record, frozen=True, kw_only=True):
     amount_due: Payable
     line_items: tuple[EstimateLine, ...] = ()
     discounts: tuple[Discount, ...] = ()
+    line_item_discounts: tuple[LineDiscount, ...] = ()
+
+    def prices_discounted_by(self, coupon_id: str) -> tuple[str, ...]:
+        ids = {
+            it.line_item_id for it in self.line_item_discounts if coupon_id in (it.coupon_id, it.entity_id)
+        }
+        return tuple(line.entity_id for line in self.line_items if line.id in ids and line.entity_id)
 
     @property
     def may_lack_tax(self) -> bool:
-        """Whether a line is untaxed for a reason that a missing address could cause."""
-        return any(not it.is_taxed and it.tax_exempt_reason not in _NO_TAX_DUE for it in self.line_items)
+        return any(line.may_lack_tax for line in self.line_items)
 
 
 class SubscriptionEstimate(Record, frozen=True, kw_only=True):
