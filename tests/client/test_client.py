@@ -5,7 +5,7 @@ import inspect
 import pickle
 import re
 import sys
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -24,6 +24,7 @@ from tests.support.certificates import self_signed
 from tests.support.client import TOKEN
 from tests.support.processes import paidup
 from tests.support.relay import Relay
+from tests.support.waiting import eventually
 
 GUIDE = Path(__file__).parents[2] / "docs" / "client.md"
 
@@ -42,7 +43,7 @@ class InThreads:
 
     @asynccontextmanager
     async def hold(self, *args, **kwargs):
-        block: AbstractContextManager = self.client.hold(*args, **kwargs)
+        block = self.client.hold(*args, **kwargs)
         hold = await asyncio.to_thread(block.__enter__)
         try:
             yield hold
@@ -55,6 +56,11 @@ class InThreads:
     async def ledger_entries(self, *args):
         for entry in await asyncio.to_thread(list, self.client.ledger_entries(*args)):
             yield entry
+
+    async def follow_events(self, *args, **kwargs):
+        pages = self.client.follow_events(*args, **kwargs)
+        while True:
+            yield await asyncio.to_thread(next, pages)
 
 
 def address_of(world):
@@ -253,6 +259,37 @@ async def test_a_checkout_is_opened_and_its_payment_awaited(world, connect, monk
     assert (answer.status, answer.usage.balance) == (api.PAYMENT_STATUS_COMPLETED, 100)
 
 
+async def test_the_feed_is_followed_past_its_end_and_an_outage_and_again_from_a_token(world, connect, spoil):
+    client = connect(address_of(world))
+
+    async def next_grant(pages):
+        async for page in pages:
+            if page.events:
+                return [event.data["credits"] for event in page.events], page.next_page_token
+
+    def grant(credits, user_id="user-1"):
+        return world.call(
+            "GrantCredits", user_id=user_id, credits=credits, idempotency_key=str(credits), reason="A"
+        )
+
+    await grant(101)
+    await grant(999, "user-2")
+    pages = client.follow_events(user_id="user-1", poll_seconds=0.01)
+    first, token = await next_grant(pages)
+    polls = spoil("ListEvents", outage())
+    waiting = asyncio.create_task(next_grant(pages))
+
+    async def has_found_nothing():
+        return len(polls) > 2
+
+    await eventually(has_found_nothing)
+    await grant(102)
+    assert (first, (await waiting)[0]) == ([101], [102])
+    assert (await next_grant(client.follow_events(token, user_id="user-1")))[0] == [102]
+    with pytest.raises(errors.InvalidArgument):
+        await next_grant(client.follow_events("nonsense"))
+
+
 async def test_tls_takes_a_private_authority(make_world, connect, tmp_path):
     certificate, key = self_signed(tmp_path / "ours")
     address = address_of(await make_world(grpc_tls_cert_file=certificate, grpc_tls_key_file=key))
@@ -325,7 +362,10 @@ async def test_the_guide_s_examples_run(world):
     async def ask_the_model():
         return 8
 
-    blocking, asynchronous = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[:2]
+    def stop(token):
+        raise EOFError(token)
+
+    blocking, in_asyncio, following = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
     names = {
         "address": address_of(world),
         "token": TOKEN,
@@ -333,8 +373,12 @@ async def test_the_guide_s_examples_run(world):
         "ask_the_model": ask_the_model,
     }
     await asyncio.to_thread(exec, blocking, names)
-    names["client"].close()
-    exec(asynchronous, names)
+    handled = []
+    names |= {"load_token": str, "handle": handled.append, "store_token": stop}
+    with names["client"], pytest.raises(EOFError):
+        await asyncio.to_thread(exec, following, names)
+    assert [event.type for event in handled] == ["credits.granted"]
+    exec(in_asyncio, names)
     assert (names["balance"], await names["answer"]("user-1")) == (50, 42)
 
 

@@ -71,3 +71,18 @@ class AsyncClient(Calls, AsyncTransport):
             if answer.status not in UNFINISHED or time.monotonic() + SUBMIT_EVERY_SECONDS > until:
                 return answer
             await asyncio.sleep(SUBMIT_EVERY_SECONDS)
+
+    async def follow_events(
+        self, page_token: str = "", *, user_id: str = "", poll_seconds: float = 1
+    ) -> AsyncIterator[api.ListEventsResponse]:
+        """Give the pages of events after the token, and then wait for more, without end.
+
+        Store a page's `next_page_token` once its events are handled. A page may have only a newer token.
+        """
+        while True:
+            page = await self.list_events(user_id=user_id, page_token=page_token)
+            if page.next_page_token != page_token:
+                page_token = page.next_page_token
+                yield page
+            if not page.has_more:
+                await asyncio.sleep(poll_seconds)

@@ -99,6 +99,14 @@ class HoldExpired(FailedPrecondition):
     pass
 
 
+class PageTokenExpired(FailedPrecondition):
+    """Events after the token are no longer kept."""
+
+
+class FeedRestored(FailedPrecondition):
+    """The database has been restored to before the token."""
+
+
 BY_CODE: dict[StatusCode, type[CallError]] = {
     StatusCode.INVALID_ARGUMENT: InvalidArgument,
     StatusCode.UNAUTHENTICATED: Unauthenticated,
@@ -123,4 +131,6 @@ BY_REASON: dict[str, type[CallError]] = {
     "hold_captured": HoldCaptured,
     "hold_released": HoldReleased,
     "hold_expired": HoldExpired,
+    "page_token_expired": PageTokenExpired,
+    "feed_restored": FeedRestored,
 }

@@ -67,3 +67,18 @@ class Client(Calls, SyncTransport):
             if answer.status not in UNFINISHED or time.monotonic() + SUBMIT_EVERY_SECONDS > until:
                 return answer
             time.sleep(SUBMIT_EVERY_SECONDS)
+
+    def follow_events(
+        self, page_token: str = "", *, user_id: str = "", poll_seconds: float = 1
+    ) -> Iterator[api.ListEventsResponse]:
+        """Give the pages of events after the token, and then wait for more, without end.
+
+        Store a page's `next_page_token` once its events are handled. A page may have only a newer token.
+        """
+        while True:
+            page = self.list_events(user_id=user_id, page_token=page_token)
+            if page.next_page_token != page_token:
+                page_token = page.next_page_token
+                yield page
+            if not page.has_more:
+                time.sleep(poll_seconds)
