@@ -201,6 +201,14 @@ async def test_a_late_repeat_of_a_downgrade_does_not_undo_its_undoing(shop):
     assert await refused(change(shop, "free-USD", key="down")) == ("ALREADY_EXISTS", "key_reused")
 
 
+async def test_a_repeat_of_an_upgrade_says_whether_it_has_been_paid(shop):
+    await subscriber(shop)
+    checkout = await change(shop, "max-USD", key="up")
+    assert await change(shop, "max-USD", key="up") == checkout
+    await pay(shop, checkout)
+    assert outcome(await change(shop, "max-USD", key="up")) == DONE
+
+
 async def test_an_upgrade_drops_a_scheduled_downgrade(shop):
     await subscriber(shop)
     await change(shop, "free-USD")
@@ -467,6 +475,13 @@ async def test_a_saved_card_is_not_charged_more_than_the_quote_on_the_screen(sho
     await shop.collect()
     upgrade = change(shop, "max-USD", payment_method_id="default", max_amount=seen)
     assert (await refused(upgrade), await charged(shop)) == ((REFUSED, "price_changed"), [1000, 1000])
+
+    seen = (await quote(shop, "year-USD", subscription_id=subscription_id)).now.amount_due
+    await shop.advance(3500)
+    assert (await quote(shop, "year-USD", subscription_id=subscription_id)).now.amount_due > seen
+    answer = await change(shop, "year-USD", payment_method_id="default", max_amount=seen)
+    assert (outcome(answer), (await charged(shop))[2:], answer.usage.balance) == (DONE, [seen], about(1300))
+    await assert_all_is_well(shop)
 
 
 @pytest.mark.parametrize("what", ["invoice", "upgrade"])

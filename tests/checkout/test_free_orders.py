@@ -196,3 +196,11 @@ async def test_trial_credits_keep_their_expiry_through_a_change(shop):
     await shop.advance(15 * DAY)
     await shop.settle()
     assert await shop.balance() == 0
+
+
+async def test_a_trial_replaces_a_free_plan_but_no_paid_one(shop):
+    await shop.open_checkout(price="free-USD")
+    assert (outcome(await start_trial(shop)), await shop.balance()) == (DONE, 35)
+    assert sorted(it["status"] for it in await shop.listed("subscription")) == ["cancelled", "in_trial"]
+    await shop.subscribe("user-2")
+    assert (await refused(start_trial(shop, user_id="user-2")))[1] == "already_subscribed"

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import partial
 
 from msgspec import structs
 
@@ -98,7 +99,9 @@ async def _price_purchase(
             buyer = Buyer(id=user_id) if is_new else None
     buyer = await _check_is_taxed(ctx, user_id, price.estimates, buyer)
     if purchase.product.is_plan and not is_new:
-        await _check_not_subscribed(ctx, user_id)
+        await _check_not_subscribed(
+            ctx, user_id, is_for_a_trial=order.trial and not price.estimates.invoice_estimate
+        )
     priced = _priced_purchase(purchase, products, price, buyer)
     if purchase.coupon_codes or priced.quote.total > priced.amount:
         return replace(
@@ -182,13 +185,19 @@ def _trial_used() -> NotPossible:
 
 
 async def _check_not_subscribed(
-    ctx: Context, user_id: str, but: Collection[str] = (), *, lapsed_too: bool = False
+    ctx: Context,
+    user_id: str,
+    but: Collection[str] = (),
+    *,
+    lapsed_too: bool = False,
+    is_for_a_trial: bool = False,
 ) -> None:
+    still_held = partial(existing_plans.still_held, ctx, lapsed_too=lapsed_too, is_for_a_trial=is_for_a_trial)
     known = await subscriptions.held_in_mirror(ctx, ctx.database, user_id)
-    held = await existing_plans.still_held(ctx, known.difference(but), lapsed_too=lapsed_too)
+    held = await still_held(known.difference(but))
     if held is None and not await backfill.is_mirror_whole(ctx.database):
         listed = await subscriptions.held_in_list(ctx, user_id)
-        held = await existing_plans.still_held(ctx, listed.difference(but), lapsed_too=lapsed_too)
+        held = await still_held(listed.difference(but))
     if held:
         raise NotPossible(
             RefusalReason.ALREADY_SUBSCRIBED,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 import structlog
+from msgspec import structs
 
 from paidup.checkout import limits, pricing
 from paidup.checkout.billing_details import BillingDetails
@@ -29,12 +30,13 @@ from paidup.invoices.model import cost_of
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import CLOSE_CHECKOUT
 from paidup.orders import repository as order_repository
-from paidup.orders import sessions
+from paidup.orders import sessions, waivers
 from paidup.orders.model import Checkout, CheckoutKind, Order, quantities
 from paidup.payments import checkout_charges, collection_lock, free_orders, saga
 from paidup.payments import repository as payments
 from paidup.payments.charges import Charge
 from paidup.payments.payment_methods import SavedMethod
+from paidup.providers import currencies
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.records import Buyer, Invoice, Subscription
 from paidup.providers.errors import BudgetSpent, ProviderError
@@ -82,9 +84,7 @@ class Checkouts:
         priced = await self._price(request)
         checkout, card = new_checkout(ctx, user_id, request.key, order, priced), None
         if request.max_amount is not None and checkout.amount > request.max_amount:
-            raise NotPossible(
-                RefusalReason.PRICE_CHANGED, f"{checkout.amount} is due now, which is over max_amount"
-            )
+            checkout = _lowered_to(checkout, request.max_amount)
         if not checkout.is_free:
             if earlier := await _repeat_or_admit(ctx, ctx.database, request, is_paid=True):
                 return earlier
@@ -145,6 +145,22 @@ class Checkouts:
             await self._look_ups.admit("all")
             return await self._ctx.chargebee.retrieve(Buyer, user_id) or Buyer(id=user_id)
         return Buyer(id=user_id)
+
+
+def _lowered_to(checkout: Checkout, amount: int) -> Checkout:
+    """Hold the price that the user saw, if only the last hour's drift has raised it. The rest is waived."""
+    rise = checkout.amount - amount
+    if (
+        amount <= 0
+        or rise > waivers.expected_rise(checkout)
+        or rise % currencies.chargebee_unit(checkout.currency)
+    ):
+        raise NotPossible(
+            RefusalReason.PRICE_CHANGED, f"{checkout.amount} is due now, which is over max_amount"
+        )
+    return replace(
+        checkout, amount=amount, quote=structs.replace(checkout.quote, total=checkout.quote.total - rise)
+    )
 
 
 async def _make_way_for_a_charge(ctx: Context, checkout: Checkout) -> None:

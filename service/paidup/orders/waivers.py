@@ -42,6 +42,12 @@ def _drift(checkout: Checkout, invoice: Invoice) -> int:
     return rise + time_used + _rounding(checkout)
 
 
+def expected_rise(checkout: Checkout) -> int:
+    """Return by how much a change's price can rise in a quote's lifetime, as its unused time shrinks."""
+    unused_time, seconds = checkout.quote.unused_time, int(QUOTE_LIFETIME.total_seconds())
+    return _used_of(unused_time, seconds, checkout) + _rounding(checkout) if unused_time else 0
+
+
 def expected_surplus(checkout: Checkout) -> int:
     """Return by how much a change's price can fall while its session is open."""
     if checkout.quote.change is None:

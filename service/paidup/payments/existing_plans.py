@@ -20,24 +20,28 @@ from paidup.subscriptions import service as subscriptions
 log = structlog.get_logger()
 
 
-async def still_held(ctx: Context, ids: Collection[str], *, lapsed_too: bool = False) -> Subscription | None:
+async def still_held(
+    ctx: Context, ids: Collection[str], *, lapsed_too: bool = False, is_for_a_trial: bool = False
+) -> Subscription | None:
     """Return one of these subscriptions that blocks a new plan. Reads by id, as the mirror and lists lag."""
     for subscription_id in sorted(ids):
         subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
         if subscription is None or not await subscriptions.is_held(ctx, ctx.database, subscription):
             continue
-        if lapsed_too or not await _has_lapsed(ctx, subscription):
+        if lapsed_too or not await _makes_way(ctx, subscription, is_for_a_trial):
             return subscription
     return None
 
 
-async def end_lapsed(ctx: Context, ids: Collection[str]) -> Subscription | None:
+async def end_lapsed(
+    ctx: Context, ids: Collection[str], *, is_for_a_trial: bool = False
+) -> Subscription | None:
     """Cancel those that have lapsed. Returns a subscription that still blocks the new plan, if any."""
     for subscription_id in sorted(ids):
         subscription = await ctx.chargebee.retrieve(Subscription, subscription_id)
         if subscription is None or not await subscriptions.is_held(ctx, ctx.database, subscription):
             continue
-        if not await _has_lapsed(ctx, subscription):
+        if not await _makes_way(ctx, subscription, is_for_a_trial):
             return subscription
         if await subscriptions.cancel_at_once(ctx, subscription_id):
             if subscription.status == "non_renewing":  # It ends anyway.
@@ -45,6 +49,11 @@ async def end_lapsed(ctx: Context, ids: Collection[str]) -> Subscription | None:
             return subscription
         log.info("lapsed_subscription_ended", subscription_id=subscription_id)
     return None
+
+
+async def _makes_way(ctx: Context, subscription: Subscription, is_for_a_trial: bool) -> bool:
+    """Chargebee gives no trial to a subscription that runs, so a trial replaces a free plan."""
+    return (is_for_a_trial and subscription.is_free) or await _has_lapsed(ctx, subscription)
 
 
 async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:

@@ -139,7 +139,8 @@ async def _refusal(
         return RefusalReason.COUPON_EXPIRED if is_about_a_coupon else NOT_FULFILLED
     if ctx.clock.now() - checkout.created_at > GIVE_UP_AFTER:
         return NOT_FULFILLED
-    return RefusalReason.ALREADY_SUBSCRIBED if await existing_plans.end_lapsed(ctx, plan_ids) else None
+    other = await existing_plans.end_lapsed(ctx, plan_ids, is_for_a_trial=checkout.order.trial)
+    return RefusalReason.ALREADY_SUBSCRIBED if other else None
 
 
 async def _commit(ctx: Context, checkout: Checkout, raised: Raised, *, is_fresh: bool) -> None:

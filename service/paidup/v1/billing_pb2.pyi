@@ -1509,8 +1509,8 @@ class CreateCheckoutResponse(_message.Message):
     currency_code: _builtins.str
     """ISO 4217."""
     status: Global___PaymentStatus.ValueType
-    """PENDING if it is to be paid with the client_token. An order that costs nothing, or is charged to a
-    saved card, has the status that SubmitPaidInvoice would give.
+    """PENDING if it is to be paid with the client_token. An order that costs nothing, is charged to a
+    saved card or has been fulfilled has the status that SubmitPaidInvoice would give.
     """
     reason: _builtins.str
     """As in SubmitPaidInvoiceResponse."""
@@ -1567,7 +1567,7 @@ class ChangeSubscriptionRequest(_message.Message):
     payment_method_id: _builtins.str
     """As in CreateCheckout. It is not used if nothing is due."""
     max_amount: _builtins.int
-    """As in CreateCheckout. The price of a longer period rises by the second, so allow a little more."""
+    """As in CreateCheckout. If only the last hour's drift has raised the price, this amount is charged."""
     @_builtins.property
     def addons(self) -> _containers.RepeatedCompositeFieldContainer[Global___OrderLine]:
         """Addons to add, or to give another quantity. The others stay."""
@@ -1632,8 +1632,8 @@ class ChangeSubscriptionResponse(_message.Message):
     currency_code: _builtins.str
     """ISO 4217."""
     status: Global___PaymentStatus.ValueType
-    """PENDING if it is to be paid with the client_token. An order that costs nothing, or is charged to a
-    saved card, has the status that SubmitPaidInvoice would give.
+    """PENDING if it is to be paid with the client_token. An order that costs nothing, is charged to a
+    saved card or has been fulfilled has the status that SubmitPaidInvoice would give.
     """
     reason: _builtins.str
     """As in SubmitPaidInvoiceResponse."""

@@ -14,6 +14,7 @@ const REFUSALS = {
   past_due: "Pay your open invoice before you change your plan.",
   payment_method_blocked: "Your bank has blocked this card. Try another.",
   payment_under_way: "A payment is under way. Wait for it to finish.",
+  price_changed: "The price has changed. Get a new quote.",
   subscription_ending: "Your plan is cancelled. Resume it before you change it.",
   unauthenticated: "Your sign-in has expired. Sign in again.",
   unknown_coupon: "We do not know this coupon.",
@@ -130,7 +131,8 @@ function drawProduct(product) {
   };
   const isChange = period && held();
   const isCurrent = isChange && held().itemPriceId === product.itemPriceId;
-  const hasTrial = product.trialPeriod > 0 && !held() && !usage?.hadTrial;
+  const paysForAPlan = held() && products.find((it) => it.itemPriceId === held().itemPriceId)?.price !== "0";
+  const hasTrial = product.trialPeriod > 0 && !paysForAPlan && !usage?.hadTrial;
   const verb = isCurrent ? "Adjust" : isChange ? "Switch to" : period ? "Choose" : "Buy";
   return el("li", isCurrent ? "current" : "",
     el("h3", "", product.name),
@@ -230,7 +232,7 @@ function editDetails() {
 
 async function order(product, trial) {
   if (!user) throw new Error("Sign in first.");
-  const plan = product.period ? held() : null;
+  const plan = product.period && !trial ? held() : null;
   const fitting = addons.filter((it) => it.period === product.period && it.periodUnit === product.periodUnit);
   openForm(trial ? `Try ${product.name}` : product.name, true);
   form.quantity.value = (product.takesQuantity && plan?.quantity) || 1;
@@ -311,7 +313,8 @@ function offer(method, wanted, amount, currency, thanks) {
   $("confirm").hidden = false;
   send.scrollIntoView({ block: "nearest" });
   $("confirm").onsubmit = submitted(async () => {
-    const checkout = await call(method, { ...wanted, idempotencyKey, paymentMethodId: amount > 0 ? choice.value : "" });
+    const card = amount > 0 && choice.value ? { paymentMethodId: choice.value, maxAmount: String(amount) } : {};
+    const checkout = await call(method, { ...wanted, idempotencyKey, ...card });
     if (checkout.clientToken) return pay(checkout, amount, thanks);
     if (await settle(checkout, thanks)) return;
     idempotencyKey = crypto.randomUUID();
