@@ -9,7 +9,7 @@ from benchmarks import traffic
 from benchmarks.figures import Row, alternate, expect, with_spread
 from benchmarks.load import keep_busy
 from benchmarks.plan import Plan
-from benchmarks.rig import Rig, wait_until
+from benchmarks.rig import Rig, cpu_seconds, wait_until
 from benchmarks.seeding import seed
 from paidup.devtools.demo.receiver import Inbox, receiving
 
@@ -37,23 +37,29 @@ async def measure(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
         await off_sql.execute("VACUUM FULL wallets")
         sent, spends = traffic.spends(traffic.any_of(plan.wallets)), 0
 
-        async def turn(*, has_events: bool) -> float:
+        async def turn(*, has_events: bool) -> tuple[float, float]:
+            """Spends a second, and µs of CPU for each in the replica and Postgres, delivery included."""
             nonlocal spends
+            server = on if has_events else off
             if has_events:
                 await rig.sql.execute(_ARM, plan.wallets)
-            answers = await keep_busy(on if has_events else off, sent, plan.callers, plan.round_seconds / 3)
+            before = cpu_seconds(server.pid) + cpu_seconds(rig.postgres_pid)
+            answers = await keep_busy(server, sent, plan.callers, plan.round_seconds / 3)
             if has_events:
                 spends += len(answers.served)
                 await _wait_for_delivery(rig, inbox)
-            return answers.rate
+            used = cpu_seconds(server.pid) + cpu_seconds(rig.postgres_pid) - before
+            return answers.rate, 1e6 * used / len(answers.served)
 
         # Many short rounds, each compared with its neighbour, so that both sides meet the same noise.
         turns = (partial(turn, has_events=has_events) for has_events in (True, False))
-        ours, theirs = (rates[1:] for rates in await alternate(8 * plan.rounds + 1, *turns))
+        sides = await alternate(8 * plan.rounds + 1, *turns)
+        (ours, our_cpu), (theirs, their_cpu) = (zip(*rounds[1:], strict=True) for rounds in sides)
         ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
         expect("events with events off", await off_sql.fetchval("SELECT head FROM event_feed"), 0)
         details = [
             f"{len(inbox.events):,} of {spends:,} spends raised an event that was delivered",
+            f"CPU a spend: {median(our_cpu):.0f} µs with events, and {median(their_cpu):.0f} without",
             f"ratios of single rounds: {with_spread(ratios, 2)}",
         ]
         figures = (with_spread(ours), with_spread(theirs), median(ratios))

@@ -1,5 +1,7 @@
 """Stories, and the events that they raise. `Poller` holds each to the shape of its documented example."""
 
+import asyncio
+
 import msgspec
 import pytest
 
@@ -11,7 +13,8 @@ from paidup.invoices.subscription_events import change_between
 from paidup.providers.chargebee.records import Subscription, SubscriptionItem
 from paidup.reports.notices import raise_notices
 from tests.support.events import EXAMPLES, Poller
-from tests.support.renewing import Subscriber
+from tests.support.renewing import CHARGE, Subscriber
+from tests.support.waiting import eventually
 from tests.support.world import DAY
 
 
@@ -81,6 +84,24 @@ async def test_a_renewal_that_needs_the_customer(make_world, decline, reason, ki
     assert await poller.shown("", "invoice_id", "reason", "decline_reason") == [
         *((kind, subscriber.invoice_id, reason, None) for kind in kinds),
         ("subscription.past_due", subscriber.invoice_id, None, reason),
+    ]
+
+
+async def test_a_charge_that_primer_refuses_is_a_failure_with_no_payment(make_world):
+    subscriber = await Subscriber.owing(world := await make_world(renewals=True))
+    await (poller := Poller(world)).news()
+    await world.control.add_fault(**CHARGE, kind="hold")
+    collecting = asyncio.create_task(world.collect())
+
+    async def is_sent():
+        return "/payments" in await world.requests("primer", "POST")
+
+    await eventually(is_sent)
+    await world.control.delete_method(await world.database.fetchval("SELECT token FROM charges"))
+    await world.control.release_holds()
+    await collecting
+    assert await poller.shown("payment", "payment_id", "invoice_id", "reason") == [
+        ("payment.failed", None, subscriber.invoice_id, "invalid_saved_method")
     ]
 
 

@@ -19,6 +19,7 @@ from tests.infra.old_release import saved
 from tests.infra.old_release.stories import RIGHT, WRONG
 from tests.support.books import assert_wallets_add_up
 from tests.support.databases import every_row
+from tests.support.events import Poller
 from tests.support.processes import paidup
 from tests.support.reconciling import ON_CALL, provider_writes
 from tests.support.world import DAY, MovableClock, World, database_settings, serve_settings
@@ -77,6 +78,7 @@ async def assert_corrected(world):
         assert all(text.startswith("Correction: ") for _, text in entries[user_id]), entries[user_id]
     assert not await world.database.fetchval("SELECT count(*) FROM invoices WHERE under_old_rules")
     await assert_wallets_add_up(world.database)
+    assert await Poller(world).news(("credits", "balance", "payment", "subscription")) == []
 
 
 async def payment_of(world, user_id):

@@ -34,7 +34,7 @@ async def delete_old_records(ctx: Context) -> None:
         "outbound_events": await _delete_outbound_events(
             database, min(before, clock.now() - feed.KEPT_AT_LEAST)
         ),
-        "webhooks": await _delete_webhooks(database, before),
+        "webhooks": await _in_order(partial(intake.delete_settled_webhooks, database, before)),
         "checkouts": await _in_batches(
             partial(orders.forget_expired, database, min(before, clock.now() - CHECKOUTS_KEPT_FOR))
         ),
@@ -53,13 +53,14 @@ async def _in_batches(delete: Callable[[int], Awaitable[int]]) -> int:
 
 async def _delete_outbound_events(database: Database, before: datetime) -> int:
     await _in_batches(partial(feed.expire, database, before))
-    return await _in_batches(partial(feed.delete_expired, database))
+    return await _in_order(partial(feed.delete_expired, database))
 
 
-async def _delete_webhooks(database: Database, before: datetime) -> int:
+async def _in_order(delete: Callable[[int, int], Awaitable[tuple[int, int | None]]]) -> int:
+    """For a table in which some old rows stay, so that each batch starts where the last one ended."""
     total, after = 0, 0
     while True:
-        deleted, last = await intake.delete_settled_webhooks(database, before, after, BATCH)
+        deleted, last = await delete(after, BATCH)
         total += deleted
         if last is None:
             return total

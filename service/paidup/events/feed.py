@@ -176,15 +176,24 @@ async def expire(sql: Sql, before: datetime, limit: int) -> int:
     return expired or 0
 
 
-async def delete_expired(sql: Sql, limit: int) -> int:
-    """Delete events that have left the feed, unless one of their deliveries is waiting or dead."""
-    outcome = await sql.execute(
-        """DELETE FROM events WHERE position IN (
+async def delete_expired(sql: Sql, after: int, limit: int) -> tuple[int, int | None]:
+    """Delete the next events that have left the feed, except those with a waiting or dead delivery.
+
+    Returns how many, and the next call's `after`, which is None at the end.
+    """
+    [(deleted, last)] = await sql.fetch(
+        """WITH batch AS MATERIALIZED (
                SELECT position FROM events
-               WHERE position <= (SELECT expired_through FROM event_feed)
-                 AND NOT EXISTS (SELECT FROM event_deliveries AS delivery
-                                 WHERE delivery.position = events.position AND state IN ('waiting', 'dead'))
-               ORDER BY position DESC LIMIT $1 FOR UPDATE SKIP LOCKED)""",
+               WHERE position > $1 AND position <= (SELECT expired_through FROM event_feed)
+               ORDER BY position LIMIT $2),
+           deleted AS (
+               DELETE FROM events WHERE position = ANY(ARRAY(
+                   SELECT position FROM batch EXCEPT
+                   SELECT position FROM event_deliveries
+                   WHERE position = ANY(ARRAY(SELECT position FROM batch)) AND state IN ('waiting', 'dead')))
+               RETURNING position)
+           SELECT (SELECT count(*) FROM deleted), max(position) FROM batch""",
+        after,
         limit,
     )
-    return int(outcome.removeprefix("DELETE "))
+    return deleted, last

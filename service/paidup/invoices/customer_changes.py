@@ -131,7 +131,8 @@ async def _undo_closure(transaction: Sql, user_id: str, now: datetime, prefix: s
     deletion = await customer_repository.deletion_of(transaction, user_id)
     if deletion is None:
         return set()
-    await closures.reopen(transaction, user_id, f"{prefix}The customer's deletion was reversed", now)
+    why = f"{prefix}The customer's deletion was reversed"
+    await closures.reopen(transaction, user_id, why, now, is_correction=bool(prefix))
     await customer_repository.stop_voiding(transaction, user_id)
     await findings.clear(transaction, [user_id], [FindingKind.CUSTOMER_DELETED], now)
     invoices = await mirror.of_user(transaction, Invoice, user_id)

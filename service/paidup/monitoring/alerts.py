@@ -43,7 +43,11 @@ _PROBLEMS = {
                    FROM jobs WHERE state = 'dead' AND dead_reason <> 'cancelled'""",
     Source.RECEIVER: f"""SELECT name, name, last_error FROM event_receivers
                          WHERE failing_since <= $1::timestamptz - interval '{FAILING_AFTER}'""",
-    Source.DELIVERY: "SELECT id::text, receiver, last_error FROM event_deliveries WHERE state = 'dead'",
+    # Only the newest, as a receiver that stays down can have millions.
+    Source.DELIVERY: f"""SELECT id::text, name, dead.last_error FROM event_receivers, LATERAL (
+                             SELECT id, last_error FROM event_deliveries
+                             WHERE receiver = name AND state = 'dead'
+                             ORDER BY id DESC LIMIT {_NOTICED_AT_ONCE}) AS dead""",
 }
 
 

@@ -48,7 +48,9 @@ async def loss_of(sql: Sql, user_id: str) -> Loss:
     return Loss(dict(forfeited), sum(max(0, entry["credits"]) for entry in entries))
 
 
-async def reopen(transaction: Sql, user_id: str, why: str, now: datetime) -> None:
+async def reopen(
+    transaction: Sql, user_id: str, why: str, now: datetime, *, is_correction: bool = False
+) -> None:
     """Undo the closure. Closing reset each lot's counters, so they are rebuilt from the ledger."""
     closed_through = await _closed_through(transaction, user_id)
     if not closed_through:
@@ -66,7 +68,8 @@ async def reopen(transaction: Sql, user_id: str, why: str, now: datetime) -> Non
             {key: lost for key, lost in loss.forfeited.items() if key in wallet.lots}, loss.forgiven
         )
 
-    await repository.change(transaction, user_id, lot_ids, now, act, lambda _: Memo(why))
+    memo = Memo(why, is_correction=is_correction)
+    await repository.change(transaction, user_id, lot_ids, now, act, lambda _: memo)
     await _set_closed_through(transaction, user_id, 0)
 
 

@@ -3,14 +3,14 @@
 Each wallet stores the level of its next warning, so a spend that crosses none does no more work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from paidup.context import Context
 from paidup.infra.database import Sql
 from paidup.infra.errors import RetryLater
 from paidup.jobs.kinds import APPLY_LOW_BALANCE, handles
-from paidup.wallet.model import Entry, EntryKind, Receipt
+from paidup.wallet.model import Entry, EntryKind
 
 _NO_EVENT = (EntryKind.SPEND, EntryKind.HOLD, EntryKind.RELEASE)
 # Nobody is left to warn.
@@ -31,23 +31,16 @@ _APPLY = """
     SELECT max(user_id), count(*) FILTER (WHERE is_stale) - (SELECT count(*) FROM applied) FROM batch"""
 
 
-async def announce(
-    transaction: Sql, entries: Sequence[Entry], receipts: Sequence[Receipt], now: datetime
-) -> None:
-    posted = zip(entries, receipts, strict=True)
-    if ids := [it.entry_id for entry, it in posted if entry.credits and entry.kind not in _NO_EVENT]:
+async def announce(transaction: Sql, entries: Mapping[int, Entry], now: datetime) -> None:
+    """Raise the events of new entries, which are given by id."""
+    if ids := [key for key, entry in entries.items() if entry.credits and entry.kind not in _NO_EVENT]:
         await transaction.execute("SELECT wallet_announce($1, $2)", ids, now)
 
 
-async def warn(transaction: Sql, user_id: str, entries: Sequence[Entry], now: datetime) -> None:
-    """Warn if these entries have left the wallet low, and arm the warning again if they have lifted it."""
-    is_quiet = any(entry.kind in _EMPTYING for entry in entries)
-    await transaction.execute("SELECT wallet_warn($1, $2, $3)", user_id, now, is_quiet)
-
-
-async def forget_warning(transaction: Sql, user_id: str, now: datetime) -> None:
-    """For a wallet that has been emptied without an entry."""
-    await transaction.execute("SELECT wallet_warn($1, $2, true)", user_id, now)
+async def warn(transaction: Sql, user_id: str, entries: Iterable[Entry], now: datetime) -> None:
+    """Warn if these entries have left the wallet low. In any case, set the level of its next warning."""
+    has_fallen = any(entry.credits < 0 and entry.kind not in _EMPTYING for entry in entries)
+    await transaction.execute("SELECT wallet_warn($1, $2, $3)", user_id, now, not has_fallen)
 
 
 async def store_threshold(sql: Sql, threshold: int) -> None:

@@ -29,6 +29,8 @@ class Memo:
     # Shown to the wallet's user instead of `description`.
     user_description: str | None = None
     feature: str | None = None
+    # It only puts right what an earlier release posted, so it raises no event.
+    is_correction: bool = False
 
 
 @dataclass(frozen=True)
@@ -164,9 +166,8 @@ async def settle(
         difference, earning = changes[entry.lot_id or 0]
         restored = "what took them no longer stands" if difference > 0 else "they expire later now"
         words = {EntryKind.GRANT: earning.why_granted, EntryKind.CLAWBACK: earning.why_taken}
-        return Memo(
-            earning.correction or words.get(entry.kind, f"Given back: {restored}"), earning.payment_id
-        )
+        description = earning.correction or words.get(entry.kind, f"Given back: {restored}")
+        return Memo(description, earning.payment_id, is_correction=bool(earning.correction))
 
     takes = any(difference < 0 for difference, _ in changes.values())
     await change(transaction, user_id, changes, now, act, memo_of, takes=takes)
@@ -204,8 +205,13 @@ async def change(
 
     changed = [wallet.lots[lot.id] for lot in before if wallet.lots[lot.id] != lot]
     await _save(transaction, changed)
-    receipts = [await _post(transaction, user_id, entry, memo_of(entry), now) for entry in wallet.entries]
-    await events.announce(transaction, wallet.entries, receipts, now)
+    receipts, news = [], {}
+    for entry in wallet.entries:
+        memo = memo_of(entry)
+        receipts.append(await _post(transaction, user_id, entry, memo, now))
+        if not memo.is_correction:
+            news[receipts[-1].entry_id] = entry
+    await events.announce(transaction, news, now)
     if expiries := [lot.expires_at for lot in changed if lot.expires_at and lot.remaining]:
         await transaction.execute(
             "UPDATE wallets SET next_expiry_at = least(next_expiry_at, $2) WHERE user_id = $1",
@@ -213,7 +219,7 @@ async def change(
             min(expiries),
         )
         await post_expiries(transaction, user_id, now)  # Credits can go back to an expired lot.
-    await events.warn(transaction, user_id, wallet.entries, now)
+    await events.warn(transaction, user_id, news.values(), now)
     return receipts
 
 

@@ -41,7 +41,7 @@ async def transfer(
         list(but_lot_ids),
     )
     remainders = {row["id"]: row["remaining"] for row in rows if row["remaining"]}
-    why_out = Memo(f"{prefix}Moved to {to_user_id}: the customers were merged")
+    why_out = Memo(f"{prefix}Moved to {to_user_id}: the customers were merged", is_correction=bool(prefix))
     await repository.change(
         transaction, from_user_id, remainders, now, Wallet.transfer_out, lambda _: why_out
     )
@@ -49,8 +49,8 @@ async def transfer(
         "UPDATE lots SET user_id = $2 WHERE id = ANY($1)", [row["id"] for row in rows], to_user_id
     )
     await holds.move_all(transaction, from_user_id, to_user_id)
-    await events.forget_warning(transaction, from_user_id, now)
-    why_in = Memo(f"{prefix}Moved from {from_user_id}: the customers were merged")
+    await events.warn(transaction, from_user_id, (), now)
+    why_in = Memo(f"{prefix}Moved from {from_user_id}: the customers were merged", is_correction=bool(prefix))
     await repository.change(
         transaction,
         to_user_id,
