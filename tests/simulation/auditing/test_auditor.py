@@ -129,14 +129,14 @@ async def test_credits_that_are_granted_twice_are_doubled_even_if_the_wallet_add
     await forge(
         world, "UPDATE ledger_entries SET credits = 200, balance_after = 200, moved_credits = '{200}'"
     )
-    assert (await audited()).kinds == {"doubled", "wrong_balance"}
+    assert (await audited()).kinds == {"doubled", "wrong_balance", "wrong_event"}
 
 
 async def test_credits_in_another_users_wallet_are_noticed(world, audited):
     await world.buy()
     for table in ("wallets", "lots", "ledger_entries"):
         await forge(world, f"UPDATE {table} SET user_id = 'user-2'")
-    assert (await audited()).kinds == {"lost", "doubled", "wrong_balance"}
+    assert (await audited()).kinds == {"lost", "doubled", "wrong_balance", "wrong_event"}
 
 
 async def test_lasting_credits_that_expire_are_lost(world, audited):
@@ -225,7 +225,8 @@ async def test_balance_and_held_must_add_up_to_what_the_callers_were_told(world,
 async def test_a_wallet_that_does_not_add_up_is_noticed(world, audited, forgery):
     await world.buy()
     await forge(world, forgery)
-    assert (await audited()).kinds == {"broken_identity"}
+    events_differ = {"wrong_event"} if "balance_after" in forgery else set()
+    assert (await audited()).kinds == {"broken_identity", *events_differ}
 
 
 async def test_work_that_was_given_up_on_is_unfinished(world, control, audited):

@@ -56,7 +56,7 @@ async def test_two_credits_too_many_or_too_few_after_an_upgrade_are_noticed(worl
     await world.pay_what_is_due()
     assert await kinds() == set()
     await add_credits(world, credits)
-    assert await kinds() == {kind, "wrong_balance"}
+    assert await kinds() == {kind, "wrong_balance", "wrong_event"}
 
 
 async def test_credits_that_left_before_the_upgrade_was_paid_are_a_dip(world, kinds):
@@ -134,4 +134,4 @@ async def test_a_refund_by_transfer_of_a_card_payment_leaves_a_doubt_only_beside
     await world.settle()
     assert (await world.balance(), await kinds()) == (70, set())
     await add_credits(world, 1)
-    assert await kinds() == {"doubled", "wrong_balance"}
+    assert await kinds() == {"doubled", "wrong_balance", "wrong_event"}
