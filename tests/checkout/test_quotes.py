@@ -146,6 +146,18 @@ async def test_a_coupon_that_runs_out_before_the_payment_is_honoured(shop, price
     assert await shop.balance() == 50
 
 
+@pytest.mark.parametrize("manual_discounts", [True, False])
+async def test_a_lost_request_does_not_hold_up_a_coupon_that_ran_out(shop, manual_discounts):
+    await shop.control.configure(manual_discounts=manual_discounts)
+    await shop.control.create_coupon("GONE", percent=40)
+    checkout = await shop.open_checkout(coupon_codes=["GONE"])
+    await shop.control.withdraw_coupon("GONE")
+    await shop.control.add_fault("chargebee", "lost_request", method="POST", path="/subscription_for_items")
+    await pay(shop, checkout)
+    await shop.recover()
+    assert (await charged(shop), await shop.balance()) == ([600], 100)
+
+
 async def test_a_lasting_coupon_that_ran_out_still_lasts(shop):
     await shop.control.create_coupon("EVER", percent=40)
     checkout = await shop.open_checkout(coupon_codes=["EVER"])

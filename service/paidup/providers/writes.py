@@ -265,7 +265,7 @@ class Writes:
             )
             raise error
         # An error for a repeated key may only mean that the first request is still running.
-        is_bad_input = isinstance(error, Rejected) and error.code == "param_wrong_value"
+        is_bad_input = isinstance(error, Rejected) and _is_about_the_input(error)
         if result.outcome is Outcome.UNKNOWN or (
             intent.is_repeat and not result.replayed and not is_bad_input
         ):
@@ -275,6 +275,11 @@ class Writes:
             raise Refused(describe(error), error.parameter)
         await close_if_open(self._database, intent, IntentState.FAILED)
         raise InDoubt(error)
+
+
+def _is_about_the_input(error: Rejected) -> bool:
+    """Also a coupon that has run out, or a feature that the site lacks."""
+    return error.code in ("param_wrong_value", "configuration_incompatible") or "coupon" in error.parameter
 
 
 # The intents table

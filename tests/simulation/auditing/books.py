@@ -1,8 +1,10 @@
 """The providers' books, as plain documents, and the few ways in which they refer to each other."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from paidup.devtools.sandbox import SandboxControl
+from tests.simulation.auditing.journal import Checkout
 
 KINDS = ("payment", "customer", "item", "item_price", "subscription", "invoice", "transaction", "credit_note")
 
@@ -11,23 +13,56 @@ def is_checkout(name):
     return (name or "").startswith("chk_")
 
 
+def items_of(subscription):
+    return {it["item_price_id"]: it["quantity"] for it in subscription["subscription_items"]}
+
+
+def _with_waivers_as_discounts(invoices, notes):
+    """To its customer, an invoice costs what is left after a waiver. Only paidup raises such notes."""
+    waivers = {it["id"]: it["total"] for it in notes if it["type"] == "adjustment" and "customer_notes" in it}
+    for invoice in invoices:
+        links = invoice["adjustment_credit_notes"]
+        waived = [
+            waivers[it["cn_id"]] for it in links if it["cn_id"] in waivers and it["cn_status"] != "voided"
+        ]
+        yield invoice | {
+            "waivers": waived,
+            "total": invoice["total"] - sum(waived),
+            "amount_adjusted": invoice["amount_adjusted"] - sum(waived),
+            "adjustment_credit_notes": [it for it in links if it["cn_id"] not in waivers],
+        }
+
+
+def _checkouts(journal, rows):
+    """With those that no caller was told of: the call failed, or an automatic top-up made them."""
+    checkouts = dict(journal.checkouts)
+    for row in rows:
+        user_id, key = row["user_id"], row["idempotency_key"]
+        order = checkouts.get(row["id"]) or journal.orders.get((user_id, key))
+        if row["is_automatic"]:
+            order = Checkout(user_id, key, {}, is_automatic=True)
+        if order:
+            amount = row["amount"] if order.amount is None else order.amount
+            at = row["created_at"].timestamp()
+            checkouts[row["id"]] = replace(order, amount=amount, at=at, invoice_id=row["invoice_id"])
+    return checkouts
+
+
 class Books:
-    def __init__(self, now, rows, journal):
+    def __init__(self, now, rows, journal, stored_checkouts=()):
         self.now, self.journal = now, journal
+        self.checkouts = _checkouts(journal, stored_checkouts)
+        rows = rows | {"invoice": list(_with_waivers_as_discounts(rows["invoice"], rows["credit_note"]))}
+        self.versions_of = defaultdict(list)  # By subscription, oldest first.
+        for version in rows["subscription_version"]:
+            self.versions_of[version["id"]].append(version)
         by_id = {kind: {row["id"]: row for row in rows[kind]} for kind in KINDS}
         self.payments, self.customers = by_id["payment"], by_id["customer"]
         self.items, self.prices = by_id["item"], by_id["item_price"]
         self.subscriptions, self.invoices = by_id["subscription"], by_id["invoice"]
         self.transactions = by_id["transaction"]
 
-        # By checkout: what was raised for it. A plan's subscription takes its id, and a top-up names it.
-        self.raised_for = defaultdict(list)
-        for invoice in rows["invoice"]:
-            name = (invoice.get("first_invoice") and invoice.get("subscription_id")) or invoice.get(
-                "po_number"
-            )
-            if is_checkout(name):
-                self.raised_for[name].append(invoice)
+        self.raised_for = self._raised_by_checkout()
 
         self.payments_for = defaultdict(list)  # By invoice, oldest first.
         for payment in rows["payment"]:
@@ -58,9 +93,31 @@ class Books:
                     index[payment["id"]].append(transaction)
 
     @classmethod
-    async def read(cls, sandbox_url, journal):
+    async def read(cls, sandbox_url, journal, stored_checkouts=()):
         async with SandboxControl(sandbox_url) as control:
-            return cls(await control.now(), {kind: await control.books(kind) for kind in KINDS}, journal)
+            rows = {kind: await control.books(kind) for kind in (*KINDS, "subscription_version")}
+            return cls(await control.now(), rows, journal, stored_checkouts)
+
+    def _raised_by_checkout(self):
+        """A plan's subscription takes its checkout's id, and a top-up's invoice names it."""
+        raised = defaultdict(list)
+        for invoice in self.invoices.values():
+            name = (
+                invoice["subscription_id"]
+                if invoice.get("first_invoice") and "subscription_id" in invoice
+                else invoice.get("po_number")
+            )
+            # A trial's first invoice comes after its checkout, and so may a free plan's.
+            began = self.versions_of.get(name, [None])[0]
+            is_later = began and (
+                "trial_end" in began or not any(it["amount"] for it in began["subscription_items"])
+            )
+            if is_checkout(name) and not is_later:
+                raised[name].append(invoice)
+        for name, checkout in self.checkouts.items():
+            if checkout.is_change and checkout.invoice_id:
+                raised[name].append(self.invoices[checkout.invoice_id])
+        return raised
 
     def payment_behind(self, transaction):
         """The Primer payment that it records, or records a refund of. paidup writes `payment/kind/number`."""
@@ -113,8 +170,13 @@ class Books:
         order_id = payment["orderId"]
         if raised := self.raised_for.get(order_id):
             return raised[0]
-        checkout = self.journal.checkouts.get(order_id)
+        checkout = self.checkouts.get(order_id)
         return self.invoices.get(checkout.fields.get("invoice_id") if checkout else order_id)
+
+    def paid_order_ids(self):
+        """A payment that has failed since may have been settling when its order was made."""
+        never_had_money = ("PENDING", "AUTHORIZED", "DECLINED")
+        return {it["orderId"] for it in self.payments.values() if it["status"] not in never_had_money}
 
     def is_deleted(self, user_id):
         """A customer who was merged lives on in the other."""

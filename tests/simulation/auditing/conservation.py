@@ -114,6 +114,8 @@ def _pool(books, stored, invoices):
     doubt += min(unnamed, off_cards) + min(unplaced, idle)
     kept = paid_in - returned - unapplied - idle
     least, most = _credits_for(books, invoices, missing, max(0, kept), max(0, kept + doubt))
+    least_free, most_free = _credits_for_nothing(books, invoices)
+    least, most = least + least_free, most + most_free
     return Pool(accounts, invoices, paid_in, returned, unapplied + idle, doubt, least, most)
 
 
@@ -162,7 +164,7 @@ def _credits_for(books, invoices, missing, least_money, most_money):
     rooms = [_room_on(books, invoice, missing[invoice["id"]]) for invoice in paid]
     cheap, dear, lines, least_to_come, most_to_come = [], [], 0, 0, 0
     for invoice, room in zip(paid, rooms, strict=True):
-        promises = [promise_of(books, invoice, line) for line in invoice["line_items"]]
+        promises = [it for line in invoice["line_items"] if (it := promise_of(books, invoice, line)).cost]
         low, high = _rates(invoice, promises)
         cheap.append((low, room))
         dear.append((high, room))
@@ -178,11 +180,24 @@ def _credits_for(books, invoices, missing, least_money, most_money):
     return max(0, math.floor(least) - cents), math.floor(most)
 
 
+def _credits_for_nothing(books, invoices):
+    """Of the lines that cost nothing. Only a checkout's are surely due, as a term may be billed again."""
+    least = most = 0
+    for invoice in (it for it in invoices if it["status"] == "paid"):
+        is_ordered = not invoice["total"] and (invoice.get("first_invoice") or "po_number" in invoice)
+        is_sure = is_ordered and invoice["id"] not in books.journal.disturbed
+        for line in invoice["line_items"]:
+            if not (promise := promise_of(books, invoice, line)).cost:
+                fewest, utmost = promise.due or (promise.least, promise.most)
+                least += math.floor(fewest) if is_sure else 0
+                most += math.ceil(utmost)
+    return least, most
+
+
 def _rates(invoice, promises):
     """Credits for a unit of money. A note can name any of the lines."""
     if invoice["issued_credit_notes"] or invoice["adjustment_credit_notes"]:
-        priced = [promise for promise in promises if promise.cost]
-        return min(it.least / it.cost for it in priced), max(it.most / it.cost for it in priced)
+        return min(it.least / it.cost for it in promises), max(it.most / it.cost for it in promises)
     total = invoice["total"]
     return sum(it.least for it in promises) / total, sum(it.most for it in promises) / total
 

@@ -1,9 +1,10 @@
 """What the providers' books do not show: the answers that a frontend got, and what people really did."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import grpc
+from google.protobuf.json_format import MessageToDict
 
 SPEND, REVERSAL, GOODWILL = "spend", "reversal", "grant"
 HOLD, CAPTURE, RELEASE = "hold", "capture", "release"
@@ -38,7 +39,36 @@ class Checkout:
     user_id: str
     key: str
     fields: dict
-    amount: int
+    # None while the call has had no answer.
+    amount: int | None = None
+    # The answer of GetQuote just before, if it was asked.
+    quote: object = None
+    # The caller was told that it is done.
+    is_completed: bool = False
+    # From the service's own row, as Chargebee marks neither a change nor its invoice.
+    at: float = 0
+    invoice_id: str | None = None
+    is_automatic: bool = False
+
+    @property
+    def is_change(self):
+        return "subscription_id" in self.fields
+
+    @property
+    def lines(self):
+        """The quantity of each item price that it names."""
+        lines = [self.fields, *self.fields.get("addons", ())]
+        return {it["item_price_id"]: it.get("quantity", 1) for it in lines if "item_price_id" in it}
+
+
+@dataclass
+class Consent:
+    """A call of SetAutoTopUp. Without an item price, it switches the top-up off."""
+
+    at: float
+    fields: dict
+    # Until it was answered, the one before may have held. If it never was, either may hold.
+    answered_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -75,13 +105,33 @@ class Journal:
         self.disturbed = set()  # Invoices that staff reopened, ended or took a note off.
         self.collectable = set()  # Subscriptions whose owners expect each invoice to be charged.
         self.checkouts = {}  # By id.
+        self.orders = {}  # The same by user and key, with those whose call got no answer.
+        self.staff_changes = defaultdict(list)  # By subscription: (when, the items that staff asked for).
+        self.readdressed = {}  # By user: when they last sent billing details.
+        self.consents = defaultdict(list)  # By user.
+        self.card_changes = defaultdict(list)  # By user: when they added, chose or removed a card.
+        self.wrong_answers = []  # Those that contradict what the caller knows: (user, call, how).
         self.crashes = []  # Calls that met a bug: (user, call, message).
 
-    async def checkout(self, client, user_id, key, **fields):
-        """Returns the answer of `CreateCheckout`. A refusal is raised."""
-        answer = await client.call("CreateCheckout", user_id=user_id, idempotency_key=key, **fields)
-        self.checkouts[answer.checkout_id] = Checkout(user_id, key, fields, answer.amount)
+    async def checkout(self, client, user_id, key, quote=None, **fields):
+        """Returns the answer of `CreateCheckout`, or of `ChangeSubscription`. A refusal is raised."""
+        order = self.orders.setdefault((user_id, key), Checkout(user_id, key, fields, quote=quote))
+        method = "ChangeSubscription" if order.is_change else "CreateCheckout"
+        answer = await client.call(method, user_id=user_id, idempotency_key=key, **fields)
+        is_completed = MessageToDict(answer)["status"] == "PAYMENT_STATUS_COMPLETED"
+        self.checkouts[answer.checkout_id] = replace(order, amount=answer.amount, is_completed=is_completed)
         return answer
+
+    async def set_top_up(self, world, user_id, **fields):
+        consent = Consent(world.clock.now().timestamp(), fields)
+        self.consents[user_id].append(consent)
+        try:
+            await world.call("SetAutoTopUp", user_id=user_id, **fields)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+                self.consents[user_id].pop()
+            raise
+        consent.answered_at = world.clock.now().timestamp()
 
     async def spend(self, client, user_id, credits, key, allow_debt=False):
         """Returns "spent", "refused" or "unknown". Calling again with the same key is the retry."""

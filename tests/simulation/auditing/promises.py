@@ -16,7 +16,7 @@ MONTH_SLACK = 3 * DAY + HOUR
 class Promise:
     """For one line, if all of its `cost` is kept. `least` and `most` differ only for a part period."""
 
-    cost: int
+    cost: int | Fraction
     least: Fraction
     most: Fraction
     # Of credits that come month by month: the least and the most that are due by now.
@@ -24,14 +24,17 @@ class Promise:
 
 
 def promise_of(books, invoice, line):
-    cost = line["amount"] + line.get("tax_amount", 0)
+    cost = line["amount"] - line.get("discount_amount", 0) + line.get("tax_amount", 0)
+    if invoice["waivers"]:
+        cost *= Fraction(invoice["total"], invoice["total"] + sum(invoice["waivers"]))
     if "entity_id" not in line:
         return Promise(cost, Fraction(0), Fraction(0))
     price = books.prices[line["entity_id"]]
     credits = Fraction(books.setting_of(price["id"], "credits") or 0) * line["quantity"]
     if price["item_type"] == "charge":
         return Promise(cost, credits, credits)
-    paid_for = Fraction(line["amount"], line["quantity"] * books.price_when_bought(line))
+    whole = line["quantity"] * books.price_when_bought(line)
+    paid_for = Fraction(line["amount"], whole) if whole else Fraction(1)
     if books.setting_of(price["id"], "credits_interval") != "month":
         periods = _periods(line, paid_for, period_of(price))
         return Promise(cost, credits * min(periods), credits * max(periods))

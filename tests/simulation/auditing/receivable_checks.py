@@ -51,12 +51,10 @@ def _should_have_been_charged(books, invoice):
         and all(line["date_to"] > books.now for line in invoice["line_items"])
         and not books.payments_for[invoice["id"]]
         and not any(  # Buying another plan gives up this one, even if staff revive it.
-            it["customer_id"] in theirs
-            and it["id"] in journal.checkouts
-            and it["created_at"] > invoice["date"]
+            it["customer_id"] in theirs and it["id"] in books.checkouts and it["created_at"] > invoice["date"]
             for it in books.subscriptions.values()
         )
-        and not any(it.fields.get("invoice_id") == invoice["id"] for it in journal.checkouts.values())
+        and not any(it.fields.get("invoice_id") == invoice["id"] for it in books.checkouts.values())
         and not any(books.payments[payment_id].get("customerId") in theirs for payment_id in journal.disputes)
     )
 

@@ -15,6 +15,15 @@ _QUERIES = {
     "lots": """
         SELECT source_id, user_id, given, expired, expires_at, created_at FROM lots
         WHERE source_kind = 'invoice'""",
+    "free_lots": """
+        SELECT source_kind, source_id, user_id, given FROM lots
+        WHERE source_kind IN ('trial', 'free_plan')""",
+    "checkouts": """
+        SELECT id, user_id, idempotency_key, amount, invoice_id, created_at, is_automatic FROM checkouts
+        ORDER BY created_at""",
+    "balances": """
+        SELECT user_id, created_at, balance_after FROM ledger_entries
+        WHERE user_id IN (SELECT user_id FROM checkouts WHERE is_automatic) ORDER BY id""",
     "clawbacks": """
         SELECT source_id, entry.created_at, credits FROM ledger_entries entry JOIN lots ON lots.id = lot_id
         WHERE kind = 'clawback' AND source_kind = 'invoice'""",
@@ -59,6 +68,10 @@ class Stored:
         self.entries, self.events, self.kept_payments = rows["entries"], rows["events"], rows["kept_payments"]
         [(self.live_since,)] = rows["live_since"]
         self.merged_users = [row[0] for row in rows["merged_users"]]
+        self.free_lots, self.checkouts = rows["free_lots"], rows["checkouts"]
+        self.balances_of = defaultdict(list)  # Of the users who were topped up: (since when, how much).
+        for user_id, at, balance in rows["balances"]:
+            self.balances_of[user_id].append((at.timestamp(), balance))
         self.lots_of, self.clawbacks_of = defaultdict(list), defaultdict(list)  # By invoice.
         for lot in rows["lots"]:
             self.lots_of[lot["source_id"]].append(lot)

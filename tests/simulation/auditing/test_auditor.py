@@ -30,7 +30,8 @@ async def forge(world, statement):
 def test_it_imports_nothing_of_the_service_but_the_sandbox_client():
     modules = {
         name
-        for path in Path(__file__).parent.glob("[!t]*.py")
+        for path in Path(__file__).parent.glob("*.py")
+        if not path.name.startswith("test_")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Import | ast.ImportFrom)
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names])

@@ -21,6 +21,9 @@ def check_balances(books, stored, pools, journal):
         for lot in (lot for invoice in pool.invoices for lot in stored.lots_of.get(invoice["id"], ())):
             least[journal.account_of(lot["user_id"])] += lot["given"]
             most[journal.account_of(lot["user_id"])] += lot["given"]
+    for lot in stored.free_lots:  # They have checks of their own.
+        least[journal.account_of(lot["user_id"])] += lot["given"]
+        most[journal.account_of(lot["user_id"])] += lot["given"]
     for (user_id, kind, _), request in journal.requests.items():
         if request.is_acknowledged and kind != HOLD and not books.is_deleted(user_id):
             least[journal.account_of(user_id)] += request.credits

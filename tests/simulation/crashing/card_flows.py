@@ -2,7 +2,7 @@
 
 from paidup.top_ups import service as top_ups
 from tests.simulation.crashing.flow import Flow, work_in_order
-from tests.support.cards import add_card, set_top_up
+from tests.support.cards import add_card
 
 
 class CardFlow(Flow):
@@ -42,7 +42,9 @@ class AutoTopUp(CardFlow):
     async def arrange(self, world):
         await super().arrange(world)
         await self.journal.grant(world, "user-1", 60, "goodwill")
-        await set_top_up(world)
+        await self.journal.set_top_up(
+            world, "user-1", item_price_id="topup-USD", threshold=50, max_per_month=5
+        )
 
     async def act(self, world):
         await self.journal.spend(world, "user-1", 20, "key")

@@ -5,6 +5,7 @@ from paidup.payments import sweep
 from tests.simulation.auditing.journal import UNKNOWN
 from tests.simulation.crashing.card_flows import CARD_FLOWS
 from tests.simulation.crashing.flow import Flow, work_in_order
+from tests.simulation.crashing.order_flows import ORDER_FLOWS
 from tests.support.world import DAY
 
 
@@ -347,4 +348,5 @@ FLOWS = {
     "lapsed-plan": LapsedPlan,
     "merge": Merge,
     **CARD_FLOWS,
+    **ORDER_FLOWS,
 }

@@ -1,7 +1,5 @@
 """What becomes of a customer's saved cards, and of the charges to them."""
 
-from tests.simulation.auditing.charge_checks import is_charge
-
 DECLINES = [
     [{"decline": "INSUFFICIENT_FUNDS"}],
     [{"decline": "DO_NOT_HONOR", "times": 2, "webhook": False}],
@@ -55,10 +53,9 @@ async def _give_up(customer, token):
 async def read_the_statement(customer):
     """From here on the service's charges can settle, be refunded or be disputed. False if none is new."""
     payments = await customer.control.payments(customer_id=customer.user_id)
-    new = [each for each in payments if is_charge(each) and each["id"] not in customer.charge_ids]
+    new = [each for each in payments if each["id"] not in customer.followed_ids]
     for charge in new:
-        customer.charge_ids.add(charge["id"])
-        customer.note(f"was charged in {charge['id']} for invoice {charge['orderId']}: {charge['status']}")
+        customer.note(f"was charged in {charge['id']} for {charge['orderId']}: {charge['status']}")
         customer.follow(charge)
     return bool(new)
 

@@ -37,6 +37,14 @@ async def stock_catalog(control):
         await control.create_price(price_id, metadata={"credits": 100} | rule, **fields)
 
 
+def _items_in(params):
+    return {
+        price_id: params.get(name.replace("item_price_id", "quantity"))
+        for name, price_id in params.items()
+        if "item_price_id" in name
+    }
+
+
 @dataclass(frozen=True)
 class Paid:
     id: str
@@ -56,7 +64,7 @@ class Customer:
         self.payments, self.invoice_ids, self.spend_keys = [], [], []
         self.unannounced_invoice_ids = []  # What staff did to these, only an operator's replay brings out.
         self.merged_invoice_id = None  # One that changed hands in a merge which no event has shown.
-        self.charge_ids = set()
+        self.followed_ids = set()
         self.subscription_id = None
         # What has been begun, such as a dispute: each gives True once it has been carried on.
         self.sequels = []
@@ -87,6 +95,8 @@ class Customer:
         self.note(f"staff: {path} {params or ''}")
         if path.startswith("/subscriptions/") and not path.endswith(("update_for_items", "change_term_end")):
             self.site.journal.collectable.discard(path.split("/")[2])
+        if path.endswith("update_for_items"):
+            self.site.journal.staff_changes[path.split("/")[2]].append((self.site.now(), _items_in(params)))
         return await self.control.chargebee("POST", path, params)
 
     async def listed(self, kind, **filters):
@@ -216,6 +226,7 @@ class Customer:
         paid = Paid(
             payment["id"], payment["amount"], datetime.fromisoformat(payment["date"] + "Z").timestamp()
         )
+        self.followed_ids.add(paid.id)
         if payment["status"] == "SETTLED":
             self._count(paid)
         elif payment["status"] not in FAILED:

@@ -5,6 +5,7 @@ _STORED = {
     "ledger": "SELECT created_at, kind, credits, balance_after, lot_id, payment_id FROM ledger_entries",
     "lots": "SELECT id, source_id, source_part, given, remaining, expired, expires_at FROM lots",
     "payments": "SELECT received_at, id, order_id, primer_status, state, reason FROM payments",
+    "checkouts": "SELECT created_at, id, idempotency_key, amount, invoice_id, refusal FROM checkouts",
     "charges": "SELECT created_at, invoice_id, number, state, payment_id, sent_at, decline FROM charges",
     "renewals": "SELECT looked_at, invoice_id, status, reason, next_at FROM renewals",
     "findings": "SELECT first_seen_at, kind, subject, state, amount FROM findings",

@@ -7,8 +7,10 @@ from paidup.admin import renewals as renewal_admin
 from paidup.invoices import backfill
 from paidup.reconciliation import repair
 from tests.simulation.simulating import (
+    billing_page,
     cards,
     customers,
+    ordering,
     owners,
     returning,
     shopping,
@@ -31,12 +33,14 @@ DEEDS = {
     for module in (customers, cards, returning, staff, spending, shopping, subscriptions, owners)
     for deed, odds in module.DEEDS.items()
 }
+DEEDS |= ordering.DEEDS | billing_page.DEEDS
 
 
 async def run(site, payments):
     """Goes on until customers have made that many payments that settle. Returns the audit's report."""
     await customers.stock_catalog(site.control)
     await shopping.stock_catalog(site.control)
+    await ordering.stock_catalog(site.control)
     count = max(20, payments // PAYMENTS_PER_CUSTOMER)
     site.customers = [Customer(site, f"user-{number}") for number in range(count)]
     for customer in site.customers if site.switches["tax_percent"] else ():  # With a country, or no sale.

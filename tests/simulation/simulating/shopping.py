@@ -4,6 +4,7 @@ import grpc
 
 from tests.simulation.simulating.cards import UNFINISHED, have_card_trouble
 from tests.simulation.simulating.customers import PLANS, TINY_PLAN, TOP_UPS
+from tests.support.client import status_of
 
 # These change their price.
 SHIFTING_PLAN, SHIFTING_TOP_UP = "shifting-USD", "shifting-topup-USD"
@@ -16,11 +17,13 @@ async def stock_catalog(control):
 
 async def check_out_a_top_up(customer):
     price_id = customer.chance.choice([*TOP_UPS, SHIFTING_TOP_UP])
-    await _pay_somehow(customer, await open_checkout(customer, price_id, customer.chance.randint(1, 3)))
+    await pay_somehow(
+        customer, await open_checkout(customer, price_id, quantity=customer.chance.randint(1, 3))
+    )
 
 
 async def check_out_a_plan(customer):
-    await _pay_somehow(customer, await _open_plan(customer))
+    await pay_somehow(customer, await _open_plan(customer))
     if customer.chance.random() < 0.4:
         await have_card_trouble(customer)
 
@@ -35,7 +38,7 @@ async def check_out_an_invoice(customer):
         return
     due = await customer.unpaid_invoices()
     invoice = customer.chance.choice(due) if due else await customer.raise_invoice()
-    await _pay_somehow(customer, await open_checkout(customer, invoice_id=invoice["id"]))
+    await pay_somehow(customer, await open_checkout(customer, invoice_id=invoice["id"]))
 
 
 async def cancel_or_resume(customer):
@@ -57,22 +60,23 @@ async def see_a_price_change(customer):
     await customer.site.journal.reprice(customer.control, price_id, price)
 
 
-async def open_checkout(customer, price_id=None, quantity=1, **fields):
+async def open_checkout(customer, price_id=None, quote=None, **fields):
     """A call that fails is made once more with the same key, as is one in ten that does not."""
-    fields = fields or {"item_price_id": price_id, "quantity": quantity}
+    fields |= {"item_price_id": price_id} if price_id else {}
     key, checkout = f"key-{len(customer.history)}", None
     repeats = customer.chance.random() < 0.1
     for _ in range(2):
         try:
             checkout = await customer.site.journal.checkout(
-                customer.site.frontend, customer.user_id, key, **fields
+                customer.site.frontend, customer.user_id, key, quote, **fields
             )
         except grpc.aio.AioRpcError as error:
-            customer.note_refusal(f"CreateCheckout {fields}", error)
+            customer.note_refusal(f"for {key} {fields}", error)
             if error.code() is not grpc.StatusCode.UNAVAILABLE:
                 break
         else:
-            customer.note(f"opens {checkout.checkout_id} over {checkout.amount}: {fields}")
+            outcome = f"{status_of(checkout)} {checkout.reason}"
+            customer.note(f"opens {checkout.checkout_id} over {checkout.amount}: {fields}: {outcome}")
             if not repeats:
                 break
     return checkout
@@ -80,7 +84,7 @@ async def open_checkout(customer, price_id=None, quantity=1, **fields):
 
 async def pay(customer, checkout, ends_at=None, **fields):
     """With `ends_at`, the payment stays unfinished until then."""
-    if checkout is None:
+    if not (checkout and checkout.client_token):
         return
     made = await customer.control.pay_client_session(checkout.client_token, **fields)
     customer.note(f"pays {made['id']} in {checkout.checkout_id}: {made['status']}")
@@ -91,11 +95,11 @@ async def pay(customer, checkout, ends_at=None, **fields):
 
 async def _open_plan(customer):
     price_id = customer.chance.choice([*PLANS, "weekly-USD", TINY_PLAN, SHIFTING_PLAN])
-    return await open_checkout(customer, price_id, customer.chance.choice([1, 1, 2]))
+    return await open_checkout(customer, price_id, quantity=customer.chance.choice([1, 1, 2]))
 
 
-async def _pay_somehow(customer, checkout):
-    if checkout is None:
+async def pay_somehow(customer, checkout):
+    if not (checkout and checkout.client_token):
         return
     ways = {
         "at once": (70, [{}]),

@@ -151,6 +151,7 @@ class Site:
         self.schedules: dict[str, Schedule] = {}
         self.due: list[tuple[int, str, str]] = []  # A heap of times, kinds and ids; entries can be stale.
         self.background: dict[str, Callable[[], None]] = {}  # Work that is in `due` as the kind "job".
+        self.subscription_versions: list[Json] = []  # For auditing. Events can be lost.
         self.reference_numbers: set[str] = set()
         self.downloads: dict[str, Download] = {}
         self.url = ""  # Where links point.
@@ -184,6 +185,7 @@ class Site:
         if subscription_id:
             draft.schedules[subscription_id] = copy.deepcopy(self.schedules[subscription_id])
         draft.due, draft.background, draft.backdated_events, draft._announced = [], {}, set(), []
+        draft.subscription_versions = []
         draft._counters = defaultdict(lambda: itertools.count(FIRST_DRAFT_NUMBER))
         return draft
 
@@ -251,8 +253,10 @@ class Site:
             version = max(version, previous + 1)
         row = without_none(row | {"updated_at": self.now, "resource_version": version} | changes)
         self.tables[kind].put(row)
-        if kind == "subscription" and (due_at := next_due_at(row)) is not None:
-            heapq.heappush(self.due, (due_at, kind, row["id"]))
+        if kind == "subscription":
+            self.subscription_versions.append(row)
+            if (due_at := next_due_at(row)) is not None:
+                heapq.heappush(self.due, (due_at, kind, row["id"]))
         return row
 
     def announce(self, event_type: str, **subjects: str | list[str] | None) -> None:

@@ -14,10 +14,18 @@ PAGE_SIZE = 1000
 
 
 class Books(Command):
-    """A page of resources as they are now, oldest first, deleted ones included."""
+    """A page of resources as they are now, oldest first, deleted ones included; or of all versions."""
 
     kind: Literal[
-        "payment", "customer", "item", "item_price", "subscription", "invoice", "transaction", "credit_note"
+        "payment",
+        "customer",
+        "item",
+        "item_price",
+        "subscription",
+        "subscription_version",
+        "invoice",
+        "transaction",
+        "credit_note",
     ]
     skip: Annotated[int, Meta(ge=0, le=10**9)] = 0
 
@@ -26,4 +34,6 @@ class Books(Command):
             payments = world.payments.table.oldest(self.skip, PAGE_SIZE)
             return [views.detail(payment, world.switches) for payment in payments]
         catch_up(world.site)
+        if self.kind == "subscription_version":
+            return world.site.subscription_versions[self.skip : self.skip + PAGE_SIZE]
         return world.site.tables[self.kind].oldest(self.skip, PAGE_SIZE)
