@@ -24,8 +24,8 @@ from paidup.invoices.repository import InvoiceStatus
 from paidup.orders import repository as orders
 from paidup.orders import waivers
 from paidup.orders.model import Checkout, CheckoutKind
+from paidup.payments import charges, decisions, disputes, existing_plans, repository
 from paidup.payments import cutover as old_payments
-from paidup.payments import decisions, disputes, existing_plans, repository
 from paidup.payments.decisions import Facts, OnInvoice, ToFulfil, ToRecord, decide
 from paidup.payments.model import UNDER_WAY, Payment
 from paidup.providers.chargebee.records import Customer, Invoice, Subscription, Transaction
@@ -81,9 +81,10 @@ async def for_checkout(
 
 async def stored_for_checkout(ctx: Context, sql: Sql, payment: Payment, checkout: Checkout) -> Facts:
     payer_id = await customer_repository.current_id(sql, payment.user_id, since=checkout.created_at)
-    facts = Facts(
-        payment, age_of(ctx, payment), checkout=checkout, is_payers_checkout=payer_id == checkout.user_id
-    )
+    # A card that came with a merge is charged under the id that Primer keeps it under.
+    charge = None if payer_id == checkout.user_id else await charges.of_checkout(sql, checkout.id)
+    is_payers = payer_id == checkout.user_id or (charge is not None and charge.user_id == payment.user_id)
+    facts = Facts(payment, age_of(ctx, payment), checkout=checkout, is_payers_checkout=is_payers)
     if payment.reason == FindingKind.SECOND_SUBSCRIPTION:
         for finding, _ in await findings.unresolved(sql, [payment.id]):
             if finding.kind is FindingKind.SECOND_SUBSCRIPTION:

@@ -230,10 +230,11 @@ async def has_auto_top_up(sql: Sql, user_id: str) -> bool:
     return bool(await sql.fetchval("SELECT true FROM auto_top_ups WHERE user_id = $1", user_id))
 
 
-async def wake_auto_top_up(sql: Sql, user_id: str, now: datetime) -> None:
-    """Enqueue the user's automatic top-up, if they have one."""
-    rows = "SELECT $2, $3, user_id, user_id, $4, $4, NULL FROM auto_top_ups WHERE user_id = $1"
-    await sql.execute(jobs.enqueue_sql(rows), user_id, AUTO_TOP_UP.queue, AUTO_TOP_UP.name, now)
+async def wake_auto_top_up(sql: Sql, user_id: str, now: datetime, checkout_id: str | None = None) -> None:
+    """Enqueue the user's automatic top-up, and the buyer's: a merged customer's card may have paid."""
+    rows = """SELECT $2, $3, user_id, user_id, $4, $4, NULL FROM auto_top_ups
+              WHERE user_id IN ($1, (SELECT user_id FROM checkouts WHERE id = $5))"""
+    await sql.execute(jobs.enqueue_sql(rows), user_id, AUTO_TOP_UP.queue, AUTO_TOP_UP.name, now, checkout_id)
 
 
 # Finding payments that need another look

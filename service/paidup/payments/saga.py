@@ -411,14 +411,14 @@ async def _end(
     ctx: Context, transaction: Sql, payment: Payment, ending: Ending, revision: int | None
 ) -> None:
     """Store the ending and its findings, and enqueue the work that follows from it."""
-    now = ctx.clock.now()
+    now, checkout_id = ctx.clock.now(), payment.checkout_id or payment.order_id
     await repository.move(transaction, payment.id, ending.state, now, ending.reason, revision)
     raised = {finding.kind for finding in ending.findings}
     await findings.clear(transaction, [payment.id], PAYMENT_FINDINGS - raised, now)
     for finding in ending.findings:
         await findings.report(transaction, finding, now)
     if payment.has_reversals and ending.state is not State.FOREIGN:
-        await repository.wake_auto_top_up(transaction, payment.user_id, now)
+        await repository.wake_auto_top_up(transaction, payment.user_id, now, checkout_id)
         for finding in disputes.dispute_findings(payment) if payment.disputes else ():
             await findings.report_or_clear(transaction, finding, finding.amount, now)
         if not ctx.settings.read_only:
@@ -428,7 +428,7 @@ async def _end(
     if (payment.state, payment.reason) != (ending.state, ending.reason):
         await repository.wake_dunning(transaction, payment.order_id, now)
         if payment.checkout_id or is_checkout_id(payment.order_id):
-            await repository.wake_auto_top_up(transaction, payment.user_id, now)
+            await repository.wake_auto_top_up(transaction, payment.user_id, now, checkout_id)
         if ending.reason == FindingKind.CUSTOMER_MISMATCH and is_id(payment.user_id):
             await customer_changes.follow_later(transaction, payment.user_id, now)  # It may have been merged.
         log.info("payment_ended", state=ending.state, reason=ending.reason)

@@ -65,7 +65,7 @@ def check_dips(books, stored, pools):
             targets = [books.invoices[each["invoice_id"]] for each in moves]
             paid = [books.paid_between(it)[0] for it in targets if it["status"] == "paid"]
             for at, credits in stored.clawbacks_of[invoice["id"]]:
-                if not paid or at.timestamp() < min(paid) - CLOCK_SLACK:
+                if not paid or at.timestamp() < min(paid) - CLOCK_SLACK - books.journal.clock_lag:
                     detail = f"lost {-credits} credits at {at}, before what replaced it was paid"
                     yield Complaint("dipped", pool.account, f"invoice {invoice['id']}", detail)
 

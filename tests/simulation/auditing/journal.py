@@ -111,6 +111,7 @@ class Journal:
         self.consents = defaultdict(list)  # By user.
         self.card_changes = defaultdict(list)  # By user: when they added, chose or removed a card.
         self.wrong_answers = []  # Those that contradict what the caller knows: (user, call, how).
+        self.clock_lag = 0  # The most by which the service's clock was behind the providers'.
         self.crashes = []  # Calls that met a bug: (user, call, message).
 
     async def checkout(self, client, user_id, key, quote=None, **fields):

@@ -34,6 +34,7 @@ async def stop_and_recover(flow_type, servers, side, point):
             await control.configure(**flow.lags)
             until_it_has_gone.enter_context(tripwire.laid())
             await _act(flow, doomed, tripwire)
+            flow.journal.clock_lag = await control.now() - doomed.clock.now().timestamp()
             passed = list(tripwire.passed)
             assert point is None or tripwire.has_tripped, f"the flow never came to {point}"
 
