@@ -101,11 +101,11 @@ BEGIN
         RETURN;
     END IF;
 
-    SELECT id, credits, description, feature, balance_after INTO earlier FROM ledger_entries
+    SELECT id INTO entry_id FROM ledger_entries
     WHERE user_id = p_user_id AND kind = entry_kind AND idempotency_key = p_key;
     IF FOUND THEN
+        SELECT * INTO earlier FROM ledger_entries WHERE id = entry_id;
         new_balance := earlier.balance_after;
-        entry_id := earlier.id;
         IF (earlier.credits, earlier.description, earlier.feature)
             IS DISTINCT FROM (-p_credits, p_description, p_feature)
         THEN
@@ -143,7 +143,8 @@ BEGIN
     IF wanted > 0 THEN
         UPDATE lots SET remaining = remaining - wanted
         WHERE remaining >= wanted
-          AND id = (SELECT id FROM lots WHERE user_id = p_user_id AND has_credits ORDER BY expires_at, id LIMIT 1)
+          AND id = (SELECT id FROM lots WHERE user_id = p_user_id AND has_credits
+                    ORDER BY expires_at, id LIMIT 1)
         RETURNING id INTO first_lot_id;
         IF FOUND THEN -- Most draws, which need no cursor.
             lot_ids := ARRAY[first_lot_id];
@@ -170,20 +171,19 @@ BEGIN
         END IF;
     END IF;
 
+    -- Worked out here, as an expression in a statement is prepared again on each call.
+    wallet.balance := wallet.balance - p_credits;
+    wallet.last_entry_at := greatest(wallet.last_entry_at, p_now);
     IF entry_kind = 'spend' THEN
-        UPDATE wallets
-        SET balance = balance - p_credits, spent = spent + p_credits,
-            last_entry_at = greatest(last_entry_at, p_now)
-        WHERE user_id = p_user_id
-        RETURNING * INTO wallet;
+        wallet.spent := wallet.spent + p_credits;
+        UPDATE wallets SET balance = wallet.balance, spent = wallet.spent, last_entry_at = wallet.last_entry_at
+        WHERE user_id = p_user_id;
     ELSE
         held_until := p_now + p_hold_seconds * interval '1 second';
         UPDATE wallets
-        SET balance = balance - p_credits, held = held + p_credits, open_holds = open_holds + 1,
-            next_hold_expiry_at = least(next_hold_expiry_at, held_until),
-            last_entry_at = greatest(last_entry_at, p_now)
-        WHERE user_id = p_user_id
-        RETURNING * INTO wallet;
+        SET balance = wallet.balance, held = held + p_credits, open_holds = open_holds + 1,
+            next_hold_expiry_at = least(next_hold_expiry_at, held_until), last_entry_at = wallet.last_entry_at
+        WHERE user_id = p_user_id;
     END IF;
     INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, moved_lot_ids,
                                 moved_credits, idempotency_key, description, feature, created_at)
@@ -219,7 +219,7 @@ BEGIN
 END $$;
 
 -- Captures p_credits of an open hold and releases the rest, in one round trip. It handles only the usual case,
--- in which the rest goes back to one lot that has not expired and owes nothing. Otherwise it returns nulls
+-- in which nothing is due to expire, and the rest goes back to one lot that owes nothing. Otherwise it returns nulls
 -- and leaves the hold to wallet/holds.py, which handles every case.
 CREATE FUNCTION wallet_end_hold(
     p_user_id text, p_hold_id bigint, p_credits bigint, p_now timestamptz,
@@ -258,13 +258,15 @@ BEGIN
         END IF;
     END IF;
 
+    wallet.balance := wallet.balance + rest;
+    wallet.held := wallet.held - hold.credits;
+    wallet.spent := wallet.spent + p_credits;
+    wallet.last_entry_at := greatest(wallet.last_entry_at, p_now);
     UPDATE wallets
-    SET balance = balance + rest, held = held - hold.credits, spent = spent + p_credits,
-        open_holds = open_holds - 1,
+    SET balance = wallet.balance, held = wallet.held, spent = wallet.spent, open_holds = open_holds - 1,
         next_hold_expiry_at = CASE WHEN open_holds > 1 THEN next_hold_expiry_at END,
-        next_expiry_at = least(next_expiry_at, lot_expires_at), last_entry_at = greatest(last_entry_at, p_now)
-    WHERE user_id = p_user_id
-    RETURNING * INTO wallet;
+        next_expiry_at = least(next_expiry_at, lot_expires_at), last_entry_at = wallet.last_entry_at
+    WHERE user_id = p_user_id;
     new_balance := wallet.balance;
 
     FOREACH moved IN ARRAY hold.moves LOOP
