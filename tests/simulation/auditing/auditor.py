@@ -41,7 +41,7 @@ async def audit(database_url, sandbox_url, journal=None, client=None):
         *free_checks.check_trials(books, stored),
         *free_checks.check_free_plans(books, stored),
         *top_up_checks.check_purchases(books, stored),
-        *(await top_up_checks.check_none_is_due(books, client) if client else ()),
+        *(await top_up_checks.check_none_is_due(books, stored, client) if client else ()),
         *payment_checks.check_subscriptions(books, stored, pools),
         *credit_checks.check_pools(books, stored, pools),
         *credit_checks.check_lifetimes(books, stored),

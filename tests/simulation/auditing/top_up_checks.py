@@ -26,7 +26,7 @@ def check_purchases(books, stored):
                 yield Complaint("wrong_top_up", user_id, f"checkout {name}", detail)
 
 
-async def check_none_is_due(books, client):
+async def check_none_is_due(books, stored, client):
     """At rest, a top-up that is on has nothing to buy, unless money went back, and none is under way."""
     journal, complaints = books.journal, []
     for user_id, consents in journal.consents.items():
@@ -39,7 +39,8 @@ async def check_none_is_due(books, client):
         if consents[-1].answered_at and shown != consents[-1].fields:
             problem = f"is {shown}, but was set to {consents[-1].fields}"
         elif top_up.state == "buying" and all(it["status"] in ("SETTLED", *FAILED) for it in payments):
-            problem = "is buying, though no payment is under way"
+            is_unknown = stored.has_finding(user_id, "charge_unknown")
+            problem = None if is_unknown else "is buying, though no payment is under way"
         elif top_up.state == "on" and usage.balance + usage.held < top_up.threshold:
             is_untouched = not any(
                 journal.returned(it).total for it in payments if it["status"] != "DECLINED"
