@@ -201,14 +201,6 @@ async def test_a_late_repeat_of_a_downgrade_does_not_undo_its_undoing(shop):
     assert await refused(change(shop, "free-USD", key="down")) == ("ALREADY_EXISTS", "key_reused")
 
 
-async def test_a_repeat_of_an_upgrade_says_whether_it_has_been_paid(shop):
-    await subscriber(shop)
-    checkout = await change(shop, "max-USD", key="up")
-    assert await change(shop, "max-USD", key="up") == checkout
-    await pay(shop, checkout)
-    assert outcome(await change(shop, "max-USD", key="up")) == DONE
-
-
 async def test_an_upgrade_drops_a_scheduled_downgrade(shop):
     await subscriber(shop)
     await change(shop, "free-USD")

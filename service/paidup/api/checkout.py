@@ -113,7 +113,7 @@ async def _check_out(
             answer = await submissions.send_charge(user_id, created.charge, seconds)
         elif checkout.is_free and not created.is_repeat:
             answer = await submissions.fulfil_free(checkout, seconds)
-        elif checkout.is_free or order.payment_method_id or checkout.fulfilled_at:
+        elif checkout.is_free or order.payment_method_id:
             answer = await submissions.submit_invoice(user_id, checkout.id, seconds, service.limit_of(call))
     expires_at = min(checkout.expires_at, checkout.quote.valid_until or checkout.expires_at)
     return {

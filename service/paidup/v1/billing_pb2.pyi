@@ -1509,8 +1509,8 @@ class CreateCheckoutResponse(_message.Message):
     currency_code: _builtins.str
     """ISO 4217."""
     status: Global___PaymentStatus.ValueType
-    """PENDING if it is to be paid with the client_token. An order that costs nothing, is charged to a
-    saved card or has been fulfilled has the status that SubmitPaidInvoice would give.
+    """PENDING, also in a repeat, if it has a client_token. An order that costs nothing, or is charged to a
+    saved card, has the status that SubmitPaidInvoice would give.
     """
     reason: _builtins.str
     """As in SubmitPaidInvoiceResponse."""
@@ -1632,8 +1632,8 @@ class ChangeSubscriptionResponse(_message.Message):
     currency_code: _builtins.str
     """ISO 4217."""
     status: Global___PaymentStatus.ValueType
-    """PENDING if it is to be paid with the client_token. An order that costs nothing, is charged to a
-    saved card or has been fulfilled has the status that SubmitPaidInvoice would give.
+    """PENDING, also in a repeat, if it has a client_token. An order that costs nothing, or is charged to a
+    saved card, has the status that SubmitPaidInvoice would give.
     """
     reason: _builtins.str
     """As in SubmitPaidInvoiceResponse."""
