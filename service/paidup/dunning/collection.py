@@ -7,8 +7,8 @@ from paidup.dunning.policy import RenewalFacts, without_methods
 from paidup.dunning.retry_schedule import Method
 from paidup.infra.database import Sql
 from paidup.payments import cancellations, charges, collection_lock
-from paidup.payments.cancellations import Reason
 from paidup.payments.charges import Charge
+from paidup.payments.declines import Reason
 from paidup.providers.primer import deadlines
 from paidup.providers.primer.records import AUTHENTICATIONS, PENDING, PaymentDetails
 

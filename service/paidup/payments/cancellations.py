@@ -6,7 +6,6 @@ once it is read as such. Repeating a request is harmless, so each has a new idem
 
 import uuid
 from datetime import datetime, timedelta
-from enum import StrEnum
 
 import structlog
 
@@ -19,6 +18,7 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.payments import repository, saga
 from paidup.payments.decisions import unfinished_finding
+from paidup.payments.declines import Reason
 from paidup.payments.model import Payment
 from paidup.providers.errors import KeyRefused, ProviderError, Rejected
 
@@ -28,12 +28,6 @@ log = structlog.get_logger()
 CONFIRM_WITHIN = timedelta(minutes=15)
 # Primer takes no more requests for a payment after 100 have failed, not even an operator's.
 _MAX_REQUESTS = 30
-
-
-class Reason(StrEnum):
-    AUTHENTICATION_REQUIRED = "authentication_required"
-    TIMED_OUT = "timed_out"
-    ABANDONED = "abandoned"
 
 
 async def reason_for(sql: Sql, payment_id: str) -> Reason | None:

@@ -11,8 +11,7 @@ import msgspec
 
 from paidup.infra.database import Sql, to_json
 from paidup.infra.limits import CHECKOUT_PREFIX, is_checkout_id
-from paidup.payments.cancellations import Reason
-from paidup.payments.declines import TOO_SMALL, Decline, is_small
+from paidup.payments.declines import TOO_SMALL, Decline, Reason, is_small
 from paidup.providers.primer.client import PaymentType
 
 # Primer's 90 s for the request, and the minute that its search can lag.

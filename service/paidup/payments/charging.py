@@ -17,9 +17,8 @@ from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.payments import cancellations, charges
 from paidup.payments import repository as payments
-from paidup.payments.cancellations import Reason
 from paidup.payments.charges import Charge, ChargeState
-from paidup.payments.declines import Decline, decline_of, for_its_user, is_small, refusal_of
+from paidup.payments.declines import Decline, Reason, decline_of, for_its_user, is_small, refusal_of
 from paidup.providers.errors import ProviderError, Rejected
 from paidup.providers.primer import deadlines
 from paidup.providers.primer.client import CHARGE_MARK, Created, KeyIsKnown, NotCreated, TurnedAway

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-from paidup.payments.cancellations import Reason
 from paidup.providers.primer.records import PaymentDetails, StatusReason
 
 TOO_SMALL = "amount_too_small"
@@ -29,6 +28,14 @@ _SMALL_BELOW_BY_CURRENCY = {
 }
 # Codes that name no fault of the card or its account.
 _VAGUE_CODES = (None, "ERROR", "UNKNOWN", "DECLINED")
+
+
+class Reason(StrEnum):
+    """Why paidup cancels a pending payment."""
+
+    AUTHENTICATION_REQUIRED = "authentication_required"
+    TIMED_OUT = "timed_out"
+    ABANDONED = "abandoned"
 
 
 class Bar(StrEnum):

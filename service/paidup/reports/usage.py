@@ -11,7 +11,7 @@ from paidup.infra.database import Sql
 from paidup.infra.errors import PaidupError
 from paidup.invoices.mirror import RUNNING_SQL, current_subscription_sql
 from paidup.orders.model import quantities
-from paidup.payments.cancellations import Reason
+from paidup.payments.declines import Reason
 from paidup.providers.chargebee.records import Subscription, SubscriptionItem
 from paidup.wallet.service import balance_sql, next_expiry_sql, spent_since_sql
 
