@@ -125,3 +125,12 @@ async def test_a_country_sent_again_keeps_the_rest_of_the_address(shop):
     await shop.call("UpdateBillingDetails", user_id="user-1", billing_details=address)
     await quote(shop, "pro-USD", billing_details={"country": "US", "email": "a@example.com"})
     assert (await shop.at_chargebee("customer", "user-1"))["billing_address"].get("zip") == "10001"
+
+
+@pytest.mark.parametrize("details", [{"country": "FR"}, {"email": "other@example.com"}, None])
+async def test_an_answer_without_the_customer_confirms_nothing(shop, details):
+    """Without details, the customer is a new one."""
+    if details:
+        await update(shop, **DETAILS)
+    await shop.control.add_fault("chargebee", "garbage", method="POST", path="/customers", body="{}")
+    assert await refused(update(shop, **details or DETAILS)) == ("UNAVAILABLE", "provider_unavailable")

@@ -20,6 +20,7 @@ from paidup.providers.chargebee.forms import fits_a_path, path_of
 from paidup.providers.chargebee.records import (
     CatalogEntry,
     CreditNote,
+    Customer,
     Document,
     Estimates,
     Event,
@@ -27,7 +28,7 @@ from paidup.providers.chargebee.records import (
     R,
     Subscription,
 )
-from paidup.providers.errors import NotSent, ProviderError, Rejected, Unreadable
+from paidup.providers.errors import CallFailed, NotSent, ProviderError, Rejected, Unreadable
 from paidup.providers.transport import Parameters, Transport
 from paidup.providers.wire import Page, decode
 
@@ -214,7 +215,7 @@ class Chargebee:
     async def create_customer_if_absent(self, user_id: str, details: Parameters | None = None) -> bool:
         """Return whether the customer was created."""
         try:
-            await self.transport.post(
+            await self._post_customer(
                 "/customers", {"id": user_id, "auto_collection": "off", **(details or {})}
             )
         except Rejected as rejection:
@@ -224,10 +225,17 @@ class Chargebee:
         return True
 
     async def update_customer(self, user_id: str, form: Parameters) -> None:
-        await self.transport.post(path_of("customers", user_id), form)
+        await self._post_customer(path_of("customers", user_id), form)
 
     async def update_billing_info(self, user_id: str, form: Parameters) -> None:
-        await self.transport.post(path_of("customers", user_id, "update_billing_info"), form)
+        await self._post_customer(path_of("customers", user_id, "update_billing_info"), form)
+
+    async def _post_customer(self, path: str, form: Parameters) -> None:
+        """Only an answer that holds the customer confirms the write."""
+        try:
+            responses.read_wrapped(await self.transport.post(path, form), Customer)
+        except Unreadable as unreadable:
+            raise CallFailed(str(unreadable)) from unreadable
 
     async def estimate_subscription(self, user_id: str, form: Parameters) -> Estimates:
         path = path_of("customers", user_id, "create_subscription_for_items_estimate")
