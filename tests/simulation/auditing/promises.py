@@ -47,7 +47,16 @@ def promise_of(books, invoice, line):
     else:  # The short month of a part period is its first.
         to_come = [_months_between(max(start + 1, books.now + it), line["date_to"]) for it in (-slack, slack)]
         due = [min(months) - to_come[0], max(months) - to_come[1]]
-    return Promise(cost, credits * min(months), credits * max(months), (credits * due[0], credits * due[1]))
+    least_due = credits * due[0] * _share_of_seats_kept(books, invoice, line)
+    return Promise(cost, credits * min(months), credits * max(months), (least_due, credits * due[1]))
+
+
+def _share_of_seats_kept(books, invoice, line):
+    """A seat that is given up earns nothing in the months that follow."""
+    notes = [it for it in books.notes_of[invoice["id"]] if it["reason_code"] == "subscription_change"]
+    credited = [it for note in notes for it in note["line_items"] if it.get("entity_id") == line["entity_id"]]
+    given_up = sum(it["quantity"] for it in credited if it["quantity"] < line["quantity"])
+    return Fraction(max(0, line["quantity"] - given_up), line["quantity"])
 
 
 def _periods(line, paid_for, period):

@@ -34,12 +34,18 @@ async def order_with_a_coupon(customer):
 
 
 async def take_a_free_plan(customer):
+    await _leave_other_plans(customer)
     await _order(customer, {"item_price_id": FREE_PLAN})
     if customer.chance.random() < 0.5:
-        customer.sequels.append(lambda: upgrade(customer))
+        customer.sequels.append(lambda: customer.chance.choice([upgrade, upgrade, _begin_a_trial])(customer))
 
 
 async def take_a_trial(customer):
+    await _leave_other_plans(customer)
+    await _begin_a_trial(customer)
+
+
+async def _begin_a_trial(customer):
     """Some change the plan during it, or cancel and try for another."""
     if customer.is_gone:
         return
@@ -49,13 +55,20 @@ async def take_a_trial(customer):
     order = {"item_price_id": plan, "quantity": customer.chance.choice([1, 1, 2]), "trial": True}
     if checkout := await _order(customer, order):
         customer.site.journal.collectable.add(checkout.checkout_id)
-        if sequel := customer.chance.choice([None, None, upgrade, downgrade, _try_again]):
+        if sequel := customer.chance.choice([None, None, upgrade, downgrade, take_a_trial]):
             customer.sequels.append(lambda: sequel(customer))
 
 
-async def _try_again(customer):
-    await customer.cancel()
-    await take_a_trial(customer)
+async def _leave_other_plans(customer):
+    """Most do. The others are to be refused."""
+    if customer.chance.random() < 0.7:
+        for it in await customer.listed("subscription", status="active") + await customer.listed(
+            "subscription", status="in_trial"
+        ):
+            await customer.ask_staff(
+                f"/subscriptions/{it['id']}/cancel_for_items", {"cancel_option": "immediately"}
+            )
+        customer.subscription_id = None
 
 
 def _some_order(customer):
@@ -86,6 +99,7 @@ async def _coupon(customer):
 
 
 async def subscribe_and_change(customer):
+    await _leave_other_plans(customer)
     order = {
         "item_price_id": customer.chance.choice(MONTHLY_PLANS),
         "quantity": customer.chance.randint(1, 2),
