@@ -134,3 +134,9 @@ async def test_an_answer_without_the_customer_confirms_nothing(shop, details):
         await update(shop, **DETAILS)
     await shop.control.add_fault("chargebee", "garbage", method="POST", path="/customers", body="{}")
     assert await refused(update(shop, **details or DETAILS)) == ("UNAVAILABLE", "provider_unavailable")
+
+
+async def test_a_vat_number_that_the_site_keeps_is_not_reported_as_removed(shop):
+    await shop.control.configure(billing_info_update="merge")
+    await update(shop, country="NL", vat_number="123456789B01")
+    assert await refused(update(shop, vat_number="")) == ("FAILED_PRECONDITION", "refused_by_chargebee")

@@ -99,7 +99,10 @@ async def _save(ctx: Context, user_id: str, details: BillingDetails) -> Buyer:
     if any(before.get(name) != after.get(name) for name in taxed_by):
         await _close_open_orders(ctx, user_id)
     if after != before:
-        await chargebee.update_billing_info(user_id, after)
+        saved = await chargebee.update_billing_info(user_id, after)
+        if details.vat_number == "" and saved.vat_number:  # It would go on exempting them from tax.
+            words = "Chargebee has kept the VAT number; only staff can remove it on this site"
+            raise NotPossible(RefusalReason.REFUSED_BY_CHARGEBEE, words)
     if changed := {name: value for name, value in contact.items() if value != getattr(buyer, name)}:
         await chargebee.update_customer(user_id, changed)
     country = details.country or buyer.country

@@ -18,9 +18,9 @@ from paidup.providers.budget import Gate, spending, write_priority
 from paidup.providers.chargebee import downloads, responses
 from paidup.providers.chargebee.forms import fits_a_path, path_of
 from paidup.providers.chargebee.records import (
+    Buyer,
     CatalogEntry,
     CreditNote,
-    Customer,
     Document,
     Estimates,
     Event,
@@ -227,13 +227,13 @@ class Chargebee:
     async def update_customer(self, user_id: str, form: Parameters) -> None:
         await self._post_customer(path_of("customers", user_id), form)
 
-    async def update_billing_info(self, user_id: str, form: Parameters) -> None:
-        await self._post_customer(path_of("customers", user_id, "update_billing_info"), form)
+    async def update_billing_info(self, user_id: str, form: Parameters) -> Buyer:
+        return await self._post_customer(path_of("customers", user_id, "update_billing_info"), form)
 
-    async def _post_customer(self, path: str, form: Parameters) -> None:
+    async def _post_customer(self, path: str, form: Parameters) -> Buyer:
         """Only an answer that holds the customer confirms the write."""
         try:
-            responses.read_wrapped(await self.transport.post(path, form), Customer)
+            return responses.read_wrapped(await self.transport.post(path, form), Buyer)
         except Unreadable as unreadable:
             raise CallFailed(str(unreadable)) from unreadable
 
