@@ -7,8 +7,10 @@ from collections import defaultdict
 from itertools import pairwise
 
 from tests.simulation.auditing.books import items_of
-from tests.simulation.auditing.credit_checks import CLOCK_SLACK
 from tests.simulation.auditing.report import Complaint
+
+# While calls are under way, the simulation moves the service's clock by 20 seconds, and then Chargebee's.
+CLOCK_SLACK = 25
 
 
 def check_changes(books):

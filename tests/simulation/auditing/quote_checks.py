@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from tests.simulation.auditing.change_checks import CLOCK_SLACK
 from tests.simulation.auditing.charge_checks import is_charge
 from tests.simulation.auditing.promises import promise_of
 from tests.simulation.auditing.report import Complaint
@@ -124,4 +125,6 @@ def _was_changed(books, checkout, since, until, but_for_itself=False):
     before = [it for it in versions if it["updated_at"] < since][-1:]
     between = [it for it in versions if since <= it["updated_at"] <= until - but_for_itself]
     ends = {it.get("current_term_end") for it in before + between}
-    return len(ends) > 1 or any(since <= at <= until + 1 for at, _ in books.journal.staff_changes[name])
+    return len(ends) > 1 or any(
+        since <= at <= until + CLOCK_SLACK for at, _ in books.journal.staff_changes[name]
+    )
