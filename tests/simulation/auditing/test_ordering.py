@@ -172,12 +172,13 @@ async def test_a_downgrade_that_is_forgotten(shop, order, complaints):
     assert "was confirmed" in await complaints("wrong_change")
 
 
-async def test_a_downgrade_that_outlives_its_undoing(shop, order, complaints, monkeypatch):
+async def test_a_downgrade_that_outlives_its_undoing(shop, order, complaints):
     subscription_id = await subscriber(shop, "max-USD")
     await order("pro-USD", subscription_id=subscription_id)
     await shop.advance(60)
-    monkeypatch.setattr("paidup.orders.changes.shows", lambda *_: True)
     await order(subscription_id=subscription_id)
+    form = {"subscription_items[item_price_id][0]": "pro-USD", "change_option": "end_of_term"}
+    await shop.staff(f"/subscriptions/{subscription_id}/update_for_items", form)
     await shop.raise_renewal(subscription_id)
     assert "nobody had paid or asked for" in await complaints("wrong_change")
 
