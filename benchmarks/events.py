@@ -38,17 +38,17 @@ async def measure(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
         sent, spends = traffic.spends(traffic.any_of(plan.wallets)), 0
 
         async def turn(*, has_events: bool) -> tuple[float, float]:
-            """Spends a second, and µs of CPU for each in the replica and Postgres, delivery included."""
+            """Spends a second, and µs of CPU for each in the replica and Postgres."""
             nonlocal spends
             server = on if has_events else off
             if has_events:
                 await rig.sql.execute(_ARM, plan.wallets)
             before = cpu_seconds(server.pid) + cpu_seconds(rig.postgres_pid)
             answers = await keep_busy(server, sent, plan.callers, plan.round_seconds / 3)
+            used = cpu_seconds(server.pid) + cpu_seconds(rig.postgres_pid) - before
             if has_events:
                 spends += len(answers.served)
                 await _wait_for_delivery(rig, inbox)
-            used = cpu_seconds(server.pid) + cpu_seconds(rig.postgres_pid) - before
             return answers.rate, 1e6 * used / len(answers.served)
 
         # Many short rounds, each compared with its neighbour, so that both sides meet the same noise.

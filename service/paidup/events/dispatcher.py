@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 # For each receiver, on each replica.
 REQUESTS_AT_ONCE = 16
-_PUBLISH_EVERY_SECONDS = 0.25
+_PUBLISH_EVERY_SECONDS = 0.5
 _IDLE_SECONDS = 1
 # Between a sender's rounds, so that answers are stored together, and a backlog leaves room for payments.
 _REST_SECONDS = 0.02
@@ -45,17 +45,24 @@ class Sender:
         self._settings = settings
         self._url = url
         self.name = sending.name_of(url)
-        self.wakeup = asyncio.Event()
+        self._wakeup = asyncio.Event()
+        # When to look for due deliveries. An answer that frees a slot is no reason, unless all were taken.
+        self._look_at = 0.0
         self._requests: set[asyncio.Task[Outcome]] = set()
+
+    def wake(self) -> None:
+        self._look_at = 0
+        self._wakeup.set()
 
     async def run(self) -> None:
         async with sending.new_session() as session:
             try:
                 while True:
-                    self.wakeup.clear()
+                    self._wakeup.clear()
                     await self._store_outcomes()
-                    await self._start_due(session)
-                    await wait_for_event(self.wakeup, _IDLE_SECONDS)
+                    if time.monotonic() >= self._look_at:
+                        await self._start_due(session)
+                    await wait_for_event(self._wakeup, _IDLE_SECONDS)
                     await asyncio.sleep(_REST_SECONDS)
             finally:
                 await cancel(*self._requests)  # They are made again when their claims run out.
@@ -70,12 +77,15 @@ class Sender:
 
     async def _start_due(self, session: aiohttp.ClientSession) -> bool:
         room, now = REQUESTS_AT_ONCE - len(self._requests), self._clock.now()
+        self._look_at = time.monotonic() + _IDLE_SECONDS
         await deliveries.add_new(self._database, self.name, now)
         until = now + timedelta(seconds=self._settings.event_timeout_seconds + _CLAIM_MARGIN_SECONDS)
         claims = await deliveries.claim_due(self._database, self.name, room, now, until) if room else []
+        if len(claims) == room:
+            self._look_at = 0
         for claim in claims:
             request = asyncio.create_task(self._attempt(session, claim))
-            request.add_done_callback(lambda _: self.wakeup.set())
+            request.add_done_callback(lambda _: self._wakeup.set())
             self._requests.add(request)
         return bool(claims)
 
@@ -135,6 +145,6 @@ class Dispatcher:
                 noted_at = time.monotonic()
             taken = await feed.publish(self._database, self._clock.now())
             for sender in self._senders if taken else ():
-                sender.wakeup.set()
+                sender.wake()
             if taken < feed.PUBLISH_AT_ONCE:
                 await asyncio.sleep(_PUBLISH_EVERY_SECONDS)
