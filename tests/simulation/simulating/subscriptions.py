@@ -54,7 +54,8 @@ async def upgrade_and_be_declined(customer):
 
 async def move_the_terms_end(customer):
     """By days either way, or to the last day of the month, from which later terms are then counted."""
-    if not (subscription := await subscription_of(customer)):
+    # Once the next term has begun, only its event tells of a move.
+    if not (subscription := await subscription_of(customer)) or customer.site.drops_events:
         return
     before = subscription["current_term_end"]
     month_end = int((datetime.fromtimestamp(before, UTC) + relativedelta(day=31)).timestamp())
