@@ -14,7 +14,11 @@ _WALLETS = f"""
     subscription AS (
         INSERT INTO subscriptions (id, version, snapshot, user_id, status, item_price_id, created_at,
                                    current_term_start, current_term_end)
-        SELECT 'plan-of-' || user_id, 1, '{{}}', user_id, 'active', 'pro-USD', now() - interval '1 year',
+        SELECT 'plan-of-' || user_id, 1,
+               json_build_object(
+                   'id', 'plan-of-' || user_id, 'customer_id', user_id, 'status', 'active',
+                   'subscription_items', '[{{"item_price_id": "pro-USD", "item_type": "plan"}}]'::json),
+               user_id, 'active', 'pro-USD', now() - interval '1 year',
                now() - interval '10 days', now() + interval '20 days' FROM seeded),
     payment AS (
         INSERT INTO payments (id, state, user_id, recorded_amount, received_at, updated_at)
