@@ -131,8 +131,8 @@ class FindingKind(StrEnum):
     CHECKOUT_NOT_FULFILLED = ("checkout_not_fulfilled", "payment",
         "Too little was paid, or Chargebee refused the sale.",
         "Remove the cause and replay the payment, or attach or refund it.")
-    CHARGE_UNKNOWN = ("charge_unknown", "invoice or checkout",
-        "A charge has no known outcome after an hour.",
+    CHARGE_UNKNOWN = ("charge_unknown", "invoice",
+        "A charge for it, or for a checkout, has no known outcome after an hour.",
         "Replay its payment. If Primer has none, use `paidup renewals release`.")
     DUNNING_EXHAUSTED = ("dunning_exhausted", "invoice",
         "Retries have run out, or the amount is too small.",
