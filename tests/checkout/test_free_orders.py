@@ -204,3 +204,12 @@ async def test_a_trial_replaces_a_free_plan_but_no_paid_one(shop):
     assert sorted(it["status"] for it in await shop.listed("subscription")) == ["cancelled", "in_trial"]
     await shop.subscribe("user-2")
     assert (await refused(start_trial(shop, user_id="user-2")))[1] == "already_subscribed"
+
+
+async def test_an_invoiced_free_term_does_not_earn_again_after_a_move(shop):
+    await shop.control.configure(zero_value_invoices=True)
+    subscription_id = (await shop.open_checkout(price="free-USD")).checkout_id
+    await shop.buy()
+    await customers.move(shop, subscription_id)
+    await shop.settle()
+    assert (await shop.balance(), await shop.balance(customers.NEW)) == (110, 0)
