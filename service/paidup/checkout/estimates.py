@@ -74,9 +74,10 @@ class PurchaseEstimates:
         except Rejected as rejection:
             if "item_price_id" in rejection.parameter or "coupon" in rejection.parameter:
                 raise
-            if not await self._ctx.chargebee.create_customer_if_absent(user_id):
-                raise
-        return await self._shared_price(user_id, purchase), True
+        if await self._ctx.chargebee.create_customer_if_absent(user_id):
+            return await self._shared_price(user_id, purchase), True
+        # Another call may have created it just now.
+        return await ask(self._ctx, user_id, purchase), False
 
 
 async def ask(ctx: Context, user_id: str, purchase: Purchase) -> Price:
