@@ -519,3 +519,23 @@ async def test_so_does_one_that_reaches_chargebee_a_moment_after(world):
     await world.buy(OLD)
     await world.settle()
     assert (await balances(world), await world.findings()) == ((0, 200), [])
+
+
+@pytest.mark.parametrize("fault", ["lost_reply", "lost_request"])
+@pytest.mark.parametrize("is_noticed", [True, False])
+async def test_a_top_up_in_doubt_during_a_merge_reaches_the_survivor(world, fault, is_noticed):
+    await world.buy(OLD)
+    checkout = await world.open_checkout(OLD, "topup-USD")
+    await world.control.configure(chargebee_list_lag_seconds=240)
+    await world.control.add_fault("chargebee", fault, path="create_for_charge_items")
+    await world.pay_checkout(checkout)
+    await world.work()
+    await merge(world)
+    if is_noticed:
+        await invoice_jobs.follow_customer(world.app, OLD)
+        assert await balances(world) == (0, 100)
+    for _ in range(5):
+        await world.recover(240)
+        await world.settle()
+        await invoice_jobs.sweep_owners(world.app)
+    assert (await balances(world), await world.findings()) == ((0, 200), [])
