@@ -539,3 +539,20 @@ async def test_a_top_up_in_doubt_during_a_merge_reaches_the_survivor(world, faul
         await world.settle()
         await invoice_jobs.sweep_owners(world.app)
     assert (await balances(world), await world.findings()) == ((0, 200), [])
+
+
+async def test_a_lost_top_up_is_not_repeated_for_the_emptied_customer(world):
+    await world.buy(OLD)
+    await world.control.add_fault("chargebee", "lost_request", path="create_for_charge_items")
+    await world.pay_checkout(await world.open_checkout(OLD, "topup-USD"))
+    await world.work()
+    await merge(world)
+    await invoice_jobs.follow_customer(world.app, OLD)
+    await world.control.add_fault(
+        "chargebee", "error_after_commit", path="create_for_charge_items", status=503
+    )
+    for seconds in (400, 400, 3600, 3600):
+        await world.advance(seconds)
+        await world.work()
+    assert [it["customer_id"] for it in await world.listed("invoice")] == [NEW, NEW]
+    assert await balances(world) == (0, 200)

@@ -11,6 +11,7 @@ from enum import Enum
 from functools import partial
 
 from paidup.context import Context
+from paidup.customers import repository as customers
 from paidup.infra.database import Sql
 from paidup.infra.errors import RetryLater
 from paidup.invoices import mirror, scheduled_changes, sync
@@ -62,8 +63,12 @@ async def find_raised(ctx: Context, checkout: Checkout, history: History, paid_a
         return Raised()
     if checkout.kind is CheckoutKind.TOP_UP:
         since = int(checkout.created_at.timestamp()) - 86_400
-        invoices = await _invoices(ctx, checkout, "customer_id", checkout.user_id, since)
-        return Raised(next((it for it in invoices if it.po_number == checkout.id), None))
+        # A request that was in flight during a merge can have raised it for the emptied customer.
+        for user_id in (checkout.user_id, *await customers.former_ids(ctx.database, checkout.user_id)):
+            for invoice in await _invoices(ctx, checkout, "customer_id", user_id, since):
+                if invoice.po_number == checkout.id:
+                    return Raised(invoice)
+        return Raised()
     subscription = await ctx.chargebee.retrieve(Subscription, checkout.id)
     if subscription is None or not checkout.quote.raises_invoice:
         return Raised(subscription=subscription)
@@ -141,6 +146,8 @@ async def repeatable(ctx: Context, checkout: Checkout, history: History) -> Inte
     earlier = history.unanswered(Action.RAISE_INVOICE, checkout.id)
     if earlier is None:
         return None
+    if earlier.parameters.get("customer_id", checkout.user_id) != checkout.user_id:
+        return None  # After a merge, a repeat could raise the invoice for the emptied customer.
     if checkout.kind is CheckoutKind.TOP_UP and history.read_at < earlier.held_until + ADVISED_LIST_LAG:
         return None
     age = ctx.clock.now() - await writes.first_used_at(ctx.database, earlier)
