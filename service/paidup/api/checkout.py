@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import structlog
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from paidup.api import fields
 from paidup.api.errors import InvalidArgument
+from paidup.api.messages import of_time
 from paidup.api.service import Call, Service
 from paidup.checkout import billing_details, items, pricing, quotes
 from paidup.checkout.billing_details import LENGTHS, BillingDetails
@@ -52,8 +52,8 @@ async def get_quote(service: Service, request: api.GetQuoteRequest, _: Call) -> 
         currency_code=quote.currency,
         now=_of_quoted(quote.now),
         next_renewal=_of_quoted(quote.next_renewal) if quote.next_renewal else None,
-        scheduled_for=_moment(quote.scheduled_for),
-        trial_end=_moment(quote.trial_end),
+        scheduled_for=of_time(quote.scheduled_for),
+        trial_end=of_time(quote.trial_end),
     )
 
 
@@ -202,9 +202,5 @@ def _of_quoted(invoice: QuotedInvoice) -> api.QuotedInvoice:
         amount_due=invoice.amount_due,
         credits=invoice.credits,
         credits_returned=invoice.credits_returned,
-        date=_moment(invoice.date),
+        date=of_time(invoice.date),
     )
-
-
-def _moment(seconds: int | None) -> Timestamp | None:
-    return Timestamp(seconds=seconds) if seconds else None

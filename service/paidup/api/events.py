@@ -3,7 +3,6 @@
 import msgspec
 
 from paidup.api import fields
-from paidup.api.errors import InvalidArgument
 from paidup.api.service import Call, Service
 from paidup.events import feed
 from paidup.events.model import Event
@@ -12,9 +11,8 @@ from paidup.v1 import billing_pb2 as api
 
 async def list_events(service: Service, request: api.ListEventsRequest, _: Call) -> api.ListEventsResponse:
     user_id, ctx = fields.optional_id("user_id", request.user_id), service.ctx
-    if request.page_size < 0:
-        raise InvalidArgument("page_size is negative")
-    page = await feed.read_page(ctx.database, request.page_token, request.page_size, ctx.clock.now(), user_id)
+    size = fields.page_size(request.page_size)
+    page = await feed.read_page(ctx.database, request.page_token, size, ctx.clock.now(), user_id)
     return api.ListEventsResponse(
         events=map(_of_event, page.events), next_page_token=page.next_token, has_more=page.has_more
     )

@@ -39,6 +39,12 @@ def feature(value: str) -> str | None:
     return optional_id("feature", value)
 
 
+def page_size(value: int) -> int:
+    if value < 0:
+        raise InvalidArgument("page_size is negative")
+    return value
+
+
 def text(field: str, value: str) -> str:
     if len(value) > MAX_DESCRIPTION_LENGTH:
         raise InvalidArgument(f"{field} is longer than {MAX_DESCRIPTION_LENGTH} characters")

@@ -1,10 +1,9 @@
 """The RPCs of a user's billing history."""
 
 import structlog
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from paidup.api import fields
-from paidup.api.errors import InvalidArgument
+from paidup.api.messages import of_time
 from paidup.api.service import Call, Service
 from paidup.providers.chargebee.records import Line
 from paidup.reports import invoices
@@ -16,9 +15,8 @@ async def list_invoices(
     service: Service, request: api.ListInvoicesRequest, _: Call
 ) -> api.ListInvoicesResponse:
     user_id = fields.id_of("user_id", request.user_id)
-    if request.page_size < 0:
-        raise InvalidArgument("page_size is negative")
-    page, token = await invoices.read_page(service.ctx, user_id, request.page_size, request.page_token)
+    size = fields.page_size(request.page_size)
+    page, token = await invoices.read_page(service.ctx, user_id, size, request.page_token)
     return api.ListInvoicesResponse(invoices=map(_of_invoice, page), next_page_token=token)
 
 
@@ -32,7 +30,7 @@ async def get_invoice_pdf(
     await service.pdf_limit.admit(user_id)
     with structlog.contextvars.bound_contextvars(user_id=user_id, invoice_id=invoice_id):
         download = await invoices.fetch_pdf(service.ctx, user_id, invoice_id)
-    return api.GetInvoicePdfResponse(url=download.download_url, expires_at=_moment(download.valid_till))
+    return api.GetInvoicePdfResponse(url=download.download_url, expires_at=of_time(download.valid_till))
 
 
 def _of_invoice(listed: ListedInvoice) -> api.Invoice:
@@ -40,8 +38,8 @@ def _of_invoice(listed: ListedInvoice) -> api.Invoice:
     return api.Invoice(
         id=invoice.id,
         status=api.InvoiceStatus.Value(f"INVOICE_STATUS_{listed.status.upper()}"),
-        date=_moment(invoice.date),
-        due_at=_moment(invoice.due_date or invoice.date),
+        date=of_time(invoice.date),
+        due_at=of_time(invoice.due_date or invoice.date),
         currency_code=invoice.currency_code,
         total=invoice.total or 0,
         tax=sum(line.tax_amount for line in invoice.line_items),
@@ -66,10 +64,6 @@ def _of_line(line: Line, name: str) -> api.InvoiceLine:
         name=name if is_listed else "",
         quantity=quantity,
         amount=line.unit_amount * quantity if line.amount is None else line.amount,
-        period_start=_moment(line.date_from) if line.is_recurring else None,
-        period_end=_moment(line.date_to) if line.is_recurring else None,
+        period_start=of_time(line.date_from) if line.is_recurring else None,
+        period_end=of_time(line.date_to) if line.is_recurring else None,
     )
-
-
-def _moment(seconds: int) -> Timestamp | None:
-    return Timestamp(seconds=seconds) if seconds else None

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from paidup.providers.chargebee.records import Subscription, SubscriptionItem
 from paidup.reports.usage import AutoTopUp, HeldPayment, LedgerEntry, Overdue, Usage
 from paidup.v1 import billing_pb2 as api
@@ -126,3 +128,7 @@ def of_entry(entry: LedgerEntry) -> api.LedgerEntry:
     )
     message.created_at.FromDatetime(entry.created_at)
     return message
+
+
+def of_time(seconds: int | None) -> Timestamp | None:
+    return Timestamp(seconds=seconds) if seconds else None
