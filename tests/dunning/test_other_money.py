@@ -62,3 +62,20 @@ async def test_auto_collection_inherited_from_the_customer_stops_charges(subscri
         [],
         ("stopped", "collected_by_chargebee"),
     )
+
+
+async def test_a_reopened_invoice_is_not_charged_while_a_surplus_can_pay_it(subscriber):
+    world, invoice_id = subscriber.world, subscriber.invoice_id
+    await world.pay_by_transfer(invoice_id, amount=400)
+    await world.pay(invoice_id)
+    await world.work()
+    await world.control.add_fault("chargebee", "error", path="record_payment", status=503, times=None)
+    await world.remove_payment(invoice_id)
+    await world.poll()
+    await world.collect()
+    assert await subscriber.standing() == ("held", "other_payment")
+    assert (await refusal(world.open_checkout(invoice_id=invoice_id)))[0] == "FAILED_PRECONDITION"
+    await world.recover()
+    await world.settle()
+    assert (await world.at_chargebee("invoice", invoice_id))["status"] == "paid"
+    assert await subscriber.charges() == ["SETTLED"]

@@ -93,10 +93,8 @@ async def surplus_entered(world):
     await world.pay_by_transfer(invoice_id, amount=400)
     payment_id = await world.pay(invoice_id)
     await world.settle()
+    assert await world.findings() == ["overpayment"]
     await world.remove_payment(invoice_id)
-    await world.settle()
-    await world.run_saga(payment_id)
-    assert await world.findings() == ["overpayment", "underpayment"]
     await enter(world, invoice_id, payment_id, amount=400)
     await world.settle()
     assert (await world.balance(), await world.findings()) == (100, [])

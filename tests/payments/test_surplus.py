@@ -5,14 +5,9 @@ import pytest
 from tests.support.reconciling import gaps, reconcile
 
 
-@pytest.mark.parametrize(
-    ("removed", "expected"),
-    [
-        ("transfer", {"overpayment": 400, "underpayment": 400}),
-        ("payment", {"overpayment": 400, "invoice_reopened": 600}),
-    ],
-)
-async def test_it_stays_a_finding_when_its_invoice_is_reopened(world, removed, expected):
+async def test_it_stays_a_finding_when_the_payment_is_taken_off_its_invoice(world):
+    expected = {"overpayment": 400, "invoice_reopened": 600}
+
     async def amounts():
         return dict(await world.database.fetch("SELECT kind, amount FROM findings WHERE state = 'open'"))
 
@@ -22,8 +17,7 @@ async def test_it_stays_a_finding_when_its_invoice_is_reopened(world, removed, e
     await world.settle()
     assert await amounts() == {"overpayment": 400}
 
-    links = (await world.at_chargebee("invoice", invoice_id))["linked_payments"]
-    transaction_id = dict(zip(("transfer", "payment"), links, strict=True))[removed]["txn_id"]
+    transaction_id = (await world.at_chargebee("invoice", invoice_id))["linked_payments"][1]["txn_id"]
     await world.staff(f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": transaction_id})
     await world.staff(f"/transactions/{transaction_id}/delete_offline_transaction")
     await world.settle()

@@ -34,6 +34,8 @@ from paidup.invoices.model import (
     money_facts,
     price_id_of,
 )
+from paidup.jobs import repository as jobs
+from paidup.jobs.kinds import ADVANCE_PAYMENT
 from paidup.providers.chargebee.records import Invoice, Line
 from paidup.wallet import earnings as wallet_earnings
 from paidup.wallet import repository as wallets
@@ -172,6 +174,9 @@ async def _conclude(posting: _Posting, user_id: str, account: _Account) -> dict[
         await _report_refund_findings(transaction, user_id, mirrored, entitlement, now)
         if mirrored.invoice.id in account.had_unstated or entitlement.unstated_keys:
             await unpriced.store_lines(transaction, mirrored, entitlement.unstated_keys, now)
+        if entitlement.status is CreditStatus.UNPAID and mirrored.credit_status is not CreditStatus.UNPAID:
+            # It has reopened, so a surplus can now go on it, or has come off it.
+            await jobs.enqueue(transaction, ADVANCE_PAYMENT, mirrored.split_payment_ids, now, user_id=user_id)
         earnings |= _earnings_of(mirrored, entitlement, posting.payment_id)
     if not account.was_under_old_rules:
         return earnings

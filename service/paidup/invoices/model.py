@@ -102,6 +102,14 @@ class MirroredInvoice:
         return [it.invoice_id for it in sorted(spent, key=lambda it: it.allocated_at)]
 
     @property
+    def split_payment_ids(self) -> list[str]:
+        """The payments whose first record is on it, and is of less than was paid."""
+        applied = {link.txn_id: link.applied_amount for link in self.invoice.successful_payments}
+        return [
+            it.payment_id for it in self.tenders if 0 < applied.get(it.transaction_id or "", 0) < it.amount
+        ]
+
+    @property
     def live_tenders(self) -> list[Tender]:
         """Without payments that have been taken off the invoice."""
         return [

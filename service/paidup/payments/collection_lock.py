@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from paidup.findings.kinds import FindingKind
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
 from paidup.orders import repository as orders
-from paidup.payments import repository
+from paidup.payments import decisions, repository
 from paidup.payments.model import Payment
 from paidup.providers.chargebee.records import Invoice
 
@@ -28,8 +29,14 @@ def not_shown_on(invoice: Invoice, payments: Iterable[Payment]) -> list[Payment]
         for payment in payments
         if payment.amount
         and not payment.full_reversal_reason
-        and not (payment.transaction_id and invoice.holds(payment.transaction_id))
+        and (not invoice.holds(payment.transaction_id or "") or _has_more_to_come(payment, invoice))
     ]
+
+
+def _has_more_to_come(payment: Payment, invoice: Invoice) -> bool:
+    """Whether its surplus is still to be recorded. If it cannot be, the payment ends as an underpayment."""
+    was_given_up = payment.is_settled and payment.reason == FindingKind.UNDERPAYMENT
+    return decisions.has_surplus_for(payment, invoice) and not was_given_up
 
 
 def is_being_paid(invoice: Invoice, payments: Iterable[Payment]) -> bool:

@@ -118,6 +118,8 @@ class Facts:
     is_wallet_closed: bool = False
     # By how much its order's price can have fallen while it was being paid.
     expected_surplus: int = 0
+    # If its invoice owes again: the part of its surplus that is nowhere in Chargebee.
+    unrecorded_surplus: int = 0
 
     @property
     def is_overdue(self) -> bool:
@@ -225,10 +227,12 @@ def _reason_not_to_record(facts: Facts) -> Ending | None:
     return None
 
 
-def _once_recorded(facts: Facts) -> OnInvoice | Ending | None:
+def _once_recorded(facts: Facts) -> Decision | None:
     payment, invoice, record, status = facts.payment, facts.invoice, facts.record, facts.credit_status
     if record and (record.transaction_id, record.amount) != (payment.transaction_id, payment.recorded_amount):
         return record  # Staff have recorded it again, and its refunds have to count against that entry.
+    if invoice and (amount := _surplus_to_record(facts, invoice)):
+        return ToRecord(amount)
     if invoice is None or status is None:
         return None
     if facts.is_record_deleted:
@@ -252,6 +256,21 @@ def _once_recorded(facts: Facts) -> OnInvoice | Ending | None:
     if status is CreditStatus.UNPRICED:
         return Ending(State.NEEDS_REVIEW, FindingKind.UNPRICED_ITEM, overpaid=overpaid)
     return completed
+
+
+def has_surplus_for(payment: Payment, invoice: Invoice) -> bool:
+    """Whether the invoice owes again, while the payment that is on it has money to spare."""
+    is_owing = invoice.is_payable and bool(invoice.amount_due)
+    return is_owing and bool(payment.surplus) and invoice.holds(payment.transaction_id or "")
+
+
+def _surplus_to_record(facts: Facts, invoice: Invoice) -> int:
+    """It has to settle first, as undoing a failed payment removes only one transaction."""
+    payment = facts.payment
+    if not (facts.unrecorded_surplus and payment.is_settled):
+        return 0
+    unit = currencies.chargebee_unit(payment.currency)
+    return max(0, min(facts.unrecorded_surplus - payment.refunding, invoice.amount_due or 0)) // unit * unit
 
 
 def currency_problem(payment: Payment, invoice: Invoice) -> FindingKind | None:

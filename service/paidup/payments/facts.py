@@ -28,9 +28,10 @@ from paidup.payments import charges, decisions, disputes, existing_plans, reposi
 from paidup.payments import cutover as old_payments
 from paidup.payments.decisions import Facts, OnInvoice, ToFulfil, ToRecord, decide
 from paidup.payments.model import UNDER_WAY, Payment
+from paidup.providers import currencies
 from paidup.providers.chargebee.records import Customer, Invoice, Subscription, Transaction
 from paidup.providers.primer.records import SETTLED, SETTLING, ListedPayment, PrimerPayment
-from paidup.providers.writes import Action, History
+from paidup.providers.writes import Action, History, IntentState
 from paidup.subscriptions import service as subscriptions
 
 PAID_STATUSES = {"settled": (SETTLED,), "settling": (SETTLING, SETTLED)}
@@ -46,7 +47,9 @@ async def read(ctx: Context, payment: Payment, invoice: Invoice | None, *, is_ne
     facts = Facts(payment, age_of(ctx, payment), invoice)
     if payment.is_recorded:
         if invoice and decisions.may_be_rerecorded(payment, invoice):
-            return replace(facts, record=await _find_on_invoice(ctx, payment, invoice))
+            facts = replace(facts, record=await _find_on_invoice(ctx, payment, invoice))
+        if invoice and decisions.has_surplus_for(payment, invoice) and decide(facts) is None:
+            facts = replace(facts, unrecorded_surplus=await _unrecorded_surplus(ctx, payment, invoice))
         return facts
     if payment.paid_at is None:
         return await while_unpaid(ctx, payment)
@@ -275,6 +278,29 @@ async def records_of(ctx: Context, payment_id: str) -> list[Transaction]:
     # By id, as the list also goes on showing one that staff have just deleted.
     current = [await ctx.chargebee.retrieve(Transaction, each) for each in sorted(listed)]
     return [record for record in current if record and record.is_live_payment]
+
+
+async def _unrecorded_surplus(ctx: Context, payment: Payment, invoice: Invoice) -> int:
+    """Return the surplus, less what is an excess payment, on another invoice, or was removed by staff."""
+    history = await ctx.writes.history(invoice.id)
+    sent = {
+        it.subject: int(it.parameters["transaction[amount]"]) * currencies.chargebee_unit(payment.currency)
+        for it in history.intents
+        if it.action is Action.RECORD_PAYMENT and it.state is IntentState.DONE
+    }
+    if payment.surplus_subject in sent:
+        return 0  # Staff have removed that record.
+    if await old_payments.needs_a_decision(ctx.database, payment):
+        return 0
+    records = {it.id: it for it in await records_of(ctx, payment.id)}
+    # Lists lag, and an older system's record may have no reference.
+    for link in invoice.successful_payments:
+        record = records.get(link.txn_id) or await ctx.chargebee.retrieve(Transaction, link.txn_id)
+        if record and (record.id == payment.transaction_id or payment.id in record.references):
+            records[record.id] = record
+    in_chargebee = sum(it.amount for it in records.values())
+    entered = max(payment.recorded_amount or 0, sent.get(payment.id, 0), in_chargebee)
+    return max(0, payment.amount - payment.finally_reversed - entered)
 
 
 async def is_record_deleted(ctx: Context, payment: Payment, invoice: Invoice | None) -> bool:

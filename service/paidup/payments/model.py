@@ -165,6 +165,11 @@ class Payment:
         """The amount that is neither on the invoice nor back with the payer."""
         return max(0, self.amount - (self.recorded_amount or 0) - self.finally_reversed)
 
+    @property
+    def surplus_subject(self) -> str:
+        """Names the intent to record more of it. Each amount that is on the invoice is added to only once."""
+        return f"{self.id}+{self.recorded_amount}"
+
     def tender(self, recorded_amount: int | None = None, *, completes: bool = False) -> Tender:
         if recorded_amount is None:
             recorded_amount = self.recorded_amount or 0

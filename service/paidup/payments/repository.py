@@ -284,6 +284,11 @@ async def in_review_on_a_changed_invoice(sql: Sql, limit: int) -> list[str]:
            WHERE state = 'needs_review' AND paid_at IS NOT NULL
              AND (invoice_view.id IS NOT NULL AND invoice_view.revision IS DISTINCT FROM invoice_revision
                   OR checkouts.invoice_id IS NOT NULL)
+           UNION  -- Staff may have entered the surplus.
+           SELECT payments.id FROM findings
+               JOIN payments ON payments.id = subject JOIN invoice_view ON invoice_view.id = order_id
+           WHERE findings.state = 'open' AND findings.kind = 'overpayment'
+             AND invoice_view.revision IS DISTINCT FROM invoice_revision
            LIMIT $1""",
         limit,
     )

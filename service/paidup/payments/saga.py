@@ -33,7 +33,7 @@ from paidup.orders import fulfillment, waivers
 from paidup.orders import repository as orders
 from paidup.orders.fulfillment import Raised
 from paidup.orders.model import Checkout
-from paidup.payments import collection_lock, decisions, disputes, existing_plans, repository, stuck
+from paidup.payments import collection_lock, decisions, disputes, existing_plans, repository, stuck, surplus
 from paidup.payments import events as payment_events
 from paidup.payments import facts as payment_facts
 from paidup.payments.decisions import (
@@ -125,6 +125,9 @@ async def advance(ctx: Context, payment: Payment, *, is_repair: bool = False) ->
                     return False
 
             invoice = await mirror.get(ctx.database, Invoice, payment.order_id)
+            if invoice and surplus.may_need_recording(payment, invoice):
+                await surplus.record(ctx, payment, invoice, partial(_commit_record, ctx))
+                invoice = await mirror.get(ctx.database, Invoice, payment.order_id)
             for subscription_id in invoice.plan_subscription_ids if invoice else ():
                 await activation.activate(ctx, subscription_id)
             await _end_recorded(ctx, payment, invoice)
@@ -331,6 +334,9 @@ async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, recor
     batch = await sync.gather(ctx, fresh=[invoice])
     async with ctx.database.transaction() as transaction:
         now = ctx.clock.now()
+        if payment.recorded_amount and record.amount > payment.recorded_amount:
+            subject = payment.surplus_subject
+            await writes.finish(transaction, invoice.id, Action.RECORD_PAYMENT, subject, IntentState.DONE)
         await repository.mark_recorded_if_unchanged(
             transaction, payment, invoice, record.transaction_id, record.amount, now
         )

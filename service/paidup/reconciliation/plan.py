@@ -168,6 +168,9 @@ def _step_for(payment: Payment, stored: Payment | None, decision: Decision | Non
         return Step(action, payment.id, f"{money} for order {payment.order_id} {missing}", remedy)
 
     match decision:
+        case ToRecord(amount) if payment.is_recorded:
+            remedy = f"record {show(amount, payment.currency)} more on the invoice"
+            return step(Action.RECORD_PAYMENT, "has a surplus, and its invoice owes again", remedy)
         case ToRecord(amount):
             remedy = f"record {show(amount, payment.currency)} on the invoice"
             return step(Action.RECORD_PAYMENT, "is paid but not in Chargebee", remedy)
@@ -240,7 +243,8 @@ async def _record_in_forecast(
     )
     if not due:
         forecast.completing.add(payment.id)
-    return replace(payment, transaction_id=link.txn_id, recorded_amount=amount)
+    recorded = (payment.recorded_amount or 0) + amount
+    return replace(payment, transaction_id=payment.transaction_id or link.txn_id, recorded_amount=recorded)
 
 
 async def _is_stale(ctx: Context, resource: Resource) -> bool:

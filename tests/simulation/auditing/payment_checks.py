@@ -25,7 +25,7 @@ def check_payments(books, stored, journal):
 def _check_record(books, stored, journal, payment, back):
     records, payment_id = books.records_of[payment["id"]], payment["id"]
     recorded = sum(record["amount"] for record in records)
-    if len(records) > 1 or recorded > payment["amount"]:
+    if len(records) > 1 + _times_reopened(books, payment, records) or recorded > payment["amount"]:
         yield "doubled", f"of {payment['amount']} has {len(records)} records, of {recorded} in all"
     elif payment["status"] != "SETTLED":
         is_early = payment["status"] in ("SETTLING", "PARTIALLY_SETTLED")
@@ -39,6 +39,33 @@ def _check_record(books, stored, journal, payment, back):
         excuses = ["overpayment"] if records else _why_it_does_not_fit(books, journal, payment)
         if excuses and not stored.has_finding(payment_id, *excuses, *(() if records else _INTERFERENCE)):
             yield "lost", f"of {payment['amount']} has {recorded} recorded, and no finding {excuses[0]}"
+        elif recorded < payment["amount"] - back.total and _is_wanted(books, payment, records):
+            yield "lost", f"of {payment['amount']} has only {recorded} recorded, though its invoice owes more"
+
+
+def _times_reopened(books, payment, records):
+    """At most. Only money coming off its invoice makes room for a further record of a payment."""
+    invoice = books.invoice_for(payment)
+    if len(records) < 2 or invoice is None:
+        return 0
+    undone = [
+        record
+        for record in books.transactions.values()
+        if record["deleted"]
+        and (books.payment_behind(record) or {}).get("status") in FAILED
+        and books.journal.account_of(record["customer_id"]) in books.owners_of(invoice)
+    ]
+    return len(undone) + (invoice["id"] in books.journal.disturbed)
+
+
+def _is_wanted(books, payment, records):
+    """Its invoice is unpaid, and staff have left its records alone."""
+    invoice = books.invoice_for(payment)
+    if not (invoice and invoice["status"] in ("payment_due", "not_paid", "posted")) or invoice["deleted"]:
+        return False
+    on_it = {link["txn_id"] for link in invoice["linked_payments"]}
+    ever = {it["id"] for it in books.transactions.values() if it.get("reference_number") == payment["id"]}
+    return bool(records) and ever <= on_it
 
 
 def _was_not_let_undo(books, stored, payment):
@@ -47,12 +74,12 @@ def _was_not_let_undo(books, stored, payment):
 
 
 def _check_place(books, stored, payment):
-    """All of a record is on the invoice that the payment was made for. A second record is doubled."""
+    """All of a record is on the invoice that the payment was made for."""
     own = books.invoice_for(payment) or {}
     own_id = own.get("id")
     if own.get("deleted") and books.customers[own["customer_id"]]["deleted"]:
         return  # The record is on a survivor's balance, and the invoice went with the emptied customer.
-    for record in books.records_of[payment["id"]][:1]:
+    for record in books.records_of[payment["id"]]:
         on_own = sum(
             link["applied_amount"] for link in record["linked_invoices"] if link["invoice_id"] == own_id
         )
@@ -99,7 +126,7 @@ def _check_refund_records(books, stored, payment, back):
     if not links or payment["status"] != "SETTLED" or invoice["deleted"]:
         return
     recorded = sum(record["amount"] for record in books.records_of[payment["id"]])
-    due = max(0, back.gone - (payment["amount"] - links[0]["applied_amount"]))
+    due = max(0, back.gone - (payment["amount"] - sum(link["applied_amount"] for link in links)))
     most = max(0, back.gone - (payment["amount"] - recorded))
     shown = sum(refund["amount"] for refund in refunds)
     strays = sum(refund["amount"] for refund in refunds if _looks_like_anothers(books, refund))
