@@ -12,6 +12,7 @@ from typing import Any
 
 import asyncpg
 import grpc
+import msgspec
 import uvloop
 from aiohttp import web
 
@@ -55,8 +56,11 @@ class Bare:
         entry_id, balance = await self._run(_SPEND, wanted.user_id, wanted.credits, wanted.idempotency_key)
         return api.SpendCreditsResponse(balance=balance, entry_id=str(entry_id)).SerializeToString()
 
-    async def take_webhook(self, request: web.BaseRequest) -> web.Response:
+    async def take_post(self, request: web.BaseRequest) -> web.Response:
         body = await request.read()
+        if "X-Signature-Primary" not in request.headers:
+            [balance] = await self._run(_READ, msgspec.json.decode(body)["userId"])
+            return web.Response(body=b'{"usage":{"balance":"%d"}}' % balance)
         expected = base64.b64encode(hmac.digest(self._secret, body, "sha256"))
         if not hmac.compare_digest(expected, request.headers["X-Signature-Primary"].encode()):
             return web.Response(status=401)
@@ -81,7 +85,7 @@ async def serve(database_url: str, pool_size: str, secret: str, grpc_port: str, 
     await server.start()
     gc.freeze()
     gc.set_threshold(50_000)
-    listener = web.Server(bare.take_webhook, access_log=None)
+    listener = web.Server(bare.take_post, access_log=None)
     await asyncio.get_running_loop().create_server(listener, "127.0.0.1", int(http_port), backlog=1024)
     await asyncio.Event().wait()
 

@@ -29,11 +29,11 @@ async def measure(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
         await rig.control.configure(webhook_url=replica.webhook_url)
         for site, provider in itertools.product((rig, other), ("chargebee", "primer")):
             await site.control.add_fault(provider, "latency", times=None, seconds=PROVIDER_SECONDS)
-        await _through_paidup(rig, replica, max(1, plan.payments_in_a_round // 8))
+        await through_paidup(rig, replica, max(1, plan.payments_in_a_round // 8))
         before = await _used(rig, replica)
         sides = await alternate(
             plan.rounds,
-            lambda: _through_paidup(rig, replica, plan.payments_in_a_round),
+            lambda: through_paidup(rig, replica, plan.payments_in_a_round),
             lambda: _providers_alone(other, session, plan.payments_in_a_round),
         )
         payments = plan.rounds * plan.payments_in_a_round
@@ -68,7 +68,7 @@ async def _paced(rig: Rig, count: int, pay: Callable[[dict[str, Any]], Awaitable
     return await asyncio.gather(*map(in_turn, range(count)))
 
 
-async def _through_paidup(rig: Rig, replica: Server, count: int) -> list[float]:
+async def through_paidup(rig: Rig, replica: Server, count: int) -> list[float]:
     """From just before Primer is told to settle, to the line logged once the credits have committed."""
 
     async def pay(invoice: dict[str, Any]) -> tuple[str, float]:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,9 +72,17 @@ async def keep_busy(server: Server, traffic: Traffic, callers: int, seconds: flo
 
 
 async def send_at_rate(
-    server: Server, traffic: Traffic, rate: float, seconds: float, most_at_once: int
+    server: Server,
+    traffic: Traffic,
+    rate: float,
+    seconds: float,
+    most_at_once: int,
+    beside: Callable[[], Awaitable[None]] | None = None,
 ) -> Answers:
-    """Keeps to its rate however slow the answers are, unless `most_at_once` are awaited."""
+    """Keeps to its rate however slow the answers are, unless `most_at_once` are awaited.
+
+    `beside` runs meanwhile, and the calls stop when it ends.
+    """
     answers = Answers()
 
     def send(wire: Any) -> None:
@@ -85,11 +93,19 @@ async def send_at_rate(
         sent_at = time.perf_counter()
         wire.send(traffic.next_request()).add_done_callback(note)
 
+    async def end_after(work: Callable[[], Awaitable[None]]) -> None:
+        nonlocal seconds
+        await work()
+        seconds = 0
+
     async with (
         wires_for(server, traffic, most_at_once) as idle,
         asyncio.timeout(seconds + _LAST_ANSWER_SECONDS),
+        asyncio.TaskGroup() as tasks,
     ):
         began, turns = time.perf_counter(), 0
+        if beside:
+            tasks.create_task(end_after(beside))
         while (elapsed := time.perf_counter() - began) < seconds or len(idle) < most_at_once:
             due = int(rate * elapsed) + 1 if elapsed < seconds else turns
             for _ in range(min(due - turns, len(idle))):

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from statistics import median
 
-from benchmarks import traffic
+from benchmarks import crediting, traffic
 from benchmarks.figures import Row, WrongResult, percentile, percentiles, with_spread
 from benchmarks.load import keep_busy, send_at_rate
 from benchmarks.plan import Plan
-from benchmarks.rig import Rig, Server, megabytes
+from benchmarks.rig import UNLIMITED_BUDGET, Rig, Server, megabytes
 from benchmarks.seeding import seed
 from benchmarks.traffic import Traffic
 from benchmarks.wires import OK
@@ -23,13 +23,15 @@ _SAMPLES = 12
 OVERLOADS = (2, 10)
 SERVED_SHARE = 0.9
 REFUSAL_SECONDS = 1
+PAYMENT_SECONDS = 5
+_LONGEST_FLOOD_SECONDS = 60
 # RESOURCE_EXHAUSTED, and its HTTP status.
 _PROPER_REFUSALS = {"gRPC status 8", "HTTP 429"}
 
 
 async def _loaded_replica(rig: Rig, plan: Plan) -> Server:
     await seed(rig.sql, plan.wallets, plan.small_ledger)
-    return await rig.replica()
+    return await rig.replica(**UNLIMITED_BUDGET)
 
 
 async def measure_memory(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
@@ -53,16 +55,41 @@ async def measure_memory(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
 async def measure_overload(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    await rig.pause("payments")
     replica, anyone = await _loaded_replica(rig, plan), traffic.any_of(plan.wallets)
-    for name, sent, table, most_at_once in (
-        ("spends by gRPC", traffic.spends(anyone), "ledger_entries", 1000 * plan.callers),
-        # Over HTTP, each call that is under way needs a connection.
-        ("spends by Connect", traffic.connect_spends(anyone), "ledger_entries", 64 * plan.callers),
-        ("webhooks", traffic.webhooks(anyone), "webhook_events", 64 * plan.callers),
+    await rig.control.configure(webhook_url=replica.webhook_url)
+    # Over HTTP, each call that is under way needs a connection. This is enough to pass the replica's limit.
+    connections = 100 * plan.callers
+    for name, sent, most_at_once in (
+        ("spends by gRPC", traffic.spends(anyone), 1000 * plan.callers),
+        ("spends by Connect", traffic.connect_spends(anyone), connections),
     ):
         for times in OVERLOADS:
-            yield await _overload(rig, plan, replica, name, sent, table, most_at_once, times)
+            yield await _overload(rig, plan, replica, name, sent, "ledger_entries", most_at_once, times)
+        yield await _payments_during_overload(rig, plan, replica, name, sent, most_at_once)
+    await rig.pause("payments")  # Primer knows none of the payments that these webhooks name.
+    for times in OVERLOADS:
+        sent = traffic.webhooks(anyone)
+        yield await _overload(rig, plan, replica, "webhooks", sent, "webhook_events", connections, times)
+
+
+async def _payments_during_overload(
+    rig: Rig, plan: Plan, replica: Server, name: str, sent: Traffic, most_at_once: int
+) -> Row:
+    seconds: list[float] = []
+
+    async def pay() -> None:
+        await asyncio.sleep(plan.overload_seconds / 3)  # The queues fill meanwhile.
+        for _ in range(plan.rounds):
+            seconds.extend(await crediting.through_paidup(rig, replica, plan.counted_payments))
+
+    capacity = (await keep_busy(replica, sent, plan.callers, plan.round_seconds / 2)).rate
+    await send_at_rate(replica, sent, max(OVERLOADS) * capacity, _LONGEST_FLOOD_SECONDS, most_at_once, pay)
+    return Row(
+        f"Webhook to credits while offered {max(OVERLOADS)} times its capacity of {name}, seconds",
+        with_spread(seconds, 1),
+        target=f"≤ {PAYMENT_SECONDS} for each of {len(seconds)}",
+        is_met=max(seconds) <= PAYMENT_SECONDS,
+    )
 
 
 async def _overload(

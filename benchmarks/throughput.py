@@ -49,6 +49,7 @@ async def measure(rig: Rig, plan: Plan) -> AsyncIterator[Row]:
         }
         for contest in (
             Contest("GetCurrentUsage a second", traffic.reads(anyone), 1.5),
+            Contest("GetCurrentUsage a second, by Connect", traffic.connect_reads(anyone), 1.5),
             Contest("SpendCredits a second, many wallets", traffic.spends(anyone), 0.8, entries),
             Contest("SpendCredits a second, one wallet", traffic.spends(traffic.the_busy_user), 0.8, entries),
             Contest("Webhooks a second", traffic.webhooks(anyone), 1.0, ("webhook_events", "bare_webhooks")),

@@ -76,14 +76,24 @@ def spends(user: Users) -> Traffic:
     return Traffic(GrpcWire, request)
 
 
+def connect_reads(user: Users) -> Traffic:
+    return _by_connect("GetCurrentUsage", lambda: f'{{"userId":"{user()}"}}')
+
+
 def connect_spends(user: Users) -> Traffic:
+    return _by_connect(
+        "SpendCredits", lambda: f'{{"userId":"{user()}","credits":"1","idempotencyKey":"{uuid.uuid4().hex}"}}'
+    )
+
+
+def _by_connect(method: str, next_body: Callable[[], str]) -> Traffic:
     head = (
-        "POST /paidup.v1.BillingService/SpendCredits HTTP/1.1\r\nHost: localhost\r\n"
+        f"POST /paidup.v1.BillingService/{method} HTTP/1.1\r\nHost: localhost\r\n"
         f"Authorization: Bearer {TOKEN}\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
     )
 
     def request() -> bytes:
-        body = f'{{"userId":"{user()}","credits":"1","idempotencyKey":"{uuid.uuid4().hex}"}}'
+        body = next_body()
         return (head % (len(body), body)).encode()
 
     return Traffic(HttpWire, request)

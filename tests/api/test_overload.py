@@ -4,6 +4,7 @@ import asyncio
 import threading
 
 import grpc
+import pytest
 
 from paidup.api import grpc_server, webhooks
 from paidup.v1 import billing_pb2 as api
@@ -33,6 +34,21 @@ async def test_grpc_calls_do_not_pile_up_behind_a_busy_processor(make_world, mon
         served = sum(call.code() is grpc.StatusCode.OK for call in calls)
     assert served >= 5
     assert await world.balance() == 100 - served
+
+
+async def test_a_grpc_call_beyond_the_limit_is_told_when_to_try_again(world, monkeypatch):
+    monkeypatch.setattr(grpc_server, "MAX_CALLS_AT_ONCE", 1)
+    payment_id = await world.pay(await world.invoice(), webhook=False)
+    await world.control.add_fault("primer", "hold")
+    held = world.submit(payment_id=payment_id)
+    await eventually(lambda: world.requests("primer"))
+    with pytest.raises(grpc.aio.AioRpcError) as refused:
+        await world.usage()
+    assert refused.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert dict(refused.value.trailing_metadata()) == {"paidup-reason": "overloaded", "retry-after": "1"}
+    await world.control.release_holds()
+    await held
+    await eventually(lambda: world.has_balance(100))
 
 
 async def test_webhooks_do_not_pile_up_behind_a_slow_database(world, monkeypatch):

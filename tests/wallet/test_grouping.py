@@ -115,3 +115,21 @@ async def test_replicas_that_race_with_repeats_and_cancellations_never_overspend
     assert Counter(user_id for user_id, _ in posted) == dict.fromkeys(users, 60)
     assert [await wallet.balance(database, user_id, CLOCK.now()) for user_id in users] == [0] * 3
     await assert_wallets_add_up(database)
+
+
+async def test_spends_that_wait_leave_connections_for_other_work(database_url):
+    settings = database_settings(database_url, database_pool_size=6, database_timeout_seconds=30)
+    users = [f"user-{number}" for number in range(20)]
+    async with Database(settings) as database:
+        await fund(database, 10, *users)
+        spends = Spending(database, CLOCK)
+        async with database.transaction() as transaction:
+            await transaction.execute("SELECT FROM wallets FOR UPDATE")
+            held = [start(spends, user, 1, "1") for user in users]
+
+            async def all_that_may_are_waiting():
+                return await count_blocked(database) >= 4
+
+            await eventually(all_that_may_are_waiting)
+            assert await count_blocked(database) == 4
+        assert await outcomes(*held) == [9] * 20

@@ -12,6 +12,7 @@ from grpc import StatusCode
 
 from paidup.api import errors, proto_json, rpcs
 from paidup.api.auth import Authenticator
+from paidup.api.pacing import CALLS_PER_TURN, REFUSALS_PER_TURN, Pace
 from paidup.api.service import Service
 
 _PREFLIGHT = {
@@ -70,6 +71,7 @@ class Connect:
         self._auth = auth
         self._cors = cors
         self._in_flight = 0
+        self._calls, self._refusals = Pace(CALLS_PER_TURN), Pace(REFUSALS_PER_TURN)
 
     def route(self) -> web.RouteDef:
         return web.route("*", f"/{rpcs.SERVICE}/{{method:.*}}", self._serve)
@@ -86,10 +88,11 @@ class Connect:
         return response
 
     async def _answer(self, request: web.Request) -> web.Response:
+        if self._in_flight >= MAX_CALLS_AT_ONCE:
+            await self._refusals.wait()
+            return _error_response(errors.Overloaded())
         self._in_flight += 1
         try:
-            if self._in_flight > MAX_CALLS_AT_ONCE:
-                raise errors.Overloaded
             _check_protocol(request.headers)
             answer = await self._call_with_deadline(request)
             if request.content_type == _BINARY:
@@ -115,6 +118,7 @@ class Connect:
             ) from None
 
     async def _call(self, request: web.Request, ends_at: float | None) -> Message:
+        await self._calls.wait()
         method = request.match_info["method"]
         caller = await rpcs.caller_of(self._auth, method, request.headers.get("Authorization", ""))
         rpc = rpcs.permitted(method, caller)

@@ -29,6 +29,7 @@ class GrpcServer:
         self, service: Service, auth: Authenticator, readiness: Readiness, *, shares_port: bool
     ) -> None:
         self._readiness = readiness
+        self._in_flight = 0
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
             options=[
@@ -45,14 +46,39 @@ class GrpcServer:
                 ("grpc.server.max_pending_requests", MAX_CALLS_AT_ONCE),
                 ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS_AT_ONCE),
             ],
-            maximum_concurrent_rpcs=MAX_CALLS_AT_ONCE,
+            # For health and reflection streams. Our own limit comes first, as its refusal has a retry hint.
+            maximum_concurrent_rpcs=2 * MAX_CALLS_AT_ONCE,
         )
-        handlers = {method: _handler(method, service, auth) for method in rpcs.REQUEST_TYPES}
+        handlers = {method: self._handler(method, service, auth) for method in rpcs.REQUEST_TYPES}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
+
+    def _handler(
+        self, method: str, service: Service, auth: Authenticator
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        request_type = rpcs.REQUEST_TYPES[method]
+
+        async def serve(body: bytes, context: _Context) -> bytes:
+            self._in_flight += 1
+            try:
+                if self._in_flight > MAX_CALLS_AT_ONCE:
+                    raise errors.Overloaded
+                caller = await rpcs.caller_of(auth, method, _authorization(context))
+                rpc = rpcs.permitted(method, caller)
+                response = await rpc.run(
+                    service, rpcs.read_binary(body, request_type), caller, context.time_remaining()
+                )
+                return response.SerializeToString()
+            except Exception as error:
+                refusal = errors.report(error)
+            finally:
+                self._in_flight -= 1
+            await context.abort(refusal.code, refusal.message, tuple(refusal.metadata.items()))
+
+        return grpc.unary_unary_rpc_method_handler(serve)
 
     async def start(self, host: str | None, port: int, tls: grpc.ServerCredentials | None) -> None:
         host = host or "::"
@@ -91,24 +117,6 @@ def tls_credentials(cert_file: Path, key_file: Path) -> grpc.ServerCredentials:
     if not isinstance(key, rsa.RSAPrivateKey) and not isinstance(curve, ec.SECP256R1 | ec.SECP384R1):
         raise PaidupError("PAIDUP_GRPC_TLS_KEY_FILE must name an RSA, P-256 or P-384 key.")
     return grpc.ssl_server_credentials([(pem, cert_file.read_bytes())])
-
-
-def _handler(method: str, service: Service, auth: Authenticator) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    request_type = rpcs.REQUEST_TYPES[method]
-
-    async def serve(body: bytes, context: _Context) -> bytes:
-        try:
-            caller = await rpcs.caller_of(auth, method, _authorization(context))
-            rpc = rpcs.permitted(method, caller)
-            response = await rpc.run(
-                service, rpcs.read_binary(body, request_type), caller, context.time_remaining()
-            )
-            return response.SerializeToString()
-        except Exception as error:
-            refusal = errors.report(error)
-        await context.abort(refusal.code, refusal.message, tuple(refusal.metadata.items()))
-
-    return grpc.unary_unary_rpc_method_handler(serve)
 
 
 def _authorization(context: _Context) -> str:

@@ -8,6 +8,7 @@ import structlog
 from aiohttp import web
 from opentelemetry.trace import SpanKind
 
+from paidup.api.pacing import CALLS_PER_TURN, REFUSALS_PER_TURN, Pace
 from paidup.context import Context
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import describe
@@ -35,6 +36,7 @@ class Webhooks:
         self._intake = Intake(ctx.database, ctx.clock)
         self._secrets = [secret.encode() for secret in secrets]
         self._awaiting_commit = 0
+        self._calls, self._refusals = Pace(CALLS_PER_TURN), Pace(REFUSALS_PER_TURN)
 
     def route(self) -> web.RouteDef:
         return web.post(PATH, self._receive)
@@ -47,6 +49,8 @@ class Webhooks:
         outcome, response = await self._take(request, is_canary=is_canary)
         if not is_canary:  # Or it would look as if Primer's were arriving.
             self._ctx.telemetry.webhook(outcome)
+        if response.status != 200:
+            await self._refusals.wait()
         return response
 
     async def _take(self, request: web.Request, *, is_canary: bool) -> tuple[WebhookOutcome, web.Response]:
@@ -90,6 +94,7 @@ class Webhooks:
             )
             self._awaiting_commit += 1
             try:
+                await self._calls.wait()
                 await self._intake.store(event)
             finally:
                 self._awaiting_commit -= 1

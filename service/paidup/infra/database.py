@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any, Protocol
 from urllib.parse import parse_qsl, urlencode
 
@@ -104,6 +104,7 @@ class Database:
         )
         # When a connection last hung. Older connections probably hang too, so `_acquire` drops them.
         self._last_hang_at = 0.0
+        self._batches = asyncio.Semaphore(settings.database_pool_size - settings.database_pool_size // 3)
 
     async def _connect(self, dsn: str | None = None, **options: Any) -> Any:
         """Connect with a server-side timeout, or a statement that we abandoned would keep its locks."""
@@ -133,10 +134,10 @@ class Database:
         self._pool.terminate()
 
     @asynccontextmanager
-    async def _connection(self, seconds: float) -> AsyncIterator[Sql]:
+    async def _connection(self, seconds: float, share: asyncio.Semaphore | None = None) -> AsyncIterator[Sql]:
         deadline = asyncio.timeout(self._timeout)
         try:
-            async with deadline:
+            async with deadline, share or nullcontext():
                 try:
                     pooled = await self._acquire()
                 except OUTAGES as error:
@@ -191,6 +192,11 @@ class Database:
 
     async def fetch(self, query: str, /, *args: Any) -> list[asyncpg.Record]:
         async with self._connection(self._timeout) as connection:
+            return await connection.fetch(query, *args)
+
+    async def fetch_batch(self, query: str, /, *args: Any) -> list[asyncpg.Record]:
+        """Run a batch of calls. Batches leave a third of the pool, so that a flood cannot delay payments."""
+        async with self._connection(self._timeout, self._batches) as connection:
             return await connection.fetch(query, *args)
 
     async def fetchrow(self, query: str, /, *args: Any) -> asyncpg.Record | None:

@@ -81,7 +81,7 @@ class Intake:
 
     async def _insert(self, lock_timeout: str, batch: list[_Arrival]) -> list[None]:
         kind, now = ADVANCE_PAYMENT, self._clock.now()
-        await self._database.execute(
+        await self._database.fetch_batch(
             _STORE, *zip(*batch, strict=True), now, kind.queue, kind.name, lock_timeout
         )
         return [None] * len(batch)

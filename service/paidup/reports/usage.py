@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from paidup.infra.database import Sql
+from paidup.infra.database import Database, Sql
 from paidup.infra.errors import PaidupError
 from paidup.invoices.mirror import RUNNING_SQL, current_subscription_sql
 from paidup.orders.model import quantities
@@ -211,13 +211,13 @@ class LedgerEntry:
 
 
 async def read_usage(sql: Sql, user_id: str, now: datetime) -> Usage:
-    [usage] = await read_usages(sql, [user_id], now)
-    return usage
+    [row] = await sql.fetch(_USAGE, [user_id], now)
+    return Usage(*row)
 
 
-async def read_usages(sql: Sql, user_ids: Sequence[str], now: datetime) -> list[Usage]:
+async def read_usages(database: Database, user_ids: Sequence[str], now: datetime) -> list[Usage]:
     """Read the users' usage in one statement, for one round trip and one consistent snapshot."""
-    return [Usage(*row) for row in await sql.fetch(_USAGE, user_ids, now)]
+    return [Usage(*row) for row in await database.fetch_batch(_USAGE, user_ids, now)]
 
 
 async def read_entries(

@@ -140,6 +140,6 @@ class Spending:
         return row
 
     async def _run(self, statement: str, batch: list[_Call]) -> list[asyncpg.Record | None]:
-        rows = await self._database.fetch(statement, *zip(*batch, strict=True), self._clock.now())
+        rows = await self._database.fetch_batch(statement, *zip(*batch, strict=True), self._clock.now())
         by_place = {row["place"]: row for row in rows if row["outcome"] != "too_large"}
         return [by_place.get(place) for place in range(1, len(batch) + 1)]
