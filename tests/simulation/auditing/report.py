@@ -40,6 +40,11 @@ class Report:
     def doubled(self):
         return sum(complaint.kind in ("doubled", "charged_twice") for complaint in self.complaints)
 
+    @property
+    def wrongly_charged(self):
+        kinds = ("wrong_charge", "wrong_price", "wrong_top_up")
+        return sum(complaint.kind in kinds for complaint in self.complaints)
+
     def check(self):
         if self.complaints:
             lines = "\n".join(map(str, self.complaints[:SHOWN]))

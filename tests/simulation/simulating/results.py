@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 ROOT = Path(__file__).parents[3]
-_CODE = ("service/**/*.py", "migrations/*.sql", "tests/simulation/**/*.py", "tests/support/*.py", "uv.lock")
+_CODE = ("service/**/*.py", "migrations/*.sql", "tests/simulation/**/*.py", "tests/support/*.*", "uv.lock")
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,21 @@ class Result:
     recorded: int = 0
     lost: int = 0
     doubled: int = 0
+    wrongly_charged: int = 0
+    # Of every kind, also the three above.
     complaints: int = 0
     # False too if it ended before its audit.
     is_clean: bool = False
 
     @classmethod
     def of(cls, report):
-        counts = (report.payments, report.recorded, report.lost, report.doubled, len(report.complaints))
-        return cls(*counts, report.clean)
+        counts = (report.payments, report.recorded, report.lost, report.doubled, report.wrongly_charged)
+        return cls(*counts, len(report.complaints), report.clean)
+
+
+def counts_of(results):
+    names = ("payments", "recorded", "lost", "doubled", "wrongly_charged", "complaints")
+    return ", ".join(f"{sum(getattr(it, name) for it in results)} {name.replace('_', ' ')}" for name in names)
 
 
 class Results:
@@ -33,7 +40,8 @@ class Results:
         digest = hashlib.sha256()
         for path in sorted(path for pattern in _CODE for path in root.glob(pattern)):
             digest.update(path.read_bytes())
-        self._folder = folder / digest.hexdigest()[:12] / f"{payments}-payments"
+        self.code = digest.hexdigest()[:12]
+        self._folder = folder / self.code / f"{payments}-payments"
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def of(self, seeds):
@@ -44,7 +52,13 @@ class Results:
             if it.exists()
         }
 
-    def keep(self, seed, result):
+    def count_left_out(self):
+        """How many results in the folder are from other code, or of another size."""
+        return sum(it.parent != self._folder for it in self._folder.parents[1].glob("*/*-payments/*.json"))
+
+    def keep(self, seed, result, failure=""):
+        if failure:
+            (self._folder / f"{seed}.txt").write_text(failure)
         unfinished = self._folder / f"{seed}.new"
         unfinished.write_bytes(msgspec.json.encode(result))
         unfinished.rename(self._folder / f"{seed}.json")
