@@ -104,9 +104,27 @@ def _is_starting_up(error: BaseException) -> bool:
     return False
 
 
-def migrate() -> None:
+def migrate(
+    archive_ledger_above: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=1_000_000,
+            metavar="GB",
+            help="Then archive the ledger's table, if it is larger with its indexes. Entries stay readable.",
+        ),
+    ] = None,
+) -> None:
     with plain_errors():
         settings = load_settings(DatabaseSettings)
         logs.configure("warning", sys.stderr)
         applied: list[str] = run(_retry_while_postgres_starts()(migrations.migrate, settings))
-    print("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")
+        print("\n".join(f"Applied {name}" for name in applied) or "The schema is up to date.")
+        if archive_ledger_above is None:
+            return
+        if archive := run(migrations.archive_ledger(settings, archive_ledger_above * 10**9)):
+            print(f"The ledger's entries so far are now in {archive}. New ones go to a new table.")
+        else:
+            print(
+                f"The ledger's table holds no more than {archive_ledger_above:,} GB, so it was not archived."
+            )

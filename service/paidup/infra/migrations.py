@@ -10,6 +10,7 @@ from pathlib import Path
 
 import asyncpg
 import structlog
+import tenacity
 
 from paidup.infra.database import OUTAGES, DatabaseUnavailable, Sql, connect_options
 from paidup.infra.errors import PaidupError, describe
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 NO_TRANSACTION = "-- paidup: no-transaction"
 _INDEX_NAME = re.compile(r"INDEX\s+CONCURRENTLY\s+IF\s+NOT\s+EXISTS\s+(\w+)", re.IGNORECASE)
 _LOCK_KEY = int.from_bytes(b"paidup")
+_ARCHIVE_PATIENCE_SECONDS = 60
 
 
 class MigrationError(PaidupError):
@@ -79,6 +81,31 @@ async def migrate(settings: DatabaseSettings, migrations: list[Migration] | None
                 log.info("migration_applied", name=migration.name)
             await lock_connection.execute("COMMIT")
             return [migration.name for migration in todo]
+
+
+async def archive_ledger(
+    settings: DatabaseSettings, above_bytes: int, patience_seconds: float = _ARCHIVE_PATIENCE_SECONDS
+) -> str | None:
+    """Start a new table for the ledger if the present one is larger, and return the old one's new name."""
+    is_in_use = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
+    # Each attempt can hold spends up briefly, so they get time to catch up.
+    attempts = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(is_in_use),
+        stop=tenacity.stop_after_delay(patience_seconds),
+        wait=tenacity.wait_fixed(1),
+        reraise=True,
+    )
+    async with _connect(settings) as connection:
+        try:
+            name: str | None = await attempts(connection.fetchval, "SELECT ledger_archive($1)", above_bytes)
+        except is_in_use as error:
+            raise MigrationError(
+                "The ledger was not archived: a long transaction, such as a report, a backup or a vacuum, "
+                "is using it. Run this again later."
+            ) from error
+        except asyncpg.RaiseError as error:
+            raise MigrationError(f"The ledger was not archived: {error}") from error
+    return name
 
 
 async def _take_lock(lock_connection: Sql) -> None:
