@@ -6,8 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from paidup.infra import audit
+from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 from paidup.wallet.errors import SpendReversed
+from paidup.wallet.repository import Earning
 from paidup.wallet.reversals import reverse_spend
 from paidup.wallet.spending import Draw, Spending
 from tests.support.books import assert_wallets_add_up
@@ -41,6 +43,13 @@ async def give_lots(database, user_id, count):
     )
 
 
+async def claw_back(transaction, refunds):
+    """Refunds of invoices that have no lot of their own left to take from."""
+    earnings = {(f"invoice-{number}", "line"): Earning(-credits) for number, credits in enumerate(refunds)}
+    await wallets.lock(transaction, "many")
+    await wallets.settle(transaction, "many", "invoice", [source for source, _ in earnings], earnings, NOW)
+
+
 async def test_a_spend_across_thousands_of_lots_draws_in_order_and_can_be_reversed(database):
     await give_lots(database, "many", 3000)
     assert (await spend(database, "many", 29_985, "big", NOW)).balance == 15
@@ -48,6 +57,32 @@ async def test_a_spend_across_thousands_of_lots_draws_in_order_and_can_be_revers
     assert list(map(tuple, left)) == [("1", 10), ("2", 5)]
     assert (await reverse_spend(database, "many", None, "big", "", NOW)).balance == 30_000
     await assert_wallets_add_up(database)
+
+
+@pytest.mark.parametrize("refunds", [[5], [160], [161], [150, 150], [2561], [29_995], [30_007]])
+async def test_clawbacks_take_from_as_many_lots_as_they_need_in_spending_order(database, refunds):
+    await give_lots(database, "many", 3000)
+    async with database.transaction() as transaction:
+        await claw_back(transaction, refunds)
+    whole, part = divmod(max(0, 30_000 - sum(refunds)), 10)
+    left = await database.fetch("SELECT source_part::int, remaining FROM lots WHERE has_credits ORDER BY id")
+    assert list(map(tuple, left)) == [(n + 1, 10) for n in range(whole)] + [(whole + 1, part)] * bool(part)
+    await assert_wallets_add_up(database)
+
+
+async def test_a_small_clawback_reads_few_of_thousands_of_lots(database):
+    await give_lots(database, "many", 3000)
+    # Most wallets have one lot, and plans are made for those.
+    await database.execute(
+        """WITH others AS (INSERT INTO wallets (user_id) SELECT generate_series(1, 10000) RETURNING user_id)
+           INSERT INTO lots (user_id, source_kind, source_id, source_part, remaining, paid_amount, created_at)
+           SELECT user_id, 'invoice', user_id, 'line', 1, 0, now() FROM others; ANALYZE lots"""
+    )
+    read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'lots'"
+    async with database.transaction() as transaction:
+        before = await transaction.fetchval(read)
+        await claw_back(transaction, [25])
+        assert await transaction.fetchval(read) - before < 100
 
 
 async def test_a_large_spend_that_is_held_up_takes_no_other_wallet_s_along(database):

@@ -76,7 +76,7 @@ async def post(
         now,
         lambda wallet: wallet.settle(wallet.lots[lot_id], credits),
         lambda _: Memo(f"Credits {'added' if credits > 0 else 'removed'} by support"),
-        takes=credits < 0,
+        takes=max(0, -credits),
     )
     [row] = await transaction.fetch(
         """INSERT INTO adjustments (user_id, number, credits, expires_at, operator, account, preview_code,

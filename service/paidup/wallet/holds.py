@@ -158,7 +158,7 @@ async def credits_if_released(snapshot: Sql, user_id: str, now: datetime) -> dic
     holds = await open_of(snapshot, user_id)
     balance = await snapshot.fetchval("SELECT balance FROM wallets WHERE user_id = $1", user_id)
     spare = Lot(0)
-    lots = await repository.load_lots(snapshot, user_id, _lot_ids(holds), with_others=True)
+    lots = await repository.load_lots(snapshot, user_id, _lot_ids(holds), repository.EVERYTHING)
     wallet = Wallet(balance, [*lots, spare])
     for hold in holds:
         wallet.end_hold(hold.id, hold.drawn, 0, spare)

@@ -91,7 +91,7 @@ class Receipt:
 class Wallet:
     """A balance, with the lots being changed, their lenders, and their lenders' lenders.
 
-    A clawback or a closure also needs every lot that has a remainder.
+    A clawback also needs enough of the next lots in spending order, and a closure all that have a remainder.
     """
 
     def __init__(self, balance: int, lots: list[Lot]) -> None:

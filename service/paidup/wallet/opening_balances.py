@@ -155,7 +155,13 @@ async def undo(transaction: Sql, user_ids: Sequence[str], imported_at: datetime,
     for holder, lot_ids in lots_of.items():
         act = partial(_claw_back, lot_ids)
         await repository.change(
-            transaction, holder, lot_ids, now, act, lambda _: Memo("Opening balance undone"), takes=True
+            transaction,
+            holder,
+            lot_ids,
+            now,
+            act,
+            lambda _: Memo("Opening balance undone"),
+            takes=repository.EVERYTHING,
         )
     await transaction.execute(
         "UPDATE lots SET source_part = 'undone ' || id WHERE id = ANY($1)",

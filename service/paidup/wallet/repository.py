@@ -1,5 +1,6 @@
 """Locks a wallet, loads its lots and posts what changed, inside the caller's transaction."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -12,13 +13,17 @@ from paidup.infra.clock import as_utc
 from paidup.infra.database import Sql, to_json
 from paidup.wallet import events
 from paidup.wallet.errors import Overflow
-from paidup.wallet.model import ClawbackDraw, Entry, EntryKind, Lot, Receipt, Wallet
+from paidup.wallet.model import SPENDING_ORDER_SQL, ClawbackDraw, Entry, EntryKind, Lot, Receipt, Wallet
 
 # The kind of thing that earned a lot, its id, and which part of it.
 LotName = tuple[str, str, str]
 # What earns credits, and which part of it, such as an invoice's id and a line's key.
 Source = tuple[str, str]
 _LOTS_AT_ONCE = 1000
+# How many lots a clawback looks at first.
+_FIRST_LOTS = 16
+# As `takes`, it loads every lot that has a remainder.
+EVERYTHING = math.inf
 
 
 @dataclass(frozen=True)
@@ -85,8 +90,10 @@ async def post_expiries(sql: Sql, user_id: str, now: datetime) -> int:
 
 async def next_position(transaction: Sql) -> int:
     """Return a number between the ids of a locked wallet's past and future entries."""
+    # Naming the table locks it, so that archiving cannot replace the sequence meanwhile.
     position: int = await transaction.fetchval(
-        "SELECT nextval(pg_get_serial_sequence('ledger_entries', 'id'))"
+        """SELECT nextval(pg_get_serial_sequence('ledger_entries', 'id'))
+           WHERE NOT EXISTS (SELECT FROM ledger_entries LIMIT 0)"""
     )
     return position
 
@@ -137,8 +144,10 @@ async def settle(
 
     A part that is missing from `earnings` earns nothing. The caller holds the wallet's lock.
     """
+    # MATERIALIZED, or a plan made for the usual wallet would read all of this one's lots.
     rows = await transaction.fetch(
-        "SELECT * FROM lots WHERE source_id = ANY($1) AND source_kind = $2 AND user_id = $3",
+        """WITH earned AS MATERIALIZED (SELECT * FROM lots WHERE source_id = ANY($1) AND source_kind = $2)
+           SELECT * FROM earned WHERE user_id = $3""",
         list(source_ids),
         source_kind,
         user_id,
@@ -175,7 +184,7 @@ async def settle(
         description = earning.correction or words.get(entry.kind, f"Given back: {restored}")
         return Memo(description, earning.payment_id, is_correction=bool(earning.correction))
 
-    takes = any(difference < 0 for difference, _ in changes.values())
+    takes = sum(-difference for difference, _ in changes.values() if difference < 0)
     await change(transaction, user_id, changes, now, act, memo_of, takes=takes)
     return True
 
@@ -200,12 +209,15 @@ async def change(
     act: Callable[[Wallet], None],
     memo_of: Callable[[Entry], Memo],
     *,
-    takes: bool = False,
+    takes: float = 0,
 ) -> list[Receipt]:
-    """Load the wallet with these lots, call `act` on it, and post the resulting entries."""
+    """Load the wallet with these lots, call `act` on it, and post the resulting entries.
+
+    `takes` is the most that it may take from other lots. Only enough are loaded for that, so it costs the
+    same however many there are.
+    """
     balance = await post_expiries(transaction, user_id, now)
-    # The other lots are loaded only if `takes`, so a grant costs the same however many there are.
-    before = await load_lots(transaction, user_id, lot_ids, with_others=takes)
+    before = await load_lots(transaction, user_id, lot_ids, takes)
     wallet = Wallet(balance, [replace(lot, draws=list(lot.draws)) for lot in before])
     act(wallet)
 
@@ -229,15 +241,11 @@ async def change(
     return receipts
 
 
-async def load_lots(sql: Sql, user_id: str, lot_ids: Collection[int], *, with_others: bool) -> list[Lot]:
-    """Load these lots and their lenders. The others are the wallet's lots that have a remainder."""
-    rows = await sql.fetch(
-        """SELECT * FROM lots WHERE id = ANY($2)
-           UNION ALL SELECT * FROM lots WHERE $3 AND user_id = $1 AND has_credits AND id <> ALL($2)""",
-        user_id,
-        list(lot_ids),
-        with_others,
-    )
+async def load_lots(sql: Sql, user_id: str, lot_ids: Collection[int], takes: float) -> list[Lot]:
+    """Load these lots, enough of the wallet's next in spending order to hold `takes`, and their lenders."""
+    rows = await sql.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lot_ids))
+    if takes:
+        rows += await _next_to_spend(sql, user_id, takes, but=lot_ids)
     lots = [_lot_of(row) for row in rows]
     for _ in range(2):  # A restore refills its lenders, which first repay their own.
         lenders = {draw.lot_id for lot in lots for draw in lot.draws} - {None, *(lot.id for lot in lots)}
@@ -245,6 +253,23 @@ async def load_lots(sql: Sql, user_id: str, lot_ids: Collection[int], *, with_ot
             break
         lots += map(_lot_of, await sql.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders)))
     return lots
+
+
+async def _next_to_spend(
+    sql: Sql, user_id: str, credits: float, but: Collection[int]
+) -> list[asyncpg.Record]:
+    limit = _FIRST_LOTS
+    while True:
+        rows = await sql.fetch(
+            f"""SELECT * FROM lots WHERE user_id = $1 AND has_credits AND id <> ALL($2)
+                ORDER BY {SPENDING_ORDER_SQL} LIMIT $3""",
+            user_id,
+            list(but),
+            limit,
+        )
+        if len(rows) < limit or sum(row["remaining"] for row in rows) >= credits:
+            return rows
+        limit *= _FIRST_LOTS
 
 
 async def _save(transaction: Sql, lots: list[Lot]) -> None:

@@ -58,7 +58,7 @@ async def transfer(
         now,
         lambda wallet: wallet.transfer_in(remainders, max(0, -balance)),
         lambda _: why_in,
-        takes=True,
+        takes=repository.EVERYTHING,
     )
     [row] = await transaction.fetch(
         """INSERT INTO wallet_transfers (position, from_user_id, to_user_id, credits, closed_through,
