@@ -20,10 +20,10 @@ from benchmarks import (
     crediting,
     events,
     holding,
-    ledger_size,
     one_payment,
     pgledger,
     pressure,
+    sizes,
     throughput,
 )
 from benchmarks.figures import Row, WrongResult
@@ -44,7 +44,10 @@ PARTS = {
     "idling": budget.measure_idling,
     "poller": catching_up.measure,
     "applying": applying.measure,
-    "ledger": ledger_size.measure,
+    "ledger": sizes.measure_ledger,
+    "wallets": sizes.measure_wallets,
+    "lots": sizes.measure_lots,
+    "backlog": sizes.measure_backlog,
     "memory": pressure.measure_memory,
     "overload": pressure.measure_overload,
 }

@@ -19,7 +19,11 @@ class Plan:
     events: int = 100_000
     # Purchases, of three events each.
     backlog: int = 2000
+    # Each of these four is measured beside ten times as many.
     small_ledger: int = 100_000
+    few_wallets: int = 100_000
+    few_lots: int = 1000
+    small_backlog: int = 100_000
     memory_seconds: float = 60
     overload_seconds: float = 3
     # A copy of pgledger's repository. Without one, that part is left out.
@@ -41,6 +45,9 @@ SMOKE = Plan(
     events=150,
     backlog=5,
     small_ledger=100,
+    few_wallets=20,
+    few_lots=5,
+    small_backlog=50,
     memory_seconds=0.4,
     overload_seconds=0.1,
 )

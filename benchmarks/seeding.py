@@ -3,6 +3,7 @@
 import asyncpg
 
 from benchmarks.traffic import BUSY_USER
+from paidup.jobs.kinds import APPLY_EVENT
 
 _LOT_CREDITS = 10**9
 
@@ -53,5 +54,48 @@ async def seed(sql: asyncpg.Connection, wallets: int, entries: int) -> None:
     await sql.execute(
         "UPDATE seeded SET spends = $2 WHERE user_id = $1", BUSY_USER, spends - each * (wallets - 1)
     )
-    for statement in (_WALLETS, _GRANTS, "ANALYZE seeded, lots", _SPENDS, "VACUUM ANALYZE", "CHECKPOINT"):
+    for statement in (_WALLETS, _GRANTS, "ANALYZE seeded, lots", _SPENDS):
         await sql.execute(statement)
+    await _tidy(sql)
+
+
+async def add_lots(sql: asyncpg.Connection, count: int) -> None:
+    """For the busy user. Each has an expiry of its own, and all have credits left."""
+    await sql.execute(
+        """WITH wallet AS (UPDATE wallets SET balance = balance + 100 * $2 WHERE user_id = $1 RETURNING *),
+                made AS (
+                    INSERT INTO lots (user_id, source_kind, source_id, source_part, given, remaining,
+                                      paid_amount, expires_at, created_at)
+                    SELECT $1, 'goodwill', $1, n, 100, 100, 0,
+                           now() + interval '30 days' + n * interval '1 s', now()
+                    FROM generate_series(1, $2) AS n RETURNING id, source_part::int AS n)
+           INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, lot_id,
+                                       moved_lot_ids, moved_credits, created_at)
+           SELECT $1, 'grant', 100, balance - 100 * ($2 - n), spent, id, ARRAY[id], '{100}', now()
+           FROM made, wallet ORDER BY n""",
+        BUSY_USER,
+        count,
+    )
+    await _tidy(sql)
+
+
+async def add_backlog(sql: asyncpg.Connection, count: int) -> None:
+    """Events that change nothing, so that what is timed is the queue. The first is due first."""
+    await sql.execute(
+        """WITH events AS (
+               INSERT INTO chargebee_events (id, event_type, occurred_at, snapshots)
+               SELECT 'backlog-' || n, 'customer_changed', now() - ($1 - n) * interval '1 ms', '{}'
+               FROM generate_series(1, $1) AS n RETURNING id, occurred_at)
+           INSERT INTO jobs (queue, kind, subject, run_at, created_at)
+           SELECT $2, $3, id, occurred_at, now() FROM events""",
+        count,
+        APPLY_EVENT.queue,
+        APPLY_EVENT.name,
+    )
+    await _tidy(sql)
+
+
+async def _tidy(sql: asyncpg.Connection) -> None:
+    """Or Postgres would do this during the measurement."""
+    await sql.execute("VACUUM ANALYZE")
+    await sql.execute("CHECKPOINT")

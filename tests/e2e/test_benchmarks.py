@@ -16,10 +16,11 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     "parts",
     [
-        ("throughput", "workers", "holds", "ledger", "memory", "overload"),
+        ("throughput", "workers", "holds", "memory", "overload"),
+        ("ledger", "wallets", "lots", "backlog"),
         ("crediting", "requests", "idling", "poller", "events", "payment", "applying"),
     ],
-    ids=["serving", "working"],
+    ids=["serving", "sizes", "working"],
 )
 async def test_every_part_runs(parts, monkeypatch):
     monkeypatch.chdir(ROOT)
