@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.client import refusal
+from tests.support.reconciling import reconcile
+from tests.support.renewing import Subscriber
 from tests.support.world import DAY
 
 
@@ -64,11 +66,22 @@ async def test_auto_collection_inherited_from_the_customer_stops_charges(subscri
     )
 
 
+async def overpay(subscriber, amount=1000, **payment):
+    """Pay the renewal of 1,000 by card, after a transfer of 400."""
+    world = subscriber.world
+    await world.pay_by_transfer(subscriber.invoice_id, amount=400)
+    payment_id = await world.pay(subscriber.invoice_id, amount, **payment)
+    await world.work()
+    return payment_id
+
+
+async def charged(subscriber):
+    return [it["amount"] for it in await subscriber.world.control.payments(order_id=subscriber.invoice_id)]
+
+
 async def test_a_reopened_invoice_is_not_charged_while_a_surplus_can_pay_it(subscriber):
     world, invoice_id = subscriber.world, subscriber.invoice_id
-    await world.pay_by_transfer(invoice_id, amount=400)
-    await world.pay(invoice_id)
-    await world.work()
+    await overpay(subscriber)
     await world.control.add_fault("chargebee", "error", path="record_payment", status=503, times=None)
     await world.remove_payment(invoice_id)
     await world.poll()
@@ -79,3 +92,66 @@ async def test_a_reopened_invoice_is_not_charged_while_a_surplus_can_pay_it(subs
     await world.settle()
     assert (await world.at_chargebee("invoice", invoice_id))["status"] == "paid"
     assert await subscriber.charges() == ["SETTLED"]
+
+
+async def test_nor_while_a_surplus_that_has_just_settled_waits_for_chargebee(make_world):
+    subscriber = await Subscriber.owing(world := await make_world(renewals=True, paid_status="settling"))
+    payment_id = await overpay(subscriber, status="SETTLING")
+    await world.remove_payment(subscriber.invoice_id)
+    await world.settle()
+    await world.control.add_fault("chargebee", "error", path="record_payment", status=503, times=None)
+    await world.control.set_payment_status(payment_id, "SETTLED")
+    await world.settle()
+    await world.recover()
+    await world.settle()
+    assert (await charged(subscriber), await world.findings()) == ([1000], [])
+
+
+async def test_a_surplus_that_chargebee_refuses_holds_up_the_charge_until_it_is_refunded(subscriber):
+    world = subscriber.world
+    payment_id = await overpay(subscriber)
+    await world.control.add_fault("chargebee", "error", path="record_payment", status=400, times=None)
+    await world.remove_payment(subscriber.invoice_id)
+    await world.settle()
+    assert (await charged(subscriber), await world.findings()) == ([1000], ["overpayment", "underpayment"])
+    await world.control.clear_faults()
+    await world.control.refund_payment(payment_id, 400)
+    await world.settle()
+    await world.settle()
+    assert (sorted(await charged(subscriber)), await world.findings()) == ([400, 1000], [])
+
+
+@pytest.mark.parametrize("place", [0, 1])
+async def test_a_payer_is_not_charged_again_for_a_record_that_staff_remove(subscriber, place):
+    world = subscriber.world
+    await overpay(subscriber)
+    await world.remove_payment(subscriber.invoice_id)
+    await world.settle()
+    await world.remove_payment(subscriber.invoice_id, place, delete=False)
+    await world.settle()
+    await reconcile(world, apply=True)
+    await world.settle()
+    assert (await charged(subscriber), await subscriber.standing()) == ([1000], ("held", "other_payment"))
+    assert await world.findings() == ["overpayment", "underpayment"]
+
+
+async def test_nor_before_the_payment_has_been_looked_at_again(subscriber):
+    world = subscriber.world
+    await overpay(subscriber)
+    await world.remove_payment(subscriber.invoice_id)
+    await world.settle()
+    await world.control.add_fault("chargebee", "garbage", path="/transactions/", body="{}", times=None)
+    await world.remove_payment(subscriber.invoice_id, 1, delete=False)
+    await world.pay_by_transfer(subscriber.invoice_id, amount=100)
+    await world.poll()
+    await world.collect()
+    assert (await charged(subscriber), await subscriber.standing()) == ([1000], ("held", "other_payment"))
+
+
+async def test_what_a_surplus_does_not_cover_is_charged(subscriber):
+    world = subscriber.world
+    await overpay(subscriber, amount=800)
+    await world.remove_payment(subscriber.invoice_id)
+    await world.settle()
+    await world.settle()
+    assert (sorted(await charged(subscriber)), await world.findings()) == ([200, 800], [])

@@ -8,6 +8,7 @@ import pytest
 from paidup.reconciliation import repair
 from tests.simulation.auditing import Journal, audit
 from tests.support.faults import lose_locks_and_keys
+from tests.support.reconciling import gaps, reconcile
 from tests.support.world import DAY
 
 
@@ -142,16 +143,29 @@ async def test_what_staff_have_put_on_another_invoice_is_not_recorded(world):
     assert await records(world, payment_id) == [100, 300, 600]
 
 
-async def test_a_record_of_it_that_staff_remove_is_not_made_again(world):
+@pytest.mark.parametrize(("place", "left"), [(0, 400), (1, 600)])
+async def test_a_record_of_it_that_staff_remove_is_not_made_again(world, place, left):
     invoice_id, payment_id = await overpaid(world)
     await world.remove_payment(invoice_id)
     await world.settle()
-    second = (await world.at_chargebee("invoice", invoice_id))["linked_payments"][1]["txn_id"]
-    await world.staff(f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": second})
-    await world.staff(f"/transactions/{second}/delete_offline_transaction")
+    await world.remove_payment(invoice_id, place)
     await world.settle()
-    assert await records(world, payment_id) == [600]
-    assert await outcome(world, invoice_id) == (400, 0, ["overpayment", "underpayment"])
+    await reconcile(world, apply=True)
+    assert await records(world, payment_id) == [left]
+    assert await outcome(world, invoice_id) == (1000 - left, 0, ["overpayment", "underpayment"])
+
+
+@pytest.mark.parametrize(("place", "moved"), [(0, 600), (1, 400)])
+async def test_a_refunded_record_that_pays_a_later_invoice_is_a_gap(world, place, moved):
+    invoice_id, payment_id = await overpaid(world)
+    await world.remove_payment(invoice_id)
+    await world.settle()
+    await world.remove_payment(invoice_id, place, delete=False)
+    later = await world.invoice()
+    await world.control.refund_payment(payment_id)
+    await world.settle()
+    found = gaps(await reconcile(world), "kind", "invoice_id", "amount")
+    assert ("recorded_not_settled", later, moved) in found
 
 
 async def test_it_waits_until_the_payment_has_settled(make_world):

@@ -193,10 +193,12 @@ class World(Client):
         params = BANK_TRANSFER | {f"transaction[{name}]": value for name, value in transaction.items()}
         return await self.staff(f"/invoices/{invoice_id}/record_payment", params)
 
-    async def remove_payment(self, invoice_id):
-        transaction_id = (await self.at_chargebee("invoice", invoice_id))["linked_payments"][0]["txn_id"]
+    async def remove_payment(self, invoice_id, place=0, delete=True):
+        """Unless it is deleted, Chargebee keeps it as an excess for later invoices."""
+        transaction_id = (await self.at_chargebee("invoice", invoice_id))["linked_payments"][place]["txn_id"]
         await self.staff(f"/invoices/{invoice_id}/remove_payment", {"transaction[id]": transaction_id})
-        await self.staff(f"/transactions/{transaction_id}/delete_offline_transaction")
+        if delete:
+            await self.staff(f"/transactions/{transaction_id}/delete_offline_transaction")
 
     async def refund_in_chargebee(self, invoice_id, amount, method="bank_transfer"):
         params = {"transaction[amount]": amount, "transaction[date]": int(await self.control.now())}

@@ -9,8 +9,9 @@ from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.invoices import mirror
 from paidup.orders import repository as orders
-from paidup.payments import decisions, repository
+from paidup.payments import repository
 from paidup.payments.model import Payment
+from paidup.providers import currencies
 from paidup.providers.chargebee.records import Invoice
 
 # A payment in review that was made this long before an invoice may have raised it.
@@ -29,14 +30,20 @@ def not_shown_on(invoice: Invoice, payments: Iterable[Payment]) -> list[Payment]
         for payment in payments
         if payment.amount
         and not payment.full_reversal_reason
-        and (not invoice.holds(payment.transaction_id or "") or _has_more_to_come(payment, invoice))
+        and (not invoice.holds(payment.transaction_id or "") or _is_only_partly_on(invoice, payment))
     ]
 
 
-def _has_more_to_come(payment: Payment, invoice: Invoice) -> bool:
-    """Whether its surplus is still to be recorded. If it cannot be, the payment ends as an underpayment."""
-    was_given_up = payment.is_settled and payment.reason == FindingKind.UNDERPAYMENT
-    return decisions.has_surplus_for(payment, invoice) and not was_given_up
+def _is_only_partly_on(invoice: Invoice, payment: Payment) -> bool:
+    """Whether the invoice owes, while the payer has paid more than it shows."""
+    if not (invoice.is_payable and invoice.amount_due):
+        return False
+    first = sum(
+        it.applied_amount for it in invoice.successful_payments if it.txn_id == payment.transaction_id
+    )
+    # Until the saga has seen the invoice owing, one of the payment's further records may be what came off it.
+    is_unchecked = first < (payment.recorded_amount or 0) and payment.reason != FindingKind.UNDERPAYMENT
+    return is_unchecked or payment.surplus >= currencies.chargebee_unit(payment.currency)
 
 
 def is_being_paid(invoice: Invoice, payments: Iterable[Payment]) -> bool:

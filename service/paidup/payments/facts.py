@@ -281,15 +281,9 @@ async def records_of(ctx: Context, payment_id: str) -> list[Transaction]:
 
 
 async def _unrecorded_surplus(ctx: Context, payment: Payment, invoice: Invoice) -> int:
-    """Return the surplus, less what is an excess payment, on another invoice, or was removed by staff."""
-    history = await ctx.writes.history(invoice.id)
-    sent = {
-        it.subject: int(it.parameters["transaction[amount]"]) * currencies.chargebee_unit(payment.currency)
-        for it in history.intents
-        if it.action is Action.RECORD_PAYMENT and it.state is IntentState.DONE
-    }
-    if payment.surplus_subject in sent:
-        return 0  # Staff have removed that record.
+    """Return the surplus, less what is an excess payment or on another invoice."""
+    if _most_recorded(payment, await ctx.writes.history(invoice.id)) > (payment.recorded_amount or 0):
+        return 0  # Staff have removed one of its records, so the rest is left to them.
     if await old_payments.needs_a_decision(ctx.database, payment):
         return 0
     records = {it.id: it for it in await records_of(ctx, payment.id)}
@@ -299,8 +293,19 @@ async def _unrecorded_surplus(ctx: Context, payment: Payment, invoice: Invoice) 
         if record and (record.id == payment.transaction_id or payment.id in record.references):
             records[record.id] = record
     in_chargebee = sum(it.amount for it in records.values())
-    entered = max(payment.recorded_amount or 0, sent.get(payment.id, 0), in_chargebee)
+    entered = max(payment.recorded_amount or 0, in_chargebee)
     return max(0, payment.amount - payment.finally_reversed - entered)
+
+
+def _most_recorded(payment: Payment, history: History) -> int:
+    """Return the highest total that one of paidup's writes has brought the payment's records to."""
+    most, unit = 0, currencies.chargebee_unit(payment.currency)
+    for it in history.intents:
+        is_its_own = it.subject == payment.id or it.subject.startswith(f"{payment.id}+")
+        if is_its_own and it.action is Action.RECORD_PAYMENT and it.state is IntentState.DONE:
+            before = int(it.subject.removeprefix(payment.id) or 0)  # See `surplus_subject`.
+            most = max(most, before + int(it.parameters["transaction[amount]"]) * unit)
+    return most
 
 
 async def is_record_deleted(ctx: Context, payment: Payment, invoice: Invoice | None) -> bool:
