@@ -58,6 +58,23 @@ class PartPayment(Flow):
         await world.pay(await world.invoice(), 400)
 
 
+class Surplus(BankTransfer):
+    """A transfer comes off the invoice. The surplus covers half of it, so Chargebee would take that twice."""
+
+    balance = 0
+    at_primer = ("SETTLED",)
+    payments = (200, 600)
+    findings = ("underpayment",)
+
+    async def arrange(self, world):
+        invoice_id = await world.invoice()
+        await world.pay_by_transfer(invoice_id, amount=400)
+        await world.pay(invoice_id, 800)
+        await world.settle()
+        await world.remove_payment(invoice_id)
+        self.journal.disturbed.add(invoice_id)
+
+
 class Activation(Flow):
     subscription = "active"
 
@@ -329,6 +346,7 @@ FLOWS = {
     "submitted-purchase": SubmittedPurchase,
     "bank-transfer": BankTransfer,
     "part-payment": PartPayment,
+    "surplus": Surplus,
     "activation": Activation,
     "spend": Spend,
     "hold": Hold,
