@@ -8,6 +8,7 @@ from paidup.findings import repository as findings
 from paidup.infra import audit
 from paidup.infra.audit import Operator
 from paidup.infra.errors import PaidupError, RetryLater
+from paidup.payments import facts as payment_facts
 from paidup.payments import repository as payments
 from paidup.payments import saga
 from paidup.reconciliation import repair
@@ -193,15 +194,15 @@ async def test_a_worker_that_read_the_payment_before_it_was_attached_changes_not
 
     # The worker stalls with the old row in hand, and Redis forgets its lock.
     has_read, go_on = asyncio.Event(), asyncio.Event()
-    read_history = world.app.writes.history
+    read_invoice = payment_facts.invoice_of
 
-    async def stall(invoice_id):
-        monkeypatch.setattr(world.app.writes, "history", read_history)
+    async def stall(ctx, payment):
+        monkeypatch.setattr(payment_facts, "invoice_of", read_invoice)
         has_read.set()
         await go_on.wait()
-        return await read_history(invoice_id)
+        return await read_invoice(ctx, payment)
 
-    monkeypatch.setattr(world.app.writes, "history", stall)
+    monkeypatch.setattr(payment_facts, "invoice_of", stall)
     worker = asyncio.create_task(saga.advance(world.app, await saga.fetch(world.app, payment_id)))
     await eventually(has_read.is_set)
     await world.app.redis.flushall()

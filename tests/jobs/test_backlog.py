@@ -25,7 +25,7 @@ async def test_working_beside_a_backlog_reads_few_rows(database, queue, claimed)
         before = await transaction.fetchval(ROWS_READ)
         for _ in range(TURNS):
             jobs = await claims.claim(transaction, queue, 2, now, now)
-            assert len(await claims.start_those_claimed(transaction, jobs, now)) == claimed
+            assert len(jobs) == claimed
             for job in jobs:
                 assert await claims.finish_if_claimed(transaction, job, now)
             assert await claims.take_over_expired(transaction, now, now) == []

@@ -74,6 +74,7 @@ async def test_a_stale_worker_changes_nothing(bench, database):
     [stale] = await bench.claim()
     bench.advance(LEASE + 1)
     await bench.workers.rescue()
+    bench.advance(MAX_BACKOFF_SECONDS)
     assert len(await bench.claim()) == 1
     before, now = await bench.rows("*"), bench.clock.now()
     assert not await claims.renew_if_claimed(database, stale, now)
@@ -110,7 +111,7 @@ async def test_dead_letters_say_why_and_block_nothing(bench):
     bench.script = {"fatal": Fatal("no\x00"), "buggy": KeyError("x")}
     await bench.enqueue("zombie")
     for _ in range(MAX_OVERRUNS):
-        assert await bench.begin()
+        assert await bench.claim()
         bench.advance(LEASE + 1)
         await bench.workers.rescue()
         bench.advance(3 * LEASE * MAX_OVERRUNS)
@@ -229,11 +230,20 @@ async def test_a_timeout_inside_a_job_is_not_the_queues(bench):
 async def test_claimed_work_that_never_started_goes_back_at_no_cost(bench, database):
     await bench.enqueue("a")
     for _ in range(MAX_ATTEMPTS + 1):
-        stale = await bench.claim()
+        [stale] = await bench.claim()
+        await database.execute("UPDATE jobs SET started_at = NULL")  # As a job that is taken along has it.
         bench.advance(LEASE + 1)
         await bench.workers.rescue()
         assert await bench.rows("state, attempts, overruns") == [("waiting", 0, 0)]
-    assert await claims.start_those_claimed(database, stale, bench.clock.now()) == []
+    assert not await claims.renew_if_claimed(database, stale, bench.clock.now())
+
+
+async def test_a_claim_starts_its_job_so_a_lost_worker_costs_one_attempt(bench):
+    await bench.enqueue("a")
+    [job] = await bench.claim()
+    bench.advance(LEASE + 1)
+    await bench.workers.rescue()
+    assert (job.has_started, await bench.rows("state, attempts")) == (True, [("waiting", 1)])
 
 
 async def test_a_worker_that_has_lost_its_job_stops_and_counts_a_conflict(bench, database):

@@ -51,10 +51,6 @@ class Bench:
     async def work(self, queue=KIND.queue):
         await asyncio.gather(*await self.workers.start_due(queue))
 
-    async def begin(self):
-        """Claims one job and starts it, as a worker that then dies would."""
-        return await claims.start_those_claimed(self.database, await self.claim(), self.clock.now())
-
     async def tune(self, queue=KIND.queue, **changes):
         await job_admin.change_queue(
             self.database, queue, Operator("test", "test"), self.clock.now(), **changes

@@ -75,7 +75,8 @@ async def test_together_is_the_same_as_alone(database, earned):
         async with database.transaction() as transaction:
             await wallets.lock_each(transaction, together + alone)
             ids, theirs = {it: [it] for it in together}, {it: wanted[it] for it in together}
-            assert await earnings.settle_each(transaction, "invoice", ids, theirs, NOW) is is_news
+            held = await earnings.reading_holdings("invoice", ids, NOW).run(transaction)
+            assert await earnings.settle_each(transaction, "invoice", ids, held, theirs, NOW) is is_news
             for it in alone:
                 assert await wallets.settle(transaction, it, "invoice", [it], wanted[it], NOW) is is_news
         for one, other in zip(together, alone, strict=True):
@@ -91,5 +92,6 @@ async def test_a_grant_that_would_overflow_is_refused_also_if_the_credits_are_he
     with pytest.raises(Overflow):
         async with database.transaction() as transaction:
             await wallets.lock(transaction, "user-1")
-            earned = {"user-1": {("new", ""): Earning(10)}}
-            await earnings.settle_each(transaction, "invoice", {"user-1": ["new"]}, earned, START)
+            ids, earned = {"user-1": ["new"]}, {"user-1": {("new", ""): Earning(10)}}
+            holdings = await earnings.reading_holdings("invoice", ids, START).run(transaction)
+            await earnings.settle_each(transaction, "invoice", ids, holdings, earned, START)

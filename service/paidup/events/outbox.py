@@ -5,6 +5,7 @@ from datetime import datetime
 
 from paidup.events.model import DATA, Data, EventType
 from paidup.infra.database import Sql, to_json
+from paidup.infra.statements import Statement
 
 
 async def add(
@@ -16,16 +17,23 @@ async def add(
     once_for: str | None = None,
     happened_at: datetime | None = None,
 ) -> None:
+    await adding(kind, data, now, once_for=once_for, happened_at=happened_at).run(transaction)
+
+
+def adding(
+    kind: EventType,
+    data: Data,
+    now: datetime,
+    *,
+    once_for: str | None = None,
+    happened_at: datetime | None = None,
+) -> Statement[int]:
     """Raise an event, unless `happened_at` makes it history. Each `once_for` raises one of a type, ever."""
     assert type(data) is DATA[kind]
-    await transaction.execute(
+    return Statement(
         "SELECT event_raise($1, $2, $3, $4, $5, $6)",
-        kind,
-        data.user_id,
-        to_json(data),
-        now,
-        once_for and f"{kind}:{once_for}",
-        happened_at,
+        (kind, data.user_id, to_json(data), now, once_for and f"{kind}:{once_for}", happened_at),
+        len,
     )
 
 

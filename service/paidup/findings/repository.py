@@ -13,6 +13,7 @@ import structlog
 from paidup.findings.kinds import REPAIRS, FindingKind
 from paidup.infra.database import Sql, to_json
 from paidup.infra.limits import MAX_NUMBER
+from paidup.infra.statements import Statement
 
 log = structlog.get_logger()
 
@@ -120,15 +121,18 @@ async def report(sql: Sql, finding: Finding, now: datetime) -> None:
 
 
 async def clear(sql: Sql, subjects: Collection[str], kinds: Collection[FindingKind], now: datetime) -> None:
-    """Close the findings whose problem has gone."""
     if subjects:
-        await sql.execute(
-            """UPDATE findings SET state = 'gone', closed_at = $3
-               WHERE subject = ANY($1) AND kind = ANY($2) AND state IN ('open', 'dismissed')""",
-            list(subjects),
-            list(kinds),
-            now,
-        )
+        await clearing(subjects, kinds, now).run(sql)
+
+
+def clearing(subjects: Collection[str], kinds: Collection[FindingKind], now: datetime) -> Statement[int]:
+    """Close the findings whose problem has gone."""
+    return Statement(
+        """UPDATE findings SET state = 'gone', closed_at = $3
+           WHERE subject = ANY($1) AND kind = ANY($2) AND state IN ('open', 'dismissed') RETURNING true""",
+        (list(subjects), list(kinds), now),
+        len,
+    )
 
 
 async def report_or_clear(sql: Sql, finding: Finding, holds: object, now: datetime) -> None:

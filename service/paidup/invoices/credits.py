@@ -16,6 +16,7 @@ from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
 from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
+from paidup.infra.statements import together
 from paidup.invoices import corrections, cutover, descriptions, mirror, repository, unpriced
 from paidup.invoices.catalog import (
     InvalidCreditMetadata,
@@ -84,6 +85,7 @@ async def sync_accounts(
     now: datetime,
     payment_id: str | None,
     reprice: Collection[str] = (),
+    prices: Mapping[str, mirror.CatalogEntry] | None = None,
     *,
     is_correction: bool = False,
 ) -> bool:
@@ -91,16 +93,16 @@ async def sync_accounts(
 
     Returns whether a wallet changed, which it never does before the cut-over. `reprice` names invoices
     whose unstated credits an operator asked to repair. With `is_correction`, every difference is put down
-    to the change of rules.
+    to the change of rules. `prices` have been read already.
     """
-    catalog = mirror.Catalog(transaction)
+    catalog = mirror.Catalog(transaction, prices or {})
     posting = _Posting(transaction, cut_over, now, payment_id, reprice, is_correction, catalog)
     loaded = await repository.load_by_user(transaction, sorted(user_ids), invoice_ids)
     has_changed = False
     # An account with links reads other wallets' invoices, so what comes before it is stored first.
     for has_links, run in groupby(loaded.items(), lambda it: any(map(_has_links, it[1]))):
-        for together in [[it] for it in run] if has_links else [list(run)]:
-            has_changed |= await _sync_together(posting, dict(together))
+        for accounts in [[it] for it in run] if has_links else [list(run)]:
+            has_changed |= await _sync_together(posting, dict(accounts))
     return has_changed
 
 
@@ -120,16 +122,18 @@ async def _sync_together(posting: _Posting, loaded: Mapping[str, list[MirroredIn
     }
     if not accounts:
         return False
-    await repository.save(
-        transaction,
+    invoice_ids = {user_id: account.earned.keys() for user_id, account in accounts.items()}
+    saving = repository.saving(
         [account.invoices for account in accounts.values()],
         {key: earned for account in accounts.values() for key, earned in account.earned.items()},
         {key: price_id for account in accounts.values() for key, price_id in account.unreadable.items()},
     )
+    _, holdings = await together(
+        transaction, saving, wallet_earnings.reading_holdings(SOURCE_KIND, invoice_ids, posting.now)
+    )
     earnings = {user_id: await _conclude(posting, user_id, account) for user_id, account in accounts.items()}
-    invoice_ids = {user_id: account.earned.keys() for user_id, account in accounts.items()}
     return posting.cut_over is not None and await wallet_earnings.settle_each(
-        transaction, SOURCE_KIND, invoice_ids, earnings, posting.now
+        transaction, SOURCE_KIND, invoice_ids, holdings, earnings, posting.now
     )
 
 
@@ -163,11 +167,13 @@ async def _evaluate(
 
 
 async def _conclude(posting: _Posting, user_id: str, account: _Account) -> dict[Source, Earning]:
-    """Store a saved account's refund matches and findings, and return what its lots should hold."""
+    """Store a saved account's next grants, refund matches and findings. Returns what its lots should hold."""
     transaction, now = posting.transaction, posting.now
     earnings: dict[Source, Earning] = {}
     for mirrored in account.invoices:
         entitlement = account.earned[mirrored.invoice.id]
+        if any(terms.is_monthly for terms in mirrored.terms.values()):
+            await repository.schedule_grant(transaction, mirrored.invoice.id, entitlement.next_grant_at)
         await repository.add_refund_matches(
             transaction, (it.match for it in entitlement.matches if it.is_final), now
         )

@@ -10,6 +10,7 @@ from datetime import datetime
 import structlog
 
 from paidup.infra.database import Sql
+from paidup.infra.statements import Statement, only_value
 from paidup.invoices import cursor, repository
 from paidup.invoices.model import MirroredInvoice, PaidInterval
 
@@ -17,9 +18,12 @@ log = structlog.get_logger()
 
 
 async def start_from(sql: Sql, *, hold: bool = False) -> datetime | None:
+    return await reading_start(hold=hold).run(sql)
+
+
+def reading_start(*, hold: bool = False) -> Statement[datetime | None]:
     """Return the cut-over, if it is set. `hold` keeps it unchanged until the transaction ends."""
-    moment: datetime | None = await sql.fetchval("SELECT start_from FROM poller" + " FOR SHARE" * hold)
-    return moment
+    return Statement("SELECT start_from FROM poller" + " FOR SHARE" * hold, (), only_value)
 
 
 async def is_moving_in(sql: Sql) -> bool:

@@ -1,6 +1,6 @@
 """Our copy of Chargebee's resources. The higher version wins."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
@@ -10,6 +10,7 @@ import msgspec
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import RetryLater
+from paidup.infra.statements import Statement
 from paidup.invoices import cycles, subscription_events
 from paidup.providers.chargebee.records import CreditNote, Invoice, Item, ItemPrice, R, Resource, Subscription
 
@@ -23,8 +24,15 @@ _INVOICE_S_USER = (
 
 
 async def get(sql: Sql, kind: type[R], resource_id: str) -> R | None:
-    snapshot = await sql.fetchval(f"SELECT snapshot FROM {kind.COLLECTION} WHERE id = $1", resource_id)
-    return None if snapshot is None else msgspec.json.decode(snapshot, type=kind)
+    return await reading(kind, resource_id).run(sql)
+
+
+def reading(kind: type[R], resource_id: str) -> Statement[R | None]:
+    return Statement(
+        f"SELECT snapshot FROM {kind.COLLECTION} WHERE id = $1",
+        (resource_id,),
+        lambda rows: msgspec.json.decode(rows[0][0], type=kind) if rows else None,
+    )
 
 
 async def get_each(sql: Sql, kind: type[R], ids: Collection[str]) -> list[R]:
@@ -39,26 +47,28 @@ async def catalog_entry(sql: Sql, price_id: str) -> CatalogEntry:
 
 
 async def catalog_entries(sql: Sql, price_ids: Collection[str]) -> dict[str, CatalogEntry]:
+    return await reading_catalog(price_ids).run(sql) if price_ids else {}
+
+
+def reading_catalog(price_ids: Collection[str]) -> Statement[dict[str, CatalogEntry]]:
     """Return each price that is mirrored, with its item."""
-    if not price_ids:
-        return {}
-    rows = await sql.fetch(
+    return Statement(
         """SELECT id, snapshot, (SELECT snapshot FROM items WHERE id = item_prices.snapshot ->> 'item_id')
            FROM item_prices WHERE id = ANY($1)""",
-        list(price_ids),
+        (list(price_ids),),
+        lambda rows: {
+            key: (msgspec.json.decode(price, type=ItemPrice), item and msgspec.json.decode(item, type=Item))
+            for key, price, item in rows
+        },
     )
-    return {
-        key: (msgspec.json.decode(price, type=ItemPrice), item and msgspec.json.decode(item, type=Item))
-        for key, price, item in rows
-    }
 
 
 class Catalog:
     """Reads each entry once, for one posting."""
 
-    def __init__(self, sql: Sql) -> None:
+    def __init__(self, sql: Sql, read_ahead: Mapping[str, CatalogEntry]) -> None:
         self._sql = sql
-        self._entries: dict[str, CatalogEntry] = {}
+        self._entries = dict(read_ahead)
 
     async def entry(self, price_id: str) -> CatalogEntry:
         if price_id not in self._entries:
@@ -112,10 +122,15 @@ async def unpaid_invoices_of(sql: Sql, user_id: str) -> list[Invoice]:
 
 
 async def notes_of(sql: Sql, invoice_ids: list[str]) -> list[CreditNote]:
-    rows = await sql.fetch(
-        "SELECT snapshot FROM credit_notes WHERE invoice_id = ANY($1) ORDER BY id", invoice_ids
+    return await reading_notes(invoice_ids).run(sql)
+
+
+def reading_notes(invoice_ids: list[str]) -> Statement[list[CreditNote]]:
+    return Statement(
+        "SELECT snapshot FROM credit_notes WHERE invoice_id = ANY($1) ORDER BY id",
+        (invoice_ids,),
+        lambda rows: [msgspec.json.decode(snapshot, type=CreditNote) for (snapshot,) in rows],
     )
-    return [msgspec.json.decode(row["snapshot"], type=CreditNote) for row in rows]
 
 
 async def knows_user(sql: Sql, user_id: str) -> bool:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 import asyncpg
 import msgspec
@@ -12,6 +13,7 @@ from paidup.entitlements.grants import Entitlement, RecordedRefunds
 from paidup.entitlements.model import CreditStatus, RefundMatch, Tender, Terms, TransactionFacts
 from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql, to_json
+from paidup.infra.statements import Rows, Statement
 from paidup.invoices import mirror
 from paidup.invoices.model import MirroredInvoice, PaidInterval
 from paidup.providers.chargebee.records import CreditNote, Invoice, Subscription
@@ -26,11 +28,17 @@ class InvoiceStatus:
 
 
 async def status_of(sql: Sql, invoice_id: str) -> InvoiceStatus | None:
-    row = await sql.fetchrow(
-        "SELECT user_id, standing AS credit_status, revision, paid_before_start FROM invoices WHERE id = $1",
-        invoice_id,
-    )
-    return None if row is None else msgspec.convert(dict(row), InvoiceStatus)
+    return await reading_status(invoice_id).run(sql)
+
+
+def reading_status(invoice_id: str) -> Statement[InvoiceStatus | None]:
+    def read(rows: Rows) -> InvoiceStatus | None:
+        for user_id, standing, revision, paid_before_start in rows:
+            return InvoiceStatus(user_id, CreditStatus(standing), revision, paid_before_start)
+        return None
+
+    query = "SELECT user_id, standing, revision, paid_before_start FROM invoices WHERE id = $1"
+    return Statement(query, (invoice_id,), read)
 
 
 async def owners(sql: Sql, invoice_ids: Collection[str]) -> set[str]:
@@ -221,22 +229,32 @@ async def linked_invoices(sql: Sql, invoices: Sequence[MirroredInvoice]) -> list
     return found
 
 
-async def linked_owners(sql: Sql, invoice_ids: Collection[str]) -> dict[str, str]:
-    """Return the user of each of these invoices, and of each that credit or a refund has joined them to."""
-    rows = await sql.fetch(
-        """SELECT id, user_id, entangled AS has_linked_invoices, snapshot ->> 'customer_id' AS customer_id,
+class Owned(NamedTuple):
+    invoice_id: str
+    user_id: str
+    customer_id: str
+    has_linked_invoices: bool
+    has_reversals: bool
+
+
+def reading_owners(invoice_ids: Collection[str]) -> Statement[list[Owned]]:
+    return Statement(
+        """SELECT id, user_id, snapshot ->> 'customer_id', entangled,
                   EXISTS (SELECT FROM invoice_funding
-                          WHERE invoice_id = invoices.id AND returns::text <> '[]') AS has_reversals
+                          WHERE invoice_id = invoices.id AND returns::text <> '[]')
            FROM invoices WHERE id = ANY($1)""",
-        list(invoice_ids),
+        (list(invoice_ids),),
+        lambda rows: [Owned(*row) for row in rows],
     )
-    owners = {row["id"]: row["user_id"] for row in rows}
+
+
+async def linked_owners(sql: Sql, invoices: Sequence[Owned]) -> dict[str, str]:
+    """Return the user of each of these invoices, and of each that credit or a refund has joined them to."""
+    owners = {it.invoice_id: it.user_id for it in invoices}
     # An invoice is not marked as linked until its first refund has been posted.
-    customer_ids = {
-        row["customer_id"] for row in rows if row["has_reversals"] or row["customer_id"] != row["user_id"]
-    }
+    customer_ids = {it.customer_id for it in invoices if it.has_reversals or it.customer_id != it.user_id}
     linked_ids = await _joined_by_a_move(sql, customer_ids)
-    linked_ids |= {row["id"] for row in rows if row["has_linked_invoices"]}
+    linked_ids |= {it.invoice_id for it in invoices if it.has_linked_invoices}
     if linked_ids:
         linked = await load_each(sql, linked_ids)
         linked += await linked_invoices(sql, [mirrored for _, mirrored in linked])
@@ -296,12 +314,11 @@ async def _from_rows(sql: Sql, rows: list[asyncpg.Record]) -> list[MirroredInvoi
     ]
 
 
-async def save(
-    transaction: Sql,
+def saving(
     accounts: Iterable[Sequence[MirroredInvoice]],
     earned: Mapping[str, Entitlement],
     unpriced: Mapping[str, str],
-) -> None:
+) -> Statement[int]:
     """Store each invoice's frozen terms and status, and the item price that it waits for."""
     invoices: list[MirroredInvoice] = []
     entangled = set()
@@ -324,7 +341,7 @@ async def save(
         }
         for it in invoices
     ]
-    await transaction.execute(
+    return Statement(
         """UPDATE invoices AS old
            SET terms = new.terms::json, paid_before_start = new.paid_before_start, entangled = new.entangled,
                standing = new.standing, funded_subscription_ids = new.funded, vanished = new.vanished,
@@ -341,16 +358,14 @@ async def save(
                   old.recorded_refunds::text)
                  IS DISTINCT FROM
                  (new.terms, new.paid_before_start, new.entangled, new.standing, new.vanished, new.funded,
-                  new.unpriced, new.paid_spells, new.refunds)""",
-        to_json(rows),
-        [row["id"] for row in rows],
+                  new.unpriced, new.paid_spells, new.refunds)
+           RETURNING true""",
+        (to_json(rows), [row["id"] for row in rows]),
+        len,
     )
-    for it in invoices:
-        if any(terms.is_monthly for terms in it.terms.values()):
-            await _schedule(transaction, it.invoice.id, earned[it.invoice.id].next_grant_at)
 
 
-async def _schedule(transaction: Sql, invoice_id: str, due_at: int | None) -> None:
+async def schedule_grant(transaction: Sql, invoice_id: str, due_at: int | None) -> None:
     await transaction.execute("DELETE FROM scheduled_grants WHERE invoice_id = $1", invoice_id)
     if due_at:
         await transaction.execute(
@@ -379,21 +394,29 @@ async def has_scheduled_grant(sql: Sql, invoice_id: str) -> bool:
 
 
 async def put_tender(transaction: Sql, tender: Tender) -> None:
-    await transaction.execute(
+    await putting_tender(tender).run(transaction)
+
+
+def putting_tender(tender: Tender) -> Statement[int]:
+    return Statement(
         """INSERT INTO invoice_funding (payment_id, invoice_id, amount, surplus, returns, completes,
                                         transaction_id)
            VALUES ($1, $2, $3, $4, $5, $6, $7)
            ON CONFLICT (payment_id) DO UPDATE
            SET amount = excluded.amount, surplus = excluded.surplus, returns = excluded.returns,
                transaction_id = excluded.transaction_id,
-               completes = invoice_funding.completes OR excluded.completes""",
-        tender.payment_id,
-        tender.invoice_id,
-        tender.amount,
-        tender.surplus,
-        to_json(tender.reversals),
-        tender.completes,
-        tender.transaction_id,
+               completes = invoice_funding.completes OR excluded.completes
+           RETURNING true""",
+        (
+            tender.payment_id,
+            tender.invoice_id,
+            tender.amount,
+            tender.surplus,
+            to_json(tender.reversals),
+            tender.completes,
+            tender.transaction_id,
+        ),
+        len,
     )
 
 
@@ -435,6 +458,23 @@ async def refunded_notes_near(sql: Sql, invoice_ids: Collection[str]) -> list[Cr
         list(invoice_ids),
     )
     return [msgspec.json.decode(row[0], type=CreditNote) for row in rows]
+
+
+def finding_plain(invoices: Sequence[Invoice]) -> Statement[set[str]]:
+    """Return those that have not changed customer, and for which `refunded_notes_near` finds nothing."""
+    return Statement(
+        """SELECT id, snapshot ->> 'customer_id', under_old_rules OR entangled FROM invoices
+           WHERE id = ANY($1)""",
+        ([it.id for it in invoices],),
+        lambda rows: _plain_among(invoices, rows),
+    )
+
+
+def _plain_among(invoices: Sequence[Invoice], rows: Rows) -> set[str]:
+    shown = {it.id: it.customer_id for it in invoices}
+    return shown.keys() - {
+        key for key, customer_id, has_links in rows if has_links or customer_id != shown[key]
+    }
 
 
 async def known_transactions(sql: Sql, ids: Collection[str]) -> dict[str, TransactionFacts]:

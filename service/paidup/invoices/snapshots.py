@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from paidup.customers import service as customers
 from paidup.customers.repository import former_owners
 from paidup.infra.database import Sql
+from paidup.infra.statements import together
 from paidup.invoices import mirror, ownership, repository
 from paidup.invoices.mirror import shows_an_earlier_term
 from paidup.invoices.model import earning_lines, has_free_lines
@@ -48,6 +49,8 @@ class SnapshotBatch:
         # Read ahead from the mirror by `add`, and kept until it ends or makes a request.
         self._held: dict[Key, Resource | None] = {}
         self._held_notes: dict[str, list[CreditNote]] = {}
+        # Invoices that need no look for a former customer, or for old refunds.
+        self._plain_ids: set[str] = set()
         # The mirror's catalog is only as recent as the poller, which may be down.
         self._distrust_catalog = distrust_catalog
         self._found: dict[Key, Resource] = {}
@@ -92,14 +95,19 @@ class SnapshotBatch:
             await self._add_hint(resource)
         await self._read_ahead_for([it for it in self._unfollowed if isinstance(it, Invoice)])
         await self._follow_all()
-        self._forget_held()
         await self._follow_customers()
-        found = self._found.values()
+        found = self._not_plain()
         await self.add_missing_refund_evidence(
             [it.id for it in found if isinstance(it, Invoice)]
             + [it.reference_invoice_id or "" for it in found if isinstance(it, CreditNote)]
         )
+        self._forget_held()
         return self
+
+    def prices_to_read_ahead(self) -> set[str]:
+        """Return the prices that posting it may freeze, unless it changes the catalog itself."""
+        found = self._found.values()
+        return set() if any(isinstance(it, ItemPrice | Item) for it in found) else _prices_paid_in(found)
 
     async def add_anew(self, held: Invoice | Subscription) -> None:
         """Retrieve a mirrored record, to see whether it still exists."""
@@ -158,26 +166,31 @@ class SnapshotBatch:
         return self._client
 
     def _forget_held(self) -> None:
-        self._held, self._held_notes = {}, {}
+        self._held, self._held_notes, self._plain_ids = {}, {}, set()
+
+    def _not_plain(self) -> list[Resource]:
+        found = self._found.values()
+        return [it for it in found if not (isinstance(it, Invoice) and it.id in self._plain_ids)]
 
     async def _read_ahead(self, kind: type[Resource], ids: Collection[str]) -> None:
         held = {it.id: it for it in await mirror.get_each(self._sql, kind, ids)}
         self._held |= {(kind.COLLECTION, key): held.get(key) for key in ids}
 
     async def _read_ahead_for(self, invoices: list[Invoice]) -> None:
-        """Read in a few statements what following each of these invoices will ask the mirror for."""
+        """Read at once what following each of these invoices will ask the mirror for."""
         if not invoices:
             return
-        notes: dict[str, list[CreditNote]] = {invoice.id: [] for invoice in invoices}
-        for note in await mirror.notes_of(self._sql, list(notes)):
-            notes[note.reference_invoice_id or ""].append(note)
-        self._held_notes = notes
-        paid = [invoice for invoice in invoices if invoice.status == "paid"]
-        for entry in (
-            await mirror.catalog_entries(self._sql, set().union(*map(_price_ids_of, paid)))
-        ).values():
-            self._held |= {(it.COLLECTION, it.id): it for it in entry if it}
-        plan_ids = {key for invoice in paid for key in invoice.plan_subscription_ids}
+        self._held_notes = {invoice.id: [] for invoice in invoices}
+        notes, catalog, self._plain_ids = await together(
+            self._sql,
+            mirror.reading_notes(list(self._held_notes)),
+            mirror.reading_catalog(_prices_paid_in(invoices)),
+            repository.finding_plain(invoices),
+        )
+        for note in notes:
+            self._held_notes[note.reference_invoice_id or ""].append(note)
+        self._held |= {(it.COLLECTION, it.id): it for entry in catalog.values() for it in entry if it}
+        plan_ids = {key for it in invoices if it.status == "paid" for key in it.plan_subscription_ids}
         await self._read_ahead(
             Subscription, [it for it in plan_ids if (Subscription.COLLECTION, it) not in self._held]
         )
@@ -290,7 +303,7 @@ class SnapshotBatch:
     async def _follow_customers(self) -> None:
         await self._reread_hints_of_merged()
         while True:
-            left = await mirror.customers_left(self._sql, list(self._found.values()))
+            left = await mirror.customers_left(self._sql, self._not_plain())
             unchecked = {user_id for user_id in left if user_id not in self.owner_checks} | {
                 user_id
                 for user_id in self.deleted_customers
@@ -360,6 +373,11 @@ class SnapshotBatch:
 
 def _price_ids_of(invoice: Invoice) -> set[str]:
     return {invoice.line_items[at].entity_id or "" for at in earning_lines(invoice).values()}
+
+
+def _prices_paid_in(resources: Iterable[Resource]) -> set[str]:
+    paid = [it for it in resources if isinstance(it, Invoice) and it.status == "paid"]
+    return set().union(*map(_price_ids_of, paid))
 
 
 def _says_the_same(hint: Resource, known: Resource) -> bool:

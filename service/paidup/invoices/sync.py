@@ -11,6 +11,7 @@ from paidup.events import outbox
 from paidup.infra.clock import to_unix
 from paidup.infra.database import Sql
 from paidup.infra.errors import ReadOnly, RetryLater
+from paidup.infra.statements import together
 from paidup.invoices import credits as invoice_credits
 from paidup.invoices import customer_changes, cutover, free_credits, mirror, ownership, repository
 from paidup.invoices.model import transaction_facts
@@ -124,7 +125,6 @@ async def post_at(
 
     Before the cut-over no wallet changes. After it, with `read_only`, a change raises `ReadOnly`.
     """
-    cut_over = await cutover.start_from(transaction, hold=read_only)
     invoice_ids, users = set(also), set(batch.deleted_customers)
     for resource, _ in batch.results():
         if isinstance(resource, Invoice):
@@ -138,35 +138,53 @@ async def post_at(
             invoice_ids.update(await repository.ids_affected_by(transaction, resource))
     for subscription in batch.outdated:
         invoice_ids.update(await repository.ids_affected_by(transaction, subscription))
-    if invoice_ids:
-        owners = await repository.linked_owners(transaction, invoice_ids)
-        invoice_ids.update(owners)
-        users.update(owners.values())
+    cut_over, owned, prices = await together(
+        transaction,
+        cutover.reading_start(hold=read_only),
+        repository.reading_owners(invoice_ids),
+        mirror.reading_catalog(batch.prices_to_read_ahead()),
+    )
+    owners = await repository.linked_owners(transaction, owned)
+    invoice_ids.update(owners)
+    users.update(owners.values())
 
     for check in batch.owner_checks.values():
         users |= {check.user_id, check.into or check.user_id}
 
-    await wallets.lock_each(transaction, users)
-    await _catch_up_with_merges(transaction, batch, users, invoice_ids, now)
+    merged_at = await wallets.lock_each(transaction, users)
+    await _catch_up_with_merges(transaction, batch, users, merged_at, invoice_ids, now)
     reassigned = await _store(transaction, batch, now)
     if cut_over:
         await free_credits.enqueue_for(transaction, [it for it, _ in batch.results()], cut_over, now)
     has_changed = reassigned is not None
     invoice_ids |= reassigned or set()
     has_changed |= await invoice_credits.sync_accounts(
-        transaction, users, invoice_ids, cut_over, now, payment_id, reprice, is_correction=is_correction
+        transaction,
+        users,
+        invoice_ids,
+        cut_over,
+        now,
+        payment_id,
+        reprice,
+        prices,
+        is_correction=is_correction,
     )
     if read_only and cut_over and has_changed:
         raise ReadOnly
 
 
 async def _catch_up_with_merges(
-    transaction: Sql, batch: SnapshotBatch, users: set[str], invoice_ids: set[str], now: datetime
+    transaction: Sql,
+    batch: SnapshotBatch,
+    users: set[str],
+    merged_at: dict[str, datetime],
+    invoice_ids: set[str],
+    now: datetime,
 ) -> None:
     """Retry, or queue an owner check, if an owner changed since the batch was gathered."""
     resources = [resource for resource, _ in batch.results()]
     doubtful = await mirror.customers_left(transaction, resources) if len(users) > 1 else set()
-    if merged_at := await wallets.last_emptied(transaction, users):
+    if merged_at:
         if not await repository.owners(transaction, invoice_ids) <= users:
             raise RetryLater("a wallet has just moved to another customer", retry_in=0)
         invoices = [it for it in resources if isinstance(it, Invoice) and it.customer_id in merged_at]

@@ -1,6 +1,6 @@
 """The workers' queries on the jobs table. A stale worker's claim token makes its writes no-ops."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import astuple, dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
@@ -32,7 +32,7 @@ class Job:
 
 
 async def claim(sql: Sql, queue: Queue, limit: int, now: datetime, until: datetime) -> list[Job]:
-    """Claim due jobs, unless the queue is paused or at its worker limit."""
+    """Claim due jobs, unless the queue is paused or full. From now on, losing the worker costs an attempt."""
     rows = await sql.fetch(
         """SELECT claimed.*, timeout_seconds FROM jobs_claim($1, $2, $3, $4) AS claimed
            JOIN queues ON name = queue ORDER BY run_at""",
@@ -42,20 +42,6 @@ async def claim(sql: Sql, queue: Queue, limit: int, now: datetime, until: dateti
         until,
     )
     return [_job_of(row) for row in rows]
-
-
-async def start_those_claimed(sql: Sql, jobs: Sequence[Job], now: datetime) -> list[Job]:
-    """Mark jobs as started. From now on, losing the worker costs an attempt."""
-    rows = await sql.fetch(
-        f"""WITH ours AS MATERIALIZED (
-                SELECT id FROM jobs WHERE id = ANY($1) AND claim_token = ANY($2) {LOCK_ORDER} FOR UPDATE)
-            UPDATE jobs SET started_at = $3 FROM ours WHERE jobs.id = ours.id RETURNING jobs.id""",
-        [job.id for job in jobs],
-        [job.claim_token for job in jobs],
-        now,
-    )
-    started = {row["id"] for row in rows}
-    return [job for job in jobs if job.id in started]
 
 
 async def take_along(sql: Sql, job: Job, limit: int, now: datetime, until: datetime) -> dict[str, int]:

@@ -104,8 +104,6 @@ class Workers:
         jobs = await claims.claim(
             self._database, queue, CLAIM_AT_ONCE, self._clock.now(), self._after(self._lease_seconds)
         )
-        if jobs:
-            jobs = await claims.start_those_claimed(self._database, jobs, self._clock.now())
         self.polled_at[queue] = time.monotonic()
         tasks = [asyncio.create_task(self._run(job)) for job in jobs]
         for task in tasks:

@@ -8,6 +8,7 @@ from paidup.events.model import EventType, PaymentCompleted, PaymentDisputed, Pa
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.infra.limits import is_checkout_id
+from paidup.infra.statements import Statement
 from paidup.invoices import mirror
 from paidup.invoices import repository as invoice_repository
 from paidup.orders import repository as orders
@@ -24,18 +25,17 @@ async def silence_if_history(transaction: Sql, payment: Payment, invoice: Invoic
         await outbox.silence(transaction)
 
 
-async def announce_recorded(transaction: Sql, payment: Payment, now: datetime, *, by_us: bool) -> None:
-    """Call this after the invoice's credits are posted."""
-    if payment.amount and not payment.full_reversal_reason:
-        balance = await wallet.balance(transaction, payment.user_id, now)
-        await outbox.add(
-            transaction,
-            EventType.PAYMENT_COMPLETED,
-            PaymentCompleted(**_fields_of(payment), balance=balance),
-            now,
-            once_for=payment.id,
-            happened_at=None if by_us else payment.primer_created_at,
-        )
+def announcing_recorded(
+    payment: Payment, balance: int, now: datetime, *, by_us: bool
+) -> list[Statement[int]]:
+    """`balance` includes the invoice's credits."""
+    if not payment.amount or payment.full_reversal_reason:
+        return []
+    data = PaymentCompleted(**_fields_of(payment), balance=balance)
+    happened_at = None if by_us else payment.primer_created_at
+    return [
+        outbox.adding(EventType.PAYMENT_COMPLETED, data, now, once_for=payment.id, happened_at=happened_at)
+    ]
 
 
 async def announce_reversals(transaction: Sql, payment: Payment, now: datetime) -> None:

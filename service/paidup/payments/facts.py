@@ -115,10 +115,15 @@ async def _for_invoice(ctx: Context, facts: Facts, invoice: Invoice, *, is_new: 
 
 
 async def once_recorded(
-    ctx: Context, sql: Sql, payment: Payment, status: InvoiceStatus | None, *, is_record_deleted: bool
+    ctx: Context,
+    sql: Sql,
+    payment: Payment,
+    invoice: Invoice | None,
+    status: InvoiceStatus | None,
+    *,
+    is_record_deleted: bool = False,
 ) -> Facts:
-    """Read the facts of a recorded payment from the mirror."""
-    invoice = await mirror.get(sql, Invoice, payment.order_id)
+    """Read the facts of a recorded payment, given its invoice as the mirror has it."""
     facts = Facts(payment, age_of(ctx, payment), invoice, is_record_deleted=is_record_deleted)
     if status is None or invoice is None:
         return facts
@@ -255,14 +260,13 @@ async def is_known_customer(ctx: Context, user_id: str) -> bool:
 # Its records in Chargebee
 
 
-async def is_new(ctx: Context, payment: Payment, history: History) -> bool:
+def is_new(ctx: Context, payment: Payment, history: History, cut_over: datetime | None) -> bool:
     """Whether the payment is too new for paidup, staff or an older system to have recorded it."""
     if payment.state not in UNDER_WAY or history.unanswered(Action.RECORD_PAYMENT, payment.id):
         return False
     # `paid_at` is its last change when first seen, so a refund makes an old payment look new.
     if payment.has_reversals or payment.paid_at is None:
         return False
-    cut_over = await cutover.start_from(ctx.database)
     is_before_cut_over = cut_over is not None and payment.primer_created_at < cut_over
     return not is_before_cut_over and _time_since(ctx, payment.paid_at) < NEW_FOR
 

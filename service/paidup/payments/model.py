@@ -60,6 +60,8 @@ class Payment:
     refunding: int = field(default=0, compare=False)
     # Primer's code for why it failed. It is only shown.
     decline_reason: str = field(default="", compare=False)
+    # The row's refunds and disputes as text, by which a guarded update sees that they have not changed.
+    stored_reversals: str = field(default="", compare=False, repr=False)
 
     @classmethod
     def from_primer(cls, seen: PrimerPayment, now: datetime, paid_statuses: Collection[str]) -> "Payment":

@@ -1,7 +1,7 @@
 """SQL for payments (one row for each Primer payment id), their webhooks, and their recorded refunds."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import astuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import astuple, fields
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -10,24 +10,46 @@ import msgspec
 
 from paidup.entitlements.model import Reversal
 from paidup.infra.database import Sql, to_json
+from paidup.infra.errors import RetryLater
+from paidup.infra.statements import Statement
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT, AUTO_TOP_UP, RENEW_INVOICE
 from paidup.payments.model import Payment, RefundRecord, State
 from paidup.providers.chargebee.records import Invoice
+from paidup.providers.primer.records import WITHOUT_MONEY
 
 RECHECK_EVERY = timedelta(days=1)
 _SELECT = "SELECT * FROM payments WHERE primer_status IS NOT NULL AND "
+_COLUMNS = [it.name for it in fields(Payment) if it.name not in ("refunding", "stored_reversals")]
+_FACTS = """primer_status = $2, user_id = $3, order_id = $4, amount = $5, currency = $6, refunds = $7,
+            disputes = $8, primer_created_at = $9, paid_at = $10, state = $11, reason = $12, updated_at = $13,
+            decline_reason = $14,
+            recheck_at = CASE WHEN payments.paid_at IS NULL THEN $15 ELSE payments.recheck_at END"""
 
 
-def payment_of(row: asyncpg.Record) -> Payment:
+class MovedOn(RetryLater):
+    def __init__(self) -> None:
+        super().__init__("another worker has moved the payment on", retry_in=0)
+
+
+def payment_of(row: asyncpg.Record | Mapping[str, Any]) -> Payment:
     reversals = {name: msgspec.json.decode(row[name]) for name in ("refunds", "disputes")}
-    return msgspec.convert({**row, **reversals}, Payment)
+    return msgspec.convert(
+        {**row, **reversals, "stored_reversals": row["refunds"] + row["disputes"]}, Payment
+    )
 
 
 async def get(sql: Sql, payment_id: str) -> Payment | None:
+    return await reading(payment_id).run(sql)
+
+
+def reading(payment_id: str) -> Statement[Payment | None]:
     """Return the payment, or None until it has been fetched from Primer."""
-    row = await sql.fetchrow(_SELECT + "id = $1", payment_id)
-    return None if row is None else payment_of(row)
+    return Statement(
+        f"SELECT {', '.join(_COLUMNS)} FROM payments WHERE primer_status IS NOT NULL AND id = $1",
+        (payment_id,),
+        lambda rows: payment_of(dict(zip(_COLUMNS, rows[0], strict=True))) if rows else None,
+    )
 
 
 async def lock(transaction: Sql, payment_id: str) -> Payment:
@@ -125,13 +147,25 @@ async def lock_or_add(transaction: Sql, payment_id: str, now: datetime) -> Payme
 
 async def save_facts(transaction: Sql, payment: Payment, now: datetime) -> None:
     """Store what Primer says. The caller holds the row's lock."""
-    await transaction.execute(
-        """UPDATE payments
-           SET primer_status = $2, user_id = $3, order_id = $4, amount = $5, currency = $6, refunds = $7,
-               disputes = $8, primer_created_at = $9, paid_at = $10, state = $11, reason = $12,
-               updated_at = $13, decline_reason = $15,
-               recheck_at = CASE WHEN paid_at IS NULL THEN $10::timestamptz + $14 ELSE recheck_at END
-           WHERE id = $1""",
+    await transaction.execute(f"UPDATE payments SET {_FACTS} WHERE id = $1", *_facts_of(payment, now))
+
+
+async def save_if_first(sql: Sql, seen: Payment, now: datetime) -> bool:
+    """Store a reading as it is, if the payment is announced, and has no other reading and no dispute.
+
+    A dispute that arrives meanwhile has a job of its own, which reads the payment again.
+    """
+    outcome = await sql.execute(
+        f"""UPDATE payments SET {_FACTS}
+            WHERE id = $1 AND primer_status IS NULL AND NOT EXISTS (
+                SELECT FROM webhook_events WHERE payment_id = $1 AND starts_with(event_type, 'DISPUTE.'))""",
+        *_facts_of(seen, now),
+    )
+    return outcome == "UPDATE 1"
+
+
+def _facts_of(payment: Payment, now: datetime) -> tuple[object, ...]:
+    return (
         payment.id,
         payment.primer_status,
         payment.user_id,
@@ -145,8 +179,8 @@ async def save_facts(transaction: Sql, payment: Payment, now: datetime) -> None:
         payment.state,
         payment.reason,
         now,
-        RECHECK_EVERY,
         payment.decline_reason,
+        payment.paid_at and payment.paid_at + RECHECK_EVERY,
     )
 
 
@@ -163,23 +197,31 @@ async def place(transaction: Sql, payment_id: str, checkout_id: str, invoice_id:
     )
 
 
-async def move(
-    transaction: Sql,
-    payment_id: str,
-    state: State,
-    now: datetime,
-    reason: str = "",
-    revision: int | None = None,
-) -> None:
+def moving(
+    payment_id: str, state: State, now: datetime, reason: str = "", revision: int | None = None
+) -> Statement[int]:
     """Set the state. The caller holds the row's lock, and has checked the row under it."""
-    await transaction.execute(
+    return Statement(
         """UPDATE payments SET state = $2, reason = $3, invoice_revision = $4, updated_at = $5
-           WHERE id = $1 AND (state, reason, invoice_revision) IS DISTINCT FROM ($2, $3, $4::bigint)""",
-        payment_id,
-        state,
-        reason,
-        revision,
-        now,
+           WHERE id = $1 AND (state, reason, invoice_revision) IS DISTINCT FROM ($2, $3, $4::bigint)
+           RETURNING true""",
+        (payment_id, state, reason, revision, now),
+        len,
+    )
+
+
+def verifying_if_unchanged(as_read: Payment, now: datetime) -> Statement[int]:
+    """Lock it and mark it verified. Raises if it was recorded, attached or reversed since it was read."""
+    return Statement(
+        """UPDATE payments
+           SET state = 'verified', reason = '', invoice_revision = NULL,
+               updated_at = CASE WHEN state = 'verified' THEN updated_at ELSE $2 END
+           WHERE id = $1 AND recorded_amount IS NULL AND order_id = $3 AND primer_status <> ALL($4)
+             AND refunds::text || disputes::text = $5
+           RETURNING true""",
+        (as_read.id, now, as_read.order_id, list(WITHOUT_MONEY), as_read.stored_reversals),
+        len,
+        otherwise=MovedOn(),
     )
 
 
@@ -190,12 +232,14 @@ async def mark_recorded_if_unchanged(
     transaction_id: str | None,
     amount: int,
     now: datetime,
-) -> None:
-    await transaction.execute(
+) -> Payment:
+    """In either case, lock the payment and return it."""
+    row = await transaction.fetchrow(
         """UPDATE payments
            SET state = 'recorded', reason = '', transaction_id = $2, recorded_amount = $3, updated_at = $4,
                user_id = $5
-           WHERE id = $1 AND (transaction_id, recorded_amount) IS NOT DISTINCT FROM ($6, $7::bigint)""",
+           WHERE id = $1 AND (transaction_id, recorded_amount) IS NOT DISTINCT FROM ($6, $7::bigint)
+           RETURNING *""",
         as_read.id,
         transaction_id,
         amount,
@@ -204,6 +248,7 @@ async def mark_recorded_if_unchanged(
         as_read.transaction_id,
         as_read.recorded_amount,
     )
+    return payment_of(row) if row else await lock(transaction, as_read.id)
 
 
 async def mark_unknown_at_primer(sql: Sql, payment_id: str) -> None:
@@ -214,10 +259,15 @@ async def mark_unknown_at_primer(sql: Sql, payment_id: str) -> None:
 
 
 async def wake_dunning(sql: Sql, invoice_id: str, now: datetime) -> None:
+    await waking_dunning(invoice_id, now).run(sql)
+
+
+def waking_dunning(invoice_id: str, now: datetime) -> Statement[int]:
     """Enqueue the invoice's dunning job, if dunning has an open row for it."""
     rows = """SELECT $2, $3, invoice_id, user_id, $4, $4, NULL FROM renewals
               WHERE invoice_id = $1 AND status <> 'closed'"""
-    await sql.execute(jobs.enqueue_sql(rows), invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
+    arguments = (invoice_id, RENEW_INVOICE.queue, RENEW_INVOICE.name, now)
+    return Statement(f"{jobs.enqueue_sql(rows)} RETURNING true", arguments, len)
 
 
 async def wake_dunning_of(sql: Sql, user_id: str, now: datetime) -> None:

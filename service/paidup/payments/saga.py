@@ -8,11 +8,13 @@
                                                                             needs_review or foreign
 
 Each step reads facts, asks `decide`, and commits its result with the next state. So advancing a payment
-again is always safe, wherever the last try stopped.
+again is always safe, wherever the last try stopped. If nothing is left to ask of Chargebee after step 3,
+step 5 shares its commit.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 import structlog
@@ -23,9 +25,11 @@ from paidup.findings.kinds import FindingKind
 from paidup.infra.database import Sql
 from paidup.infra.errors import PaidupError, RetryLater
 from paidup.infra.limits import is_checkout_id, is_id
+from paidup.infra.statements import Statement, together
 from paidup.infra.telemetry import CheckoutOutcome
-from paidup.invoices import customer_changes, mirror, sync
+from paidup.invoices import customer_changes, cutover, mirror, sync
 from paidup.invoices import repository as invoice_repository
+from paidup.invoices.repository import InvoiceStatus
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import ADVANCE_PAYMENT, CLOSE_CHECKOUT, FINISH_REFUND, SETTLE_RETURNS, handles
 from paidup.jobs.repository import NoSuchSubject
@@ -54,8 +58,9 @@ from paidup.providers.chargebee import forms
 from paidup.providers.chargebee.records import Invoice, Transaction
 from paidup.providers.chargebee.responses import read_wrapped
 from paidup.providers.primer.records import AUTHORIZED, SETTLED, SETTLING
-from paidup.providers.writes import Action, Attempt, IntentState
+from paidup.providers.writes import Action, Attempt, History, IntentState
 from paidup.subscriptions import activation
+from paidup.wallet import service as wallet
 
 log = structlog.get_logger()
 
@@ -106,11 +111,18 @@ async def advance(ctx: Context, payment: Payment, *, is_repair: bool = False) ->
             await _take_back_credits(ctx, payment)
 
         async with ctx.locks.user(payment.user_id):
-            stored = await repository.get(ctx.database, payment.id)
+            stored, history, cut_over = await together(
+                ctx.database,
+                repository.reading(payment.id),
+                ctx.writes.reading_history(payment.order_id),
+                cutover.reading_start(),
+            )
             payment = replace(stored, refunding=payment.refunding) if stored else payment
             new_invoice, decision = None, None
             if is_checkout_id(payment.order_id):
-                fulfilled = await ctx.writes.execute(payment.order_id, partial(_fulfil, ctx, payment))
+                fulfilled = await ctx.writes.execute(
+                    payment.order_id, partial(_fulfil, ctx, payment), history
+                )
                 if isinstance(fulfilled, Ending):
                     await _end_unrecorded(ctx, payment, fulfilled)
                     return False
@@ -120,9 +132,11 @@ async def advance(ctx: Context, payment: Payment, *, is_repair: bool = False) ->
                 payment = await _adopt_staff_record(ctx, payment)
             else:
                 new_invoice = await _hold_quoted_price(ctx, payment, new_invoice)
-                decision = await _record(ctx, payment, new_invoice, is_repair=is_repair)
-                if isinstance(decision, Ending):
-                    return False
+                decision, has_ended = await _record(
+                    ctx, payment, new_invoice, history, cut_over, is_repair=is_repair
+                )
+                if has_ended:
+                    return isinstance(decision, ToRecord)
 
             invoice = await mirror.get(ctx.database, Invoice, payment.order_id)
             if invoice and surplus.may_need_recording(payment, invoice):
@@ -158,6 +172,8 @@ async def fetch_unheard(ctx: Context, user_ids: Iterable[str], order_ids: Iterab
 
 async def store_reading(ctx: Context, seen: Payment) -> Payment:
     now = ctx.clock.now()
+    if not _has_just_paid_a_checkout(seen, None) and await repository.save_if_first(ctx.database, seen, now):
+        return seen
     async with ctx.database.transaction() as transaction:
         held = await repository.lock_or_add(transaction, seen.id, now)
         # Under the row's lock, so that an older reading of the disputes never replaces a newer one.
@@ -229,7 +245,7 @@ async def _check_still_to_fulfil(ctx: Context, transaction: Sql, payment_id: str
     payment = await repository.lock(transaction, payment_id)
     facts = await payment_facts.stored_for_checkout(ctx, transaction, payment, checkout)
     if payment.order_id != checkout.id or not isinstance(decide(facts), ToFulfil):
-        raise RetryLater("another worker has moved the payment on", retry_in=0)
+        raise repository.MovedOn
 
 
 async def _commit_fulfilment(
@@ -266,35 +282,46 @@ async def _hold_quoted_price(ctx: Context, payment: Payment, new_invoice: Invoic
 
 
 async def _record(
-    ctx: Context, payment: Payment, new_invoice: Invoice | None, *, is_repair: bool
-) -> Decision | None:
-    """Put the payment on its invoice, or end it if it does not belong there."""
+    ctx: Context,
+    payment: Payment,
+    new_invoice: Invoice | None,
+    history: History,
+    cut_over: datetime | None,
+    *,
+    is_repair: bool,
+) -> tuple[Decision | None, bool]:
+    """Put the payment on its invoice, unless it does not belong there. Also returns whether it has ended."""
     # An invoice that has just been raised needs no reading: nothing was written to it before.
     unread = [new_invoice] if new_invoice and new_invoice.id == payment.order_id else []
 
-    async def step(attempt: Attempt) -> Decision | None:
+    async def step(attempt: Attempt) -> tuple[Decision | None, bool]:
         invoice = unread.pop() if unread else await payment_facts.invoice_of(ctx, payment)
-        is_new = not is_repair and await payment_facts.is_new(ctx, payment, attempt.history)
+        is_new = not is_repair and payment_facts.is_new(ctx, payment, attempt.history, cut_over)
         facts = await payment_facts.read(ctx, payment, invoice, is_new=is_new)
         if isinstance(decide(facts), ToRecord):
             facts = replace(facts, refusal=attempt.final_refusal())
         match decision := decide(facts):
             case ToRecord(amount) if invoice:
-                await _send_record(ctx, payment, invoice, amount, attempt)
+                return decision, await _send_record(ctx, payment, invoice, amount, attempt)
             case OnInvoice() if invoice:
-                await _commit_record(ctx, payment, invoice, decision)
+                return decision, await _commit_record(ctx, payment, invoice, decision)
             case Ending():
                 if payment.has_failed:
                     attempt.history.wait_for_any_write()  # A write in flight may still record it.
                 await _end_unrecorded(ctx, payment, decision, invoice)
-        return decision
+        return decision, isinstance(decision, Ending)
 
-    return await ctx.writes.execute(payment.order_id, step, is_new=bool(unread))
+    if unread:
+        return await ctx.writes.execute(
+            payment.order_id, step, History(payment.order_id, ctx.clock.now(), [])
+        )
+    # Holding a checkout's price may have written to the invoice since `history` was read.
+    return await ctx.writes.execute(payment.order_id, step, None if payment.checkout_id else history)
 
 
 async def _send_record(
     ctx: Context, payment: Payment, invoice: Invoice, amount: int, attempt: Attempt
-) -> None:
+) -> bool:
     date = None
     # Chargebee may refuse the date, so omit it after a refusal.
     if payment.paid_at and not attempt.refusals:
@@ -304,19 +331,18 @@ async def _send_record(
     if earlier and earlier.parameters["transaction[amount]"] != parameters["transaction[amount]"]:
         earlier = None
 
-    async with ctx.database.transaction() as transaction:
-        payment = await repository.lock(transaction, payment.id)
-        if payment.is_recorded or payment.has_failed or payment.order_id != invoice.id:
-            raise RetryLater("another worker has moved the payment on", retry_in=0)
-        intent = await ctx.writes.claim(
-            transaction, attempt.history, Action.RECORD_PAYMENT, payment.id, parameters, earlier
-        )
-        await repository.move(transaction, payment.id, State.VERIFIED, ctx.clock.now())
-        # Before the write: the poller may see the paid invoice first, and must know of any refunds.
-        await invoice_repository.put_tender(
-            transaction, payment.tender(amount, completes=amount == invoice.amount_due)
-        )
-
+    # The tender comes before the write: the poller may see the paid invoice first, and must know of refunds.
+    tender = payment.tender(amount, completes=amount == invoice.amount_due)
+    intent = await ctx.writes.claim(
+        ctx.database,
+        attempt.history,
+        Action.RECORD_PAYMENT,
+        payment.id,
+        parameters,
+        earlier,
+        first=[repository.verifying_if_unchanged(payment, ctx.clock.now())],
+        then=[invoice_repository.putting_tender(tender)],
+    )
     invoice, transaction_id = await ctx.writes.send(
         intent,
         partial(ctx.chargebee.record_payment, invoice.id),
@@ -326,36 +352,57 @@ async def _send_record(
     applied = {link.txn_id: link.applied_amount for link in invoice.linked_payments}.get(
         transaction_id, amount
     )
-    await _commit_record(ctx, payment, invoice, OnInvoice(transaction_id, applied, amount - applied))
+    return await _commit_record(ctx, payment, invoice, OnInvoice(transaction_id, applied, amount - applied))
 
 
-async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, record: OnInvoice) -> None:
-    """Mark the payment recorded, and grant the invoice's credits, in one commit."""
+async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, record: OnInvoice) -> bool:
+    """Mark the payment recorded, and grant the credits, in one commit. Returns whether that has ended it."""
     batch = await sync.gather(ctx, fresh=[invoice])
     async with ctx.database.transaction() as transaction:
         now = ctx.clock.now()
         if payment.recorded_amount and record.amount > payment.recorded_amount:
             subject = payment.surplus_subject
             await writes.finish(transaction, invoice.id, Action.RECORD_PAYMENT, subject, IntentState.DONE)
-        await repository.mark_recorded_if_unchanged(
+        payment = await repository.mark_recorded_if_unchanged(
             transaction, payment, invoice, record.transaction_id, record.amount, now
         )
-        payment = await repository.lock(transaction, payment.id)
         if payment.order_id != invoice.id:
             raise RetryLater("the payment has been attached to another invoice", retry_in=0)
         if record.excess:
             await findings.report(transaction, decisions.excess(payment, invoice, record), now)
-        is_our_record = await writes.finish(
-            transaction, invoice.id, Action.RECORD_PAYMENT, payment.id, IntentState.DONE
+        is_our_record, _ = await together(
+            transaction,
+            writes.finishing(invoice.id, Action.RECORD_PAYMENT, payment.id, IntentState.DONE),
+            invoice_repository.putting_tender(payment.tender()),
         )
-        await invoice_repository.put_tender(transaction, payment.tender())
         if not is_our_record:
             await payment_events.silence_if_history(transaction, payment, invoice)
         await sync.post(ctx, transaction, batch, also=[invoice.id], payment_id=payment.id)
-        await payment_events.announce_recorded(transaction, payment, now, by_us=is_our_record)
+
+        balance, mirrored, status = await together(
+            transaction,
+            wallet.reading_balance(payment.user_id, now),
+            mirror.reading(Invoice, invoice.id),
+            invoice_repository.reading_status(invoice.id),
+        )
+        event = payment_events.announcing_recorded(payment, balance, now, by_us=is_our_record)
+        # Another's record may be history, which would silence the events of the ending too.
+        if can_end := is_our_record and not _needs_chargebee_again(payment, mirrored):
+            facts = await payment_facts.once_recorded(ctx, transaction, payment, mirrored, status)
+            await _end_as_decided(ctx, transaction, facts, status, first=event)
+        else:
+            await together(transaction, *event)
     if is_our_record and invoice.is_paid and payment.paid_at:
         ctx.telemetry.credited((ctx.clock.now() - payment.paid_at).total_seconds())
     log.info("payment_recorded", transaction_id=record.transaction_id, amount=record.amount)
+    return can_end
+
+
+def _needs_chargebee_again(payment: Payment, invoice: Invoice | None) -> bool:
+    """For a surplus, an activation, or to see whether the record of a reversed payment is still there."""
+    if invoice is None or payment.full_reversal_reason:
+        return True
+    return surplus.may_need_recording(payment, invoice) or bool(invoice.plan_subscription_ids)
 
 
 async def _adopt_staff_record(ctx: Context, payment: Payment) -> Payment:
@@ -387,13 +434,27 @@ async def _end_recorded(ctx: Context, payment: Payment, invoice: Invoice | None)
     is_record_deleted = await payment_facts.is_record_deleted(ctx, payment, invoice)
     async with ctx.database.transaction() as transaction:
         payment = await repository.lock(transaction, payment.id)
-        status = await invoice_repository.status_of(transaction, payment.order_id)
-        facts = await payment_facts.once_recorded(
-            ctx, transaction, payment, status, is_record_deleted=is_record_deleted
+        invoice, status = await together(
+            transaction,
+            mirror.reading(Invoice, payment.order_id),
+            invoice_repository.reading_status(payment.order_id),
         )
-        if status is None or not isinstance(ending := decide(facts), Ending):
-            raise RuntimeError(f"payment {payment.id} is recorded, but its invoice is not mirrored")
-        await _end(ctx, transaction, payment, ending, status.revision)
+        facts = await payment_facts.once_recorded(
+            ctx, transaction, payment, invoice, status, is_record_deleted=is_record_deleted
+        )
+        await _end_as_decided(ctx, transaction, facts, status)
+
+
+async def _end_as_decided(
+    ctx: Context,
+    transaction: Sql,
+    facts: Facts,
+    status: InvoiceStatus | None,
+    first: Sequence[Statement[object]] = (),
+) -> None:
+    if status is None or not isinstance(ending := decide(facts), Ending):
+        raise RuntimeError(f"payment {facts.payment.id} is recorded, but its invoice is not mirrored")
+    await _end(ctx, transaction, facts.payment, ending, status.revision, first)
 
 
 async def _end_unrecorded(
@@ -404,7 +465,7 @@ async def _end_unrecorded(
     async with ctx.database.transaction() as transaction:
         current = await repository.lock(transaction, payment.id)
         if current.is_recorded or _basis(current) != _basis(payment):
-            raise RetryLater("another worker has moved the payment on", retry_in=0)
+            raise repository.MovedOn
         was_claimed = current.state is State.VERIFIED
         if was_claimed:
             await writes.finish(
@@ -417,13 +478,39 @@ async def _end_unrecorded(
 
 
 async def _end(
-    ctx: Context, transaction: Sql, payment: Payment, ending: Ending, revision: int | None
+    ctx: Context,
+    transaction: Sql,
+    payment: Payment,
+    ending: Ending,
+    revision: int | None,
+    first: Sequence[Statement[object]] = (),
 ) -> None:
     """Store the ending and its findings, and enqueue the work that follows from it."""
     now, checkout_id = ctx.clock.now(), payment.checkout_id or payment.order_id
-    await repository.move(transaction, payment.id, ending.state, now, ending.reason, revision)
     raised = {finding.kind for finding in ending.findings}
-    await findings.clear(transaction, [payment.id], PAYMENT_FINDINGS - raised, now)
+    unsent = [
+        *first,
+        repository.moving(payment.id, ending.state, now, ending.reason, revision),
+        findings.clearing([payment.id], PAYMENT_FINDINGS - raised, now),
+    ]
+    if ending.findings or payment.has_reversals:
+        await together(transaction, *unsent)
+        unsent = []
+        await _report(ctx, transaction, payment, ending, now)
+    if (payment.state, payment.reason) == (ending.state, ending.reason):
+        await together(transaction, *unsent)
+        return
+    await together(transaction, *unsent, repository.waking_dunning(payment.order_id, now))
+    if payment.checkout_id or is_checkout_id(payment.order_id):
+        await repository.wake_auto_top_up(transaction, payment.user_id, now, checkout_id)
+    if ending.reason == FindingKind.CUSTOMER_MISMATCH and is_id(payment.user_id):
+        await customer_changes.follow_later(transaction, payment.user_id, now)  # It may have been merged.
+    log.info("payment_ended", state=ending.state, reason=ending.reason)
+
+
+async def _report(ctx: Context, transaction: Sql, payment: Payment, ending: Ending, now: datetime) -> None:
+    """Store the ending's findings, and pass on the payment's refunds, disputes or failure."""
+    checkout_id = payment.checkout_id or payment.order_id
     for finding in ending.findings:
         await findings.report(transaction, finding, now)
     if payment.has_reversals and ending.state is not State.FOREIGN:
@@ -434,13 +521,6 @@ async def _end(
             await payment_events.announce_reversals(transaction, payment, now)
         if payment.is_recorded:
             await jobs.enqueue(transaction, SETTLE_RETURNS, [payment.order_id], now, user_id=payment.user_id)
-    if (payment.state, payment.reason) != (ending.state, ending.reason):
-        await repository.wake_dunning(transaction, payment.order_id, now)
-        if payment.checkout_id or is_checkout_id(payment.order_id):
-            await repository.wake_auto_top_up(transaction, payment.user_id, now, checkout_id)
-        if ending.reason == FindingKind.CUSTOMER_MISMATCH and is_id(payment.user_id):
-            await customer_changes.follow_later(transaction, payment.user_id, now)  # It may have been merged.
-        log.info("payment_ended", state=ending.state, reason=ending.reason)
 
 
 def _basis(payment: Payment) -> tuple[str, str, str]:

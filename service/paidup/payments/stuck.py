@@ -87,7 +87,7 @@ async def _is_ours(ctx: Context, payment: Payment) -> bool:
     async with ctx.database.transaction() as transaction:
         current = await repository.lock(transaction, payment.id)
         if current.state is State.RECEIVED and current.paid_at is None:
-            await repository.move(transaction, payment.id, State.RECEIVED, ctx.clock.now(), _NOT_OURS)
+            await repository.moving(payment.id, State.RECEIVED, ctx.clock.now(), _NOT_OURS).run(transaction)
     return False
 
 

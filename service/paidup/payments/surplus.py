@@ -13,7 +13,6 @@ import structlog
 
 from paidup.context import Context
 from paidup.findings import repository as findings
-from paidup.infra.errors import RetryLater
 from paidup.invoices import sync
 from paidup.payments import decisions, repository
 from paidup.payments import facts as payment_facts
@@ -38,7 +37,7 @@ async def record(
     ctx: Context,
     fetched: Payment,
     mirrored: Invoice,
-    commit: Callable[[Payment, Invoice, OnInvoice], Awaitable[None]],
+    commit: Callable[[Payment, Invoice, OnInvoice], Awaitable[object]],
 ) -> None:
     """Record what the invoice needs of the surplus. `commit` stores what the invoice then shows of it."""
 
@@ -83,7 +82,7 @@ async def _send(ctx: Context, payment: Payment, invoice: Invoice, amount: int, a
         earlier = None
     async with ctx.database.transaction() as transaction:
         if await repository.lock(transaction, payment.id) != payment:
-            raise RetryLater("another worker has moved the payment on", retry_in=0)
+            raise repository.MovedOn
         intent = await ctx.writes.claim(
             transaction, attempt.history, Action.RECORD_PAYMENT, subject, parameters, earlier
         )

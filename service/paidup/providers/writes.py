@@ -6,18 +6,18 @@ an invoice, a checkout, a subscription or a payment; its id is in the column `in
 """
 
 import uuid
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import asyncpg
 import msgspec
 
 from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql, to_json
 from paidup.infra.errors import ReadOnly, RetryLater, describe
+from paidup.infra.statements import Statement, together
 from paidup.providers.errors import CallFailed, Rejected, Unavailable, Unreadable
 from paidup.providers.transport import Outcome, Parameters, WriteResult
 
@@ -28,6 +28,7 @@ KEY_LIFETIME = timedelta(minutes=30)
 _LONGEST_PAUSE_SECONDS = 60
 # After a refusal, a write is tried once more in its plainest form. A second refusal needs a person.
 _MAX_REFUSALS = 2
+_COLUMNS = "invoice_id, number, action, subject, parameters, idempotency_key, state, held_until, created_at"
 T = TypeVar("T")
 
 
@@ -157,16 +158,16 @@ class Writes:
         self._hold = SEND_WITHIN + timedelta(seconds=request_timeout_seconds)
 
     async def execute(
-        self, resource_id: str, step: Callable[[Attempt], Awaitable[T]], *, is_new: bool = False
+        self, resource_id: str, step: Callable[[Attempt], Awaitable[T]], history: History | None = None
     ) -> T:
         """Run `step`, which reads Chargebee, decides, and may `claim` and `send` a write.
 
         After a refusal or an unknown outcome it is run again, so that it decides on a fresh reading.
-        With `is_new`, the resource has just been created, so the first run needs no intents.
+        The first run uses `history`, if it is this resource's. It must be older than what the step reads.
         """
-        attempt = Attempt(
-            History(resource_id, self._clock.now(), []) if is_new else await self.history(resource_id)
-        )
+        if history is None or history.resource_id != resource_id:
+            history = await self.history(resource_id)
+        attempt = Attempt(history)
         while True:
             try:
                 return await step(attempt)
@@ -180,17 +181,22 @@ class Writes:
             attempt.history = await self.history(resource_id)
 
     async def history(self, resource_id: str, sql: Sql | None = None) -> History:
+        return await self.reading_history(resource_id).run(sql or self._database)
+
+    def reading_history(self, resource_id: str) -> Statement[History]:
         read_at = self._clock.now()
-        rows = await (sql or self._database).fetch(
-            """SELECT DISTINCT ON (action, subject) * FROM intents WHERE invoice_id = $1
-               ORDER BY action, subject, number DESC""",
-            resource_id,
+        return Statement(
+            f"""SELECT DISTINCT ON (action, subject) {_COLUMNS} FROM intents WHERE invoice_id = $1
+                ORDER BY action, subject, number DESC""",
+            (resource_id,),
+            lambda rows: History(
+                resource_id, read_at, sorted(map(_intent_of, rows), key=lambda it: -it.number)
+            ),
         )
-        return History(resource_id, read_at, sorted(map(_intent_of, rows), key=lambda intent: -intent.number))
 
     async def claim(
         self,
-        transaction: Sql,
+        sql: Sql,
         history: History,
         action: Action,
         subject: str,
@@ -198,8 +204,13 @@ class Writes:
         repeating: Intent | None = None,
         *,
         hold: timedelta | None = None,
+        first: Sequence[Statement[object]] = (),
+        then: Sequence[Statement[object]] = (),
     ) -> Intent:
-        """Insert the next intent, or raise if `history` is stale. A repeat keeps its key and parameters."""
+        """Insert the next intent, or raise if `history` is stale. A repeat keeps its key and parameters.
+
+        It writes in one statement, which includes `first` and `then`, so it needs no transaction.
+        """
         if self._read_only:  # The client would refuse as well, but a claim tells others that we may write.
             raise ReadOnly
         stale = RetryLater(f"another write to {history.resource_name} came first", retry_in=0.25)
@@ -207,9 +218,8 @@ class Writes:
         now = self._clock.now()
         history.wait_for_any_write()
         is_open = last is not None and last.state is IntentState.OPEN
-        if last and is_open and not await close_if_open(transaction, last, IntentState.LAPSED):
-            raise stale
-        if repeating and now - await first_used_at(transaction, repeating) > KEY_LIFETIME:
+        lapsing = [replace(_closing(last, IntentState.LAPSED), otherwise=stale)] if last and is_open else []
+        if repeating and now - await first_used_at(sql, repeating) > KEY_LIFETIME:
             repeating = None
         intent = Intent(
             history.resource_id,
@@ -223,21 +233,7 @@ class Writes:
             now,
             is_repeat=repeating is not None,
         )
-        outcome = await transaction.execute(
-            """INSERT INTO intents (invoice_id, number, action, subject, parameters, idempotency_key,
-                                    held_until, created_at)
-               VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING""",
-            intent.resource_id,
-            intent.number,
-            action,
-            subject,
-            to_json(intent.parameters),
-            intent.idempotency_key,
-            intent.held_until,
-            now,
-        )
-        if outcome != "INSERT 0 1":
-            raise stale
+        await together(sql, *first, *lapsing, replace(_inserting(intent), otherwise=stale), *then)
         return intent
 
     async def send(
@@ -297,14 +293,35 @@ async def first_used_at(sql: Sql, intent: Intent) -> datetime:
     return moment
 
 
-async def close_if_open(sql: Sql, intent: Intent, state: IntentState) -> bool:
-    outcome = await sql.execute(
-        "UPDATE intents SET state = $3 WHERE invoice_id = $1 AND number = $2 AND state = 'open'",
-        intent.resource_id,
-        intent.number,
-        state,
+def _inserting(intent: Intent) -> Statement[bool]:
+    return Statement(
+        f"""INSERT INTO intents ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, 'open', $7, $8)
+            ON CONFLICT DO NOTHING RETURNING true""",
+        (
+            intent.resource_id,
+            intent.number,
+            intent.action,
+            intent.subject,
+            to_json(intent.parameters),
+            intent.idempotency_key,
+            intent.held_until,
+            intent.created_at,
+        ),
+        bool,
     )
-    return outcome == "UPDATE 1"
+
+
+async def close_if_open(sql: Sql, intent: Intent, state: IntentState) -> bool:
+    return await _closing(intent, state).run(sql)
+
+
+def _closing(intent: Intent, state: IntentState) -> Statement[bool]:
+    return Statement(
+        """UPDATE intents SET state = $3 WHERE invoice_id = $1 AND number = $2 AND state = 'open'
+           RETURNING true""",
+        (intent.resource_id, intent.number, state),
+        bool,
+    )
 
 
 async def give_up(sql: Sql, intent: Intent) -> None:
@@ -319,17 +336,19 @@ async def give_up(sql: Sql, intent: Intent) -> None:
 async def finish(
     transaction: Sql, resource_id: str, action: Action, subject: str, state: IntentState
 ) -> bool:
+    return await finishing(resource_id, action, subject, state).run(transaction)
+
+
+def finishing(resource_id: str, action: Action, subject: str, state: IntentState) -> Statement[bool]:
     """Settle a subject's latest intent, if any, now that Chargebee's state shows what came of it."""
-    outcome = await transaction.execute(
+    return Statement(
         """UPDATE intents SET state = $4
            WHERE invoice_id = $1 AND state <> 'done' AND number = (
-               SELECT max(number) FROM intents WHERE invoice_id = $1 AND action = $2 AND subject = $3)""",
-        resource_id,
-        action,
-        subject,
-        state,
+               SELECT max(number) FROM intents WHERE invoice_id = $1 AND action = $2 AND subject = $3)
+           RETURNING true""",
+        (resource_id, action, subject, state),
+        bool,
     )
-    return outcome == "UPDATE 1"
 
 
 async def lapse_abandoned_changes(sql: Sql, now: datetime) -> None:
@@ -344,7 +363,7 @@ async def lapse_abandoned_changes(sql: Sql, now: datetime) -> None:
 
 async def last_start(sql: Sql, subscription_id: str) -> Intent | None:
     row = await sql.fetchrow(
-        """SELECT * FROM intents WHERE action = 'start_subscription' AND subject = $1
+        f"""SELECT {_COLUMNS} FROM intents WHERE action = 'start_subscription' AND subject = $1
            ORDER BY created_at DESC, number DESC LIMIT 1""",
         subscription_id,
     )
@@ -353,15 +372,16 @@ async def last_start(sql: Sql, subscription_id: str) -> Intent | None:
 
 async def starts_open_or_since(sql: Sql, since: datetime) -> list[Intent]:
     rows = await sql.fetch(
-        """SELECT * FROM intents WHERE action = 'start_subscription'
+        f"""SELECT {_COLUMNS} FROM intents WHERE action = 'start_subscription'
            AND (state = 'open' OR (state = 'done' AND created_at >= $1))""",
         since,
     )
     return [_intent_of(row) for row in rows]
 
 
-def _intent_of(row: asyncpg.Record) -> Intent:
-    return msgspec.convert(
-        {**row, "resource_id": row["invoice_id"], "parameters": msgspec.json.decode(row["parameters"])},
-        Intent,
+def _intent_of(row: Iterable[Any]) -> Intent:
+    resource_id, number, action, subject, parameters, key, state, held_until, created_at = row
+    sent = msgspec.json.decode(parameters, type=dict[str, str | int])
+    return Intent(
+        resource_id, number, Action(action), subject, sent, key, IntentState(state), held_until, created_at
     )

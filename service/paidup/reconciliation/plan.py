@@ -11,6 +11,7 @@ from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
 from paidup.infra.database import Sql
+from paidup.infra.statements import together
 from paidup.invoices import mirror, sync, unpriced
 from paidup.invoices import repository as invoice_repository
 from paidup.invoices.catalog import InvalidCreditMetadata, offer_of
@@ -290,10 +291,16 @@ async def _add_endings(ctx: Context, transaction: Sql, scope: Scope, forecast: F
     now, planned = ctx.clock.now(), {step.id for step in plan.steps}
     expected: list[Finding] = list(forecast.findings)
     for payment in forecast.recorded:
-        status = await invoice_repository.status_of(transaction, payment.order_id)
+        mirrored = await together(
+            transaction,
+            mirror.reading(Invoice, payment.order_id),
+            invoice_repository.reading_status(payment.order_id),
+        )
         is_deleted = payment.id in forecast.deleted_records
         ending = decide(
-            await payment_facts.once_recorded(ctx, transaction, payment, status, is_record_deleted=is_deleted)
+            await payment_facts.once_recorded(
+                ctx, transaction, payment, *mirrored, is_record_deleted=is_deleted
+            )
         )
         if not isinstance(ending, Ending):
             continue

@@ -4,7 +4,7 @@ Most postings only grant new lots. Those share three statements, however many wa
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import asyncpg
 
 from paidup.infra.database import Sql
 from paidup.infra.limits import MAX_NUMBER
+from paidup.infra.statements import Statement
 from paidup.wallet import events, repository
 from paidup.wallet.errors import Overflow
 from paidup.wallet.model import Lot, Wallet
@@ -63,29 +64,45 @@ class _Grant(NamedTuple):
     why: str
 
 
+class Holding(NamedTuple):
+    """A wallet, with one of its lots if it has any."""
+
+    user_id: str
+    balance: int
+    has_expiries_due: bool | None
+    source_id: str
+    source_part: str
+    given: int
+    expires_at: datetime | None
+
+
+def reading_holdings(
+    source_kind: str, source_ids: Mapping[str, Collection[str]], now: datetime
+) -> Statement[list[Holding]]:
+    """Return each user's wallet, with the lots of these sources. The caller holds their locks."""
+    return Statement(
+        """WITH held AS MATERIALIZED (SELECT * FROM lots WHERE source_id = ANY($2) AND source_kind = $3)
+           SELECT user_id, balance, next_expiry_at <= $4, source_id, source_part, given, expires_at
+           FROM wallets LEFT JOIN held USING (user_id) WHERE wallets.user_id = ANY($1)""",
+        (list(source_ids), [key for ids in source_ids.values() for key in ids], source_kind, now),
+        lambda rows: [Holding(*row) for row in rows],
+    )
+
+
 async def settle_each(
     transaction: Sql,
     source_kind: str,
     source_ids: Mapping[str, Collection[str]],
+    holdings: Sequence[Holding],
     earnings: Mapping[str, Mapping[Source, Earning]],
     now: datetime,
 ) -> bool:
     """Do what `repository.settle` does, for each user in `earnings`. The caller holds their locks."""
-    rows = await transaction.fetch(
-        """WITH held AS MATERIALIZED (SELECT * FROM lots WHERE source_id = ANY($2) AND source_kind = $3)
-           SELECT user_id, balance, next_expiry_at <= $4 AS has_expiries_due,
-                  source_id, source_part, given, expires_at
-           FROM wallets LEFT JOIN held USING (user_id) WHERE wallets.user_id = ANY($1)""",
-        list(earnings),
-        [source_id for ids in source_ids.values() for source_id in ids],
-        source_kind,
-        now,
-    )
-    wallets = {row["user_id"]: row for row in rows}
-    held: dict[str, dict[Source, asyncpg.Record]] = defaultdict(dict)
-    for row in rows:
-        if row["source_id"] in source_ids.get(row["user_id"], ()):
-            held[row["user_id"]][row["source_id"], row["source_part"]] = row
+    wallets = {it.user_id: it for it in holdings}
+    held: dict[str, dict[Source, Holding]] = defaultdict(dict)
+    for holding in holdings:
+        if holding.source_id in source_ids.get(holding.user_id, ()):
+            held[holding.user_id][holding.source_id, holding.source_part] = holding
 
     grants, has_changed = [], False
     for user_id, earned in earnings.items():
@@ -94,8 +111,8 @@ async def settle_each(
         is_settled = all(_matches(lot, earned.get(source)) for source, lot in lots.items())
         if is_settled and not new:
             continue
-        if is_settled and not wallet["has_expiries_due"] and all(_is_grant(it, now) for it in new.values()):
-            grants += _grants_of(user_id, wallet["balance"], new)
+        if is_settled and not wallet.has_expiries_due and all(_is_grant(it, now) for it in new.values()):
+            grants += _grants_of(user_id, wallet.balance, new)
         else:
             ids = source_ids.get(user_id, ())
             has_changed |= await repository.settle(transaction, user_id, source_kind, ids, earned, now)
@@ -109,10 +126,10 @@ async def settle_each(
     return has_changed or bool(grants)
 
 
-def _matches(lot: asyncpg.Record, earning: Earning | None) -> bool:
+def _matches(lot: Holding, earning: Earning | None) -> bool:
     if earning is None:
-        return not lot["given"]
-    return (lot["given"], lot["expires_at"]) == (earning.credits, earning.expires_at)
+        return not lot.given
+    return (lot.given, lot.expires_at) == (earning.credits, earning.expires_at)
 
 
 def _is_grant(earning: Earning, now: datetime) -> bool:

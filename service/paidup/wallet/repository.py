@@ -56,15 +56,12 @@ async def lock(transaction: Sql, user_id: str) -> None:
     await lock_each(transaction, [user_id])
 
 
-async def lock_each(transaction: Sql, user_ids: Collection[str]) -> None:
-    """Lock them in sorted order, so that two postings cannot deadlock."""
-    # DO UPDATE locks an existing row even if its condition is false.
-    if user_ids:
-        await transaction.execute(
-            """INSERT INTO wallets (user_id) SELECT unnest($1::text[])
-               ON CONFLICT (user_id) DO UPDATE SET balance = wallets.balance WHERE false""",
-            sorted(set(user_ids)),
-        )
+async def lock_each(transaction: Sql, user_ids: Collection[str]) -> dict[str, datetime]:
+    """Lock them in sorted order, so that two postings cannot deadlock. Returns what `last_emptied` does."""
+    if not user_ids:
+        return {}
+    rows = await transaction.fetch("SELECT * FROM wallets_lock_and_read_moves($1)", sorted(set(user_ids)))
+    return {row[0]: row[1] for row in rows}
 
 
 async def exists(sql: Sql, user_id: str) -> bool:

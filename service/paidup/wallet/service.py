@@ -6,6 +6,7 @@ from paidup.context import Context
 from paidup.infra import audit
 from paidup.infra.audit import Operator
 from paidup.infra.database import Database, Sql
+from paidup.infra.statements import Statement, only_value
 from paidup.jobs.kinds import EXPIRE_CREDITS, handles
 from paidup.wallet import holds, repository
 from paidup.wallet.errors import AlreadyExpired, KeyReused
@@ -16,8 +17,12 @@ UNNAMED_OPERATOR = "service token"
 
 
 async def balance(sql: Sql, user_id: str, now: datetime) -> int:
+    return await reading_balance(user_id, now).run(sql)
+
+
+def reading_balance(user_id: str, now: datetime) -> Statement[int]:
     query = f"SELECT {balance_sql('$2')} FROM wallets WHERE user_id = $1"
-    return await sql.fetchval(query, user_id, now) or 0
+    return Statement(query, (user_id, now), lambda rows: only_value(rows) or 0)
 
 
 def balance_sql(now: str) -> str:

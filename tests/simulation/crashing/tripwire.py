@@ -15,7 +15,7 @@ from paidup.providers.transport import Transport
 
 BEFORE, AFTER = "before", "after"
 COMMIT, READ, WRITE = "commit", "read", "write"
-_PLUMBING = ("paidup.infra.database", "paidup.providers.")
+_PLUMBING = ("paidup.infra.database", "paidup.infra.statements", "paidup.providers.")
 
 
 @dataclass(frozen=True)
