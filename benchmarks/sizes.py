@@ -175,9 +175,9 @@ def _memory(name: str, sides: Sequence[Side]) -> Row:
 
 
 async def _work_off(plan: Plan, sides: Sequence[Side]) -> Row:
-    """Both replicas do the same number of jobs at once. These end in batches, so totals are compared."""
+    """Both replicas do the same number of jobs at once. They can end in bursts, so totals are compared."""
     rounds = plan.rounds
-    step = max(1, plan.small_backlog // 4 // (rounds + 2))
+    step = max(1, plan.small_backlog // 20 // (rounds + 2))
 
     async def times(side: Side) -> list[float]:
         async def is_done(number: int) -> bool:
