@@ -79,7 +79,8 @@ def _check_place(books, stored, payment):
     own_id = own.get("id")
     if own.get("deleted") and books.customers[own["customer_id"]]["deleted"]:
         return  # The record is on a survivor's balance, and the invoice went with the emptied customer.
-    for record in books.records_of[payment["id"]]:
+    records = books.records_of[payment["id"]]
+    for record in records[: 1 + _times_reopened(books, payment, records)]:  # Any more are doubled.
         on_own = sum(
             link["applied_amount"] for link in record["linked_invoices"] if link["invoice_id"] == own_id
         )

@@ -118,6 +118,29 @@ async def test_a_payment_that_is_recorded_twice_is_doubled(world, audited):
     assert (report.kinds, report.lost, report.doubled) == ({"doubled", "wrong_balance"}, 0, 2)
 
 
+async def test_a_second_record_is_doubled_unless_the_invoice_was_reopened(world, audited, journal):
+    invoice_id = await world.invoice()
+    payment_id = await world.pay(invoice_id, webhook=False)
+    for amount in (600, 400):
+        await world.pay_by_transfer(invoice_id, amount=amount, reference_number=payment_id)
+    await world.settle()
+    assert "doubled" in (await audited()).kinds
+    journal.disturbed.add(invoice_id)
+    (await audited()).check()
+
+
+async def test_a_surplus_is_lost_while_its_invoice_owes(world, audited, journal):
+    invoice_id = await world.invoice()
+    await world.pay_by_transfer(invoice_id, amount=400)
+    await world.pay(invoice_id)
+    await world.settle()
+    await world.remove_payment(invoice_id)
+    journal.disturbed.add(invoice_id)
+    assert any("though its invoice owes more" in each.detail for each in (await audited()).complaints)
+    await world.settle()
+    (await audited()).check()
+
+
 async def test_a_recorded_payment_that_was_declined_is_doubled(world, audited):
     invoice_id = await world.invoice()
     await world.pay_by_transfer(invoice_id, reference_number=await world.pay(invoice_id, status="DECLINED"))
