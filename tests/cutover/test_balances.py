@@ -21,7 +21,7 @@ from paidup.wallet import service as wallet
 from tests.support.books import assert_wallets_add_up
 from tests.support.databases import count_blocked
 from tests.support.processes import paidup
-from tests.support.wallets import hold, spend, spending_at
+from tests.support.wallets import batching_in, hold, spend, spending_at
 from tests.support.world import database_settings
 
 NOW = datetime.now(UTC)
@@ -151,7 +151,7 @@ async def test_an_import_waits_for_a_wallet_that_is_being_changed(database, data
         importing = asyncio.create_task(load(database_url, ("a", -8, None)))
         while not await count_blocked(database):
             assert not importing.done()
-        await spend(transaction, "a", 6, "key", NOW)
+        await spend(batching_in(transaction), "a", 6, "key", NOW)
     assert (await importing).balance_before == 4
     assert await exported(database_url) == [("a", -4, None)]
     await assert_wallets_add_up(database)

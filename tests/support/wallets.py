@@ -1,6 +1,7 @@
 """Works a wallet without the API, at times that the test chooses."""
 
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 from paidup.infra.clock import Clock
 from paidup.wallet import holds
@@ -18,6 +19,11 @@ class StoppedClock(Clock):
 
     def now(self):
         return self.at
+
+
+def batching_in(transaction):
+    """Stands in for the pool, so that batches run inside this transaction."""
+    return SimpleNamespace(fetch_batch=transaction.fetch)
 
 
 def spending_at(sql, now):

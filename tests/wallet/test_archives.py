@@ -19,7 +19,7 @@ from tests.support.databases import count_blocked, every_row
 from tests.support.processes import paidup
 from tests.support.reconciling import ON_CALL
 from tests.support.waiting import eventually
-from tests.support.wallets import START, Purse, spend
+from tests.support.wallets import START, Purse, batching_in, spend
 from tests.support.world import database_settings
 
 EVERY_ENTRY = "SELECT * FROM ledger_entries ORDER BY id"
@@ -96,7 +96,7 @@ async def test_spends_go_on_while_it_is_archived_and_each_key_counts_once(make_w
 
 async def test_a_repeat_that_waits_for_its_first_call_across_an_archiving_finds_it(database, purse, archive):
     async with asyncio.TaskGroup() as waiting, database.transaction() as transaction:
-        first = await spend(transaction, "user-1", 5, "key", START)
+        first = await spend(batching_in(transaction), "user-1", 5, "key", START)
         repeat = waiting.create_task(spend(database, "user-1", 5, "key", START))
         await eventually(lambda: count_blocked(database))
         archiving = waiting.create_task(archive())
@@ -196,7 +196,7 @@ async def test_plans_made_while_the_new_table_is_empty_do_not_read_all_of_it(
     await database.execute(meanwhile)
     async with database.transaction() as transaction:
         for key in range(50):
-            await spend(transaction, "user-1", 1, str(key), START)
+            await spend(batching_in(transaction), "user-1", 1, str(key), START)
             await read_usage(transaction, "user-1", START)
         scanned = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'ledger_entries'"
         assert await transaction.fetchval(scanned) == 0
