@@ -86,6 +86,29 @@ async def test_a_failed_write_records_it_once(world, fault, amount):
     }[amount]
 
 
+@pytest.mark.parametrize("fault", [None, "lost_reply"])
+async def test_it_is_recorded_where_a_reference_cannot_be_used_twice(world, database_url, sandbox, fault):
+    await world.control.configure(unique_reference_numbers=True)
+    invoice_id, payment_id = await overpaid(world)
+    await world.remove_payment(invoice_id)
+    if fault:  # The first try is refused, and the second is made.
+        await world.control.add_fault("chargebee", "error", path="record_payment", status=400)
+        await world.control.add_fault("chargebee", fault, path="record_payment")
+    await world.settle()
+    await world.recover()
+    await world.settle()
+    named = {it["amount"]: it.get("id_at_gateway") for it in await world.listed("transaction")}
+    assert (named, await outcome(world, invoice_id)) == ({600: None, 400: payment_id}, (0, 100, []))
+
+    await world.control.refund_payment(payment_id)
+    await world.settle()
+    assert await outcome(world, invoice_id) == (0, 0, [])
+    assert [amount for _, amount in await world.recorded("refund")] == [1000]
+    journal = Journal()
+    journal.disturbed.add(invoice_id)
+    assert (await audit(database_url, sandbox.url, journal)).complaints == []
+
+
 async def test_a_lost_request_is_given_up_if_other_money_pays_the_invoice(world):
     invoice_id, payment_id = await overpaid(world)
     await world.control.add_fault("chargebee", "lost_request", path="record_payment")

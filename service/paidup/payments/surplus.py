@@ -1,7 +1,7 @@
 """Records a settled payment's surplus on its own invoice, if that comes to owe again.
 
 An invoice reopens when other money is taken off it, such as a payment that failed to settle. Whoever had paid
-it in full then owes nothing. The surplus becomes a further transaction, with the same reference.
+it in full then owes nothing. The surplus becomes a further transaction, which names the same payment.
 The caller holds the user's lock.
 """
 
@@ -72,11 +72,12 @@ def _in_doubt(history: History, payment: Payment) -> list[Intent]:
 
 
 async def _send(ctx: Context, payment: Payment, invoice: Invoice, amount: int, attempt: Attempt) -> None:
-    date = None
-    # Chargebee may refuse the date, so omit it after a refusal.
-    if payment.paid_at and not attempt.refusals:
-        date = min(payment.paid_at, ctx.chargebee.transport.last_answered_at)
-    parameters, subject = forms.payment(payment.id, amount, payment.currency, date), payment.surplus_subject
+    subject = payment.surplus_subject
+    if attempt.refusals:  # Chargebee may refuse the date, or a reference that the first record has too.
+        parameters = forms.payment_without_reference(payment.id, amount, payment.currency)
+    else:
+        date = payment.paid_at and min(payment.paid_at, ctx.chargebee.transport.last_answered_at)
+        parameters = forms.payment(payment.id, amount, payment.currency, date)
     earlier = attempt.history.unanswered(Action.RECORD_PAYMENT, subject)
     if earlier and earlier.parameters["transaction[amount]"] != parameters["transaction[amount]"]:
         earlier = None

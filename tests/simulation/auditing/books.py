@@ -121,7 +121,7 @@ class Books:
 
     def payment_behind(self, transaction):
         """The Primer payment that it records, or records a refund of. paidup writes `payment/kind/number`."""
-        named = transaction.get("reference_number", "").partition("/")[0]
+        named = transaction.get("reference_number", transaction.get("id_at_gateway", "")).partition("/")[0]
         return self.payments.get(self.journal.copies.get(transaction["id"], named))
 
     def tenders_on(self, invoice):

@@ -64,7 +64,11 @@ def _is_wanted(books, payment, records):
     if not (invoice and invoice["status"] in ("payment_due", "not_paid", "posted")) or invoice["deleted"]:
         return False
     on_it = {link["txn_id"] for link in invoice["linked_payments"]}
-    ever = {it["id"] for it in books.transactions.values() if it.get("reference_number") == payment["id"]}
+    ever = {
+        it["id"]
+        for it in books.transactions.values()
+        if payment["id"] in (it.get("reference_number"), it.get("id_at_gateway"))
+    }
     return bool(records) and ever <= on_it
 
 

@@ -166,6 +166,13 @@ def payment(payment_id: str, amount: int, currency: str, date: datetime | None) 
     }
 
 
+def payment_without_reference(payment_id: str, amount: int, currency: str) -> Parameters:
+    """Undated, and named in the other field that a record is found by."""
+    form = dict(payment(payment_id, amount, currency, None))
+    form["transaction[id_at_gateway]"] = form.pop("transaction[reference_number]")
+    return form
+
+
 def refund(
     on: Invoice | CreditNote,
     reference: str,
