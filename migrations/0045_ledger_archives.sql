@@ -18,6 +18,7 @@ DECLARE
     obstacles text;
     next_id bigint;
     rebuilding text[];
+    granting text[];
     step text;
 BEGIN
     -- This stops no spend, and waits long enough for autovacuum to give way.
@@ -38,11 +39,6 @@ BEGIN
 
     -- Written out before the renaming, so that they name the new table.
     rebuilding := ARRAY[format('ALTER TABLE ledger_entries OWNER TO %s', old.relowner::regrole)]
-        || ARRAY(SELECT format('GRANT %s %s ON ledger_entries TO %s', privilege_type, columns,
-                               CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-                 FROM (SELECT old.relacl, NULL UNION ALL
-                       SELECT attacl, format('(%I)', attname) FROM pg_attribute WHERE attrelid = old.oid
-                 ) AS granted (acl, columns), aclexplode(acl))
         || ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index
                  WHERE indrelid = old.oid AND indisvalid AND NOT indisprimary ORDER BY indexrelid)
         || ARRAY(SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = old.oid)
@@ -50,6 +46,7 @@ BEGIN
         || format('ALTER FUNCTION erased(ledger_entries) OWNER TO %s', old.relowner::regrole)
         || ARRAY(SELECT format('ALTER TABLE %s NO INHERIT %I, INHERIT ledger_entries', inhrelid::regclass, archive)
                  FROM pg_inherits WHERE inhparent = old.oid);
+    granting := ARRAY(SELECT format('GRANT %s TO %s%s', privilege, grantee, grant_option) FROM ledger_grants());
 
     SET LOCAL lock_timeout = '100ms';
     LOCK TABLE ledger_entries IN ACCESS EXCLUSIVE MODE;
@@ -83,11 +80,32 @@ BEGIN
     FOREACH step IN ARRAY rebuilding LOOP
         EXECUTE step;
     END LOOP;
+    -- Default privileges may have given the new objects to roles that did not have the old ones.
+    FOREACH step IN ARRAY ARRAY(SELECT format('REVOKE %s FROM %s', privilege, grantee) FROM ledger_grants()) || granting
+    LOOP
+        EXECUTE step;
+    END LOOP;
     EXECUTE format('ALTER TABLE %I INHERIT ledger_entries', archive);
     EXECUTE format('CREATE TRIGGER ledger_archive_closed BEFORE INSERT ON %I
                     FOR EACH STATEMENT EXECUTE FUNCTION refuse_new_entries()', archive);
     RETURN archive;
 END $$;
+
+-- What others than the owner may do with the objects that archiving replaces, in the words of GRANT.
+CREATE FUNCTION ledger_grants() RETURNS TABLE (privilege text, grantee text, grant_option text) LANGUAGE sql AS $$
+    SELECT privilege_type || target, CASE WHEN given.grantee = 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END,
+           CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END
+    FROM (
+        SELECT ' ON ledger_entries', relacl, relowner FROM pg_class WHERE oid = to_regclass('ledger_entries')
+        UNION ALL SELECT format(' (%I) ON ledger_entries', attname), attacl, NULL FROM pg_attribute
+                  WHERE attrelid = to_regclass('ledger_entries') AND NOT attisdropped
+        UNION ALL SELECT ' ON SEQUENCE ' || oid::regclass, relacl, relowner FROM pg_class
+                  WHERE oid = pg_get_serial_sequence('ledger_entries', 'id')::regclass
+        UNION ALL SELECT ' ON FUNCTION erased(ledger_entries)', coalesce(proacl, acldefault('f', proowner)), proowner
+                  FROM pg_proc WHERE oid = to_regprocedure('erased(ledger_entries)')
+    ) AS objects (target, acl, owner), aclexplode(acl) AS given
+    WHERE given.grantee IS DISTINCT FROM owner
+$$;
 
 CREATE FUNCTION refuse_new_entries() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN

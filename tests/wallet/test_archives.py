@@ -8,7 +8,8 @@ import asyncpg
 import pytest
 
 from paidup.admin import erasure
-from paidup.infra import restores
+from paidup.infra import migrations, restores
+from paidup.infra.database import Database
 from paidup.infra.migrations import MigrationError, archive_ledger
 from paidup.reports.usage import read_usage
 from paidup.wallet import repository as wallets
@@ -33,6 +34,17 @@ DEFINITION = """
               FROM pg_attribute WHERE attrelid = to_regclass($1)
     UNION ALL SELECT concat_ws(' ', relowner, relacl) FROM pg_class WHERE oid = to_regclass($1)
     UNION ALL SELECT pg_get_serial_sequence($1, 'id') ORDER BY 1"""
+
+# What an archive must share with that table, leaving out the names that differ.
+SHAPE = """
+    SELECT 'index ' || regexp_replace(pg_get_indexdef(indexrelid), 'INDEX .* USING', '')
+    FROM pg_index WHERE indrelid = to_regclass($1)
+    UNION ALL SELECT 'trigger ' || regexp_replace(pg_get_triggerdef(oid), ' ON [^ ]+', '') FROM pg_trigger
+              WHERE tgrelid = to_regclass($1) AND NOT tgisinternal AND tgname <> 'ledger_archive_closed'
+    UNION ALL SELECT 'constraint ' || pg_get_constraintdef(oid) FROM pg_constraint
+              WHERE conrelid = to_regclass($1) OR confrelid = to_regclass($1)
+    UNION ALL SELECT concat_ws(' ', 'column', attname, atttypid, attnotnull) FROM pg_attribute
+              WHERE attrelid = to_regclass($1) AND NOT attisdropped"""
 
 
 @pytest.fixture
@@ -175,6 +187,74 @@ async def test_the_new_table_has_the_old_one_s_definition_and_grants(database, p
         await purse.spend(1)
         assert await archive()
         assert await database.fetch(DEFINITION, "ledger_entries") == before
+
+
+@pytest.mark.parametrize("for_new_objects", ["", "GRANT ALL ON TABLES", "GRANT ALL ON SEQUENCES"])
+async def test_other_roles_may_do_what_they_could_before_and_no_more(
+    database, purse, archive, for_new_objects
+):
+    """Built-in roles stand in for a service that does not own the schema, a backup, and an analyst."""
+    service, backup, analyst = "pg_signal_backend", "pg_read_all_stats", "pg_read_all_settings"
+    await database.execute(
+        f"""GRANT ALL ON ALL TABLES IN SCHEMA public TO {service};
+            GRANT ALL ON ALL SEQUENCES IN SCHEMA public TO {service};
+            REVOKE ALL ON FUNCTION erased(ledger_entries) FROM PUBLIC;
+            GRANT ALL ON FUNCTION erased(ledger_entries) TO {service};
+            GRANT SELECT ON ledger_entries, ledger_entries_id_seq TO {backup} WITH GRANT OPTION;
+            GRANT SELECT (credits) ON ledger_entries TO {analyst}"""
+    )
+    if for_new_objects:
+        await database.execute(f"ALTER DEFAULT PRIVILEGES {for_new_objects} TO {analyst}")
+
+    async def as_role(role, query):
+        async with database.transaction() as transaction:
+            await transaction.execute(f"SET LOCAL ROLE {role}")
+            return await query(transaction) if callable(query) else await transaction.fetchval(query)
+
+    await archive()
+    assert await as_role(service, wallets.next_position) > 1
+    assert await as_role(service, "SELECT (erased(ledger_entries)).credits FROM ledger_entries") == 1000
+    assert await as_role(backup, "SELECT last_value FROM ledger_entries_id_seq") > 1
+    assert await as_role(backup, "SELECT has_table_privilege('ledger_entries', 'SELECT WITH GRANT OPTION')")
+    assert await as_role(analyst, "SELECT sum(credits) FROM ledger_entries") == 1000
+    for query in (
+        "SELECT description FROM ledger_entries",
+        "SELECT setval('ledger_entries_id_seq', 5)",
+        "SELECT erased(NULL::ledger_entries)",
+    ):
+        with pytest.raises(asyncpg.InsufficientPrivilegeError):
+            await as_role(analyst, query)
+
+
+async def unlike_in_an_archive(url, *more):
+    """Archive as early as a release could, migrate on, and return what only one of the two tables has."""
+    settings, shipped = database_settings(url), migrations.shipped()
+    await migrations.migrate(settings, [it for it in shipped if it.name < "0046"])
+    async with Database(settings) as database:
+        await database.execute(
+            """INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, moved_lot_ids,
+                                           moved_credits, description, created_at)
+               VALUES ('user-1', 'grant', 0, 0, 0, '{}', '{}', '', now())"""
+        )
+        archive = await archive_ledger(settings, 0)
+        await migrations.migrate(settings, [*shipped, *(migrations.Migration("9999.sql", it) for it in more)])
+        new, old = [{row[0] for row in await database.fetch(SHAPE, it)} for it in ("ledger_entries", archive)]
+    return new ^ old
+
+
+async def test_every_later_migration_changes_the_archives_as_it_does_the_ledger(empty_database_url):
+    unlike = await unlike_in_an_archive(empty_database_url)
+    assert not unlike, "Repeat the change for each archive: see 'A migration' in docs/contributing.md"
+
+
+async def test_a_migration_that_forgets_the_archives_is_noticed(empty_database_url):
+    forgetful = """
+        ALTER TABLE ledger_entries
+            ADD inherited text, DROP user_description, ADD FOREIGN KEY (lot_id) REFERENCES lots;
+        CREATE INDEX by_hold ON ledger_entries (hold_id);
+        DROP TRIGGER ledger_entries_only_erased ON ledger_entries"""
+    unlike = await unlike_in_an_archive(empty_database_url, forgetful)
+    assert sorted(it.split()[0] for it in unlike) == ["column", "constraint", "index", "trigger"]
 
 
 async def test_ids_go_on_from_the_last_and_a_restore_still_skips_lost_ones(database, purse, archive):
