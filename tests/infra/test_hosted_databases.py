@@ -3,7 +3,9 @@
 import asyncio
 import io
 import json
+from urllib.parse import urlsplit
 
+import asyncpg
 import pytest
 import structlog
 
@@ -97,3 +99,25 @@ def test_a_burst_of_info_lines_leaves_room_for_an_error(monkeypatch):
     structlog.get_logger().error("call_failed")
     lines = [json.loads(line) for line in stream.getvalue().splitlines()]
     assert (len(lines), lines[-1]["message"], lines[-1]["info_lines_dropped"]) == (401, "call_failed", 600)
+
+
+async def test_behind_a_pooler_the_driver_looks_types_up_only_in_a_transaction(
+    servers, database_url, make_world, monkeypatch
+):
+    """It turns JIT off for that, in a statement of its own. On another server connection it takes seconds."""
+    look_up, in_a_transaction = asyncpg.Connection._introspect_types, []
+
+    async def watched(connection, *arguments):
+        in_a_transaction.append(connection.is_in_transaction())
+        return await look_up(connection, *arguments)
+
+    monkeypatch.setattr(asyncpg.Connection, "_introspect_types", watched)
+    with PgBouncer(servers.postgres) as pooler:
+        world = await make_world(database_url=pooler.url_for(urlsplit(database_url).path[1:]))
+        await world.subscribe()
+        await world.buy()
+        await world.capture(await world.hold(20, "held"), 15)
+        await world.spend(10, "key")
+        await world.settle()
+        assert await world.balance() == 175
+    assert set(in_a_transaction) == {True}

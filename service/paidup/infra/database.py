@@ -48,6 +48,7 @@ _FROZEN_AFTER = "5s"
 _BEGIN = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'"
 TRANSACTION_SECONDS = 30
 _CACHED_STATEMENTS = 200
+_ARRAY_TYPES = ("bigint", "boolean", "date", "int", "json", "jsonb", "record", "tid", "timestamptz", "uuid")
 OUTAGES = (
     OSError,
     TimeoutError,
@@ -111,7 +112,7 @@ class Database:
         limit_ms = math.ceil(self._timeout * 1000)
         if self.is_pooled:  # A pooler drops SET, so `end_frozen_transactions` reads the limit here.
             options["server_settings"] = {"application_name": f"paidup {limit_ms}ms"}
-            return await asyncpg.connect(dsn, **options)
+            return await _with_types_known(await asyncpg.connect(dsn, **options))
         caching: dict[str, Any] = options | {"statement_cache_size": _CACHED_STATEMENTS}
         connection = await asyncpg.connect(dsn, **caching)
         try:
@@ -296,6 +297,20 @@ class Connection:
                 raise  # Misuse, such as a missing argument, is a bug that retrying cannot cure.
             drop(self.pooled)
             raise DatabaseUnavailable(error) from error
+
+
+async def _with_types_known(connection: Any) -> Any:
+    """Have asyncpg look the array types up now, in a transaction, which a pooler keeps on one connection.
+
+    It turns JIT off for that in a statement of its own. Where that has no effect, a lookup takes seconds.
+    """
+    try:
+        async with connection.transaction():
+            await connection.fetch(f"SELECT {', '.join(f'NULL::{name}[]' for name in _ARRAY_TYPES)}")
+    except BaseException:
+        connection.terminate()
+        raise
+    return connection
 
 
 async def _skip_reset(_: Any) -> None:
