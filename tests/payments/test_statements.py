@@ -60,3 +60,16 @@ async def test_a_payment_whose_refund_an_earlier_release_stored_is_recorded(worl
     )
     assert await world.run_saga(payment_id)
     assert await world.balance() == 60
+
+
+async def test_an_ending_that_keeps_failing_does_not_keep_the_credits_from_the_payer(world):
+    """The ending shares the credits' commit and undoes it, so the poller has to grant them."""
+    await world.database.execute("ALTER TABLE payments ADD CONSTRAINT broken CHECK (state <> 'completed')")
+    _, payment_id = await world.buy()
+    await world.poll()
+    assert await world.balance() == 100
+
+    await world.database.execute("ALTER TABLE payments DROP CONSTRAINT broken")
+    await world.recover(600)
+    assert await world.state_of(payment_id) == "completed"
+    assert (await world.entries(), await world.recorded()) == ([("grant", 100)], [(payment_id, 1000)])
