@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from tests.simulation.auditing.change_checks import CLOCK_SLACK
 from tests.simulation.auditing.charge_checks import is_charge
+from tests.simulation.auditing.journal import FAILED
 from tests.simulation.auditing.promises import promise_of
 from tests.simulation.auditing.report import Complaint
 
@@ -73,10 +74,24 @@ def _check_invoice(books, stored, checkout, payments, invoice):
         return
     if invoice["id"] in books.journal.disturbed or _may_cost_more(books, stored, checkout, invoice):
         return
-    if invoice["amount_due"] and not invoice["deleted"]:
+    if invoice["amount_due"] > _never_paid(books, checkout, invoice) and not invoice["deleted"]:
         yield "wrong_price", f"was paid as quoted, but {subject} asks for {invoice['amount_due']} more"
     for charge in filter(is_charge, books.payments_for[invoice["id"]]):
         yield "charged_twice", f"was paid as quoted, but {subject} was charged in {charge['id']}"
+
+
+def _never_paid(books, checkout, invoice):
+    """How much of the price Chargebee took from the customer's own payments that failed, and so is owed."""
+    account_of = books.journal.account_of
+    failed = sum(
+        record["amount"]
+        for record in books.transactions.values()
+        if (books.payment_behind(record) or {}).get("status") in FAILED
+        and account_of(record["customer_id"]) == account_of(checkout.user_id)
+        and record["date"] <= checkout.at
+        and (not record["deleted"] or record["updated_at"] >= checkout.at - 60)
+    )
+    return max(0, min(failed, invoice["total"] - checkout.amount))
 
 
 def _may_cost_more(books, stored, checkout, invoice):

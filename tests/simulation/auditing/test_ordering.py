@@ -106,6 +106,35 @@ async def test_a_drift_that_is_left_to_the_customer(shop, order, complaints, mon
     assert "was paid as quoted, but its invoice" in await complaints("wrong_price")
 
 
+@pytest.mark.parametrize("quantity", [1, 3])
+async def test_what_a_failed_payment_took_off_a_quote_is_still_owed(
+    make_world, journal, database_url, sandbox, quantity
+):
+    shop = await make_world(paid_status="settling")
+    await shopping.stock(shop)
+    failing = await shop.pay(await shop.invoice(), status="SETTLING")
+    await shop.work()
+    await shop.control.add_fault("chargebee", "error", path="delete_offline_transaction", status=503)
+    await shop.control.set_payment_status(failing, "FAILED")
+    await shop.work()
+    opened = await journal.checkout(shop, "user-1", "key", item_price_id="topup-USD", quantity=quantity)
+    assert opened.amount == 1000 * quantity - 1000
+    if opened.amount:
+        await shop.pay_checkout(opened)
+        await shop.work()
+    await shop.recover()
+    await shop.settle()
+    assert [it["amount_due"] for it in await shop.control.books("invoice")] == [1000, 1000]
+    assert await shop.balance() == 0
+    (await audit(database_url, sandbox.url, journal, shop)).check()
+
+    # One who had been asked for the whole price would owe nothing.
+    if opened.amount:
+        journal.checkouts[opened.checkout_id] = replace(journal.checkouts[opened.checkout_id], amount=3000)
+        found = (await audit(database_url, sandbox.url, journal, shop)).complaints
+        assert any("asks for 1000 more" in each.detail for each in found)
+
+
 async def test_a_waiver_of_too_much(shop, order, complaints, monkeypatch):
     monkeypatch.setattr(
         waivers, "amount_to_waive", lambda _, invoice, __: 0 if invoice.adjustment_credit_notes else 50
