@@ -172,6 +172,7 @@ async def fetch_unheard(ctx: Context, user_ids: Iterable[str], order_ids: Iterab
 
 async def store_reading(ctx: Context, seen: Payment) -> Payment:
     now = ctx.clock.now()
+    # A first reading replaces nothing, so it needs no transaction unless a job goes with it.
     if not _has_just_paid_a_checkout(seen, None) and await repository.save_if_first(ctx.database, seen, now):
         return seen
     async with ctx.database.transaction() as transaction:
@@ -359,13 +360,13 @@ async def _commit_record(ctx: Context, payment: Payment, invoice: Invoice, recor
     """Mark the payment recorded, and grant the credits, in one commit. Returns whether that has ended it."""
     batch = await sync.gather(ctx, fresh=[invoice])
     async with ctx.database.transaction() as transaction:
-        now = ctx.clock.now()
-        if payment.recorded_amount and record.amount > payment.recorded_amount:
-            subject = payment.surplus_subject
-            await writes.finish(transaction, invoice.id, Action.RECORD_PAYMENT, subject, IntentState.DONE)
+        now, as_read = ctx.clock.now(), payment
         payment = await repository.mark_recorded_if_unchanged(
-            transaction, payment, invoice, record.transaction_id, record.amount, now
+            transaction, as_read, invoice, record.transaction_id, record.amount, now
         )
+        if as_read.recorded_amount and record.amount > as_read.recorded_amount:
+            subject = as_read.surplus_subject
+            await writes.finish(transaction, invoice.id, Action.RECORD_PAYMENT, subject, IntentState.DONE)
         if payment.order_id != invoice.id:
             raise RetryLater("the payment has been attached to another invoice", retry_in=0)
         if record.excess:
