@@ -75,9 +75,17 @@ async def through_paidup(rig: Rig, replica: Server, count: int) -> list[float]:
         began = time.time()
         return (await rig.control.create_payment(invoice["id"], invoice["customer_id"], _PRICE))["id"], began
 
+    def logged_at() -> dict[str, float]:
+        whole = replica.log.read_text().split("\n")[:-1]
+        lines = [json.loads(it) for it in whole if '"payment_recorded"' in it]
+        return {line["payment_id"]: datetime.fromisoformat(line["timestamp"]).timestamp() for line in lines}
+
     async def are_completed() -> bool:
+        """And logged, which follows the commit."""
         query = "SELECT count(*) FROM payments WHERE id = ANY($1) AND state = 'completed'"
-        return bool(await rig.sql.fetchval(query, list(began)) == count)
+        return (
+            bool(await rig.sql.fetchval(query, list(began)) == count) and began.keys() <= logged_at().keys()
+        )
 
     began = dict(await _paced(rig, count, pay))
     await wait_until("the payments", are_completed)
@@ -85,8 +93,7 @@ async def through_paidup(rig: Rig, replica: Server, count: int) -> list[float]:
         "SELECT sum(credits) FROM ledger_entries WHERE payment_id = ANY($1)", list(began)
     )
     expect("credits granted", granted, count * _CREDITS)
-    lines = [json.loads(it) for it in replica.log.read_text().splitlines() if '"payment_recorded"' in it]
-    ended = {line["payment_id"]: datetime.fromisoformat(line["timestamp"]).timestamp() for line in lines}
+    ended = logged_at()
     return [ended[payment_id] - began_at for payment_id, began_at in began.items()]
 
 
