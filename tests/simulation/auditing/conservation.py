@@ -173,7 +173,11 @@ def _credits_for(books, invoices, missing, least_money, most_money):
             due = [promise.due or (promise.least, promise.most) for promise in promises]
             holds_least = min(room, max(0, least_money - (sum(rooms) - room)))
             least_to_come += max(0, holds_least * high - sum(most for _, most in due))
-            most_to_come += max(0, min(room, most_money) * low - sum(least for least, _ in due))
+            # Money that has gone can have come off the other lines, and left the months to come whole.
+            monthly = [promise for promise in promises if promise.due]
+            held = min(room, most_money) * low
+            in_months = min(held, sum(it.least for it in monthly)) - sum(it.due[0] for it in monthly)
+            most_to_come += max(0, held - sum(least for least, _ in due), in_months)
     cents = lines - 1 if lines else 0  # Chargebee rounds a note's share of each line.
     least = _fill(sorted(cheap), least_money - cents) - most_to_come
     most = _fill(sorted(dear, reverse=True), most_money) + cents * max(dear, default=(0,))[0] - least_to_come

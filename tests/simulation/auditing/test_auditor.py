@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from paidup.invoices.jobs import grant_scheduled
 from tests.simulation.auditing import Journal, audit
 from tests.support.world import DAY
 
@@ -277,3 +278,26 @@ async def test_an_event_that_is_missing_wrong_doubled_or_for_a_spend(world, jour
     (await audited()).check()
     await world.database.execute(fault)
     assert (await audited()).kinds == {"wrong_event"}
+
+
+async def test_a_refund_can_fall_on_an_addon_as_well_as_on_the_months_to_come(world, audited):
+    monthly = {"credits": 100, "credits_interval": "month"}
+    await world.control.create_price("months-USD", price=12000, period_unit="year", metadata=monthly)
+    await world.control.create_price("more-USD", 12000, 1200, "addon", period_unit="year")
+    await world.control.create_customer("user-1")
+    items = {
+        f"subscription_items[item_price_id][{at}]": it for at, it in enumerate(["months-USD", "more-USD"])
+    }
+    made = await world.staff("/customers/user-1/subscription_for_items", items | {"auto_collection": "off"})
+    payment_id = await world.pay(made["invoice"]["id"], 24000)
+    await world.settle()
+    assert (await world.balance(), (await audited()).complaints) == (1300, [])
+
+    await world.control.refund_payment(payment_id, 6000)
+    await world.settle()
+    assert (await world.balance(), (await audited()).complaints) == (1000, [])
+    for _ in range(11):
+        await world.advance(31 * DAY)
+        await grant_scheduled(world.app)
+    await world.settle()
+    assert (await world.balance(), (await audited()).complaints) == (1800, [])
