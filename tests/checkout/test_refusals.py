@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from paidup.checkout import catalog
+from tests.support.cards import refused
 from tests.support.client import refusal
 from tests.support.world import DAY
 
@@ -196,3 +197,21 @@ async def test_refused_calls_cost_one_request_each_and_are_limited_by_the_hour(m
         await world.advance(120)
     assert codes == ["FAILED_PRECONDITION"] * 6 + ["RESOURCE_EXHAUSTED"] * 2
     assert len(await world.requests()) == 6
+
+
+async def test_a_failed_payment_that_is_still_being_deleted_lowers_no_price(make_world):
+    world = await make_world(paid_status="settling")
+    failing = await world.pay(await world.invoice(), status="SETTLING")
+    await world.work()
+    await world.control.add_fault("chargebee", "error", path="delete_offline_transaction", status=503)
+    await world.control.set_payment_status(failing, "FAILED")
+    await world.work()
+    assert await refused(world.open_checkout(price="topup-USD", quantity=3)) == ("UNAVAILABLE", "busy")
+    assert (await world.open_checkout("user-2", "topup-USD", quantity=3)).amount == 3000
+
+    await world.recover()
+    opened = await world.open_checkout(price="topup-USD", quantity=3)
+    assert opened.amount == 3000
+    await world.pay_checkout(opened)
+    await world.settle()
+    assert await world.balance() == 300

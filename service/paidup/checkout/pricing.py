@@ -19,12 +19,13 @@ from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.infra.clock import from_unix, to_unix
 from paidup.infra.database import Sql
-from paidup.infra.errors import NotFound, NotPossible, RefusalReason
+from paidup.infra.errors import NotFound, NotPossible, RefusalReason, RetryLater
 from paidup.invoices import backfill, mirror
 from paidup.invoices.billing_reason import BillingReason, billing_reason, repeats_a_paid_term
 from paidup.orders import repository as orders
 from paidup.orders.model import QUOTE_LIFETIME, Change, CheckoutKind, Order, Quote, Timing, coupons_of
 from paidup.payments import existing_plans, payment_methods
+from paidup.payments import repository as payments
 from paidup.providers import currencies
 from paidup.providers.chargebee import forms
 from paidup.providers.chargebee.client import MAX_ID_LENGTH
@@ -78,6 +79,7 @@ async def price_order(
     else:
         priced = await _price_purchase(ctx, shared, user_id, order, details)
     await check_coupons_are_unused(ctx.database, user_id, coupons_of(order, priced.quote))
+    await _check_credit_is_real(ctx.database, user_id, priced)
     return priced
 
 
@@ -125,7 +127,9 @@ async def price_for(ctx: Context, buyer: Buyer, order: Order) -> PricedOrder:
     with _refusals():
         price = await estimates.ask(ctx, buyer.id, purchase)
     await _check_is_taxed(ctx, buyer.id, price.estimates, buyer)
-    return _priced_purchase(purchase, products, price, buyer)
+    priced = _priced_purchase(purchase, products, price, buyer)
+    await _check_credit_is_real(ctx.database, buyer.id, priced)
+    return priced
 
 
 async def purchase_of(ctx: Context, order: Order) -> tuple[Purchase, Products]:
@@ -330,6 +334,12 @@ async def _check_is_taxed(ctx: Context, user_id: str, found: Estimates, buyer: B
             words = "tax cannot be worked out without a billing country; send billing_details.country"
             raise NotPossible(RefusalReason.BILLING_COUNTRY_NEEDED, words)
     return buyer
+
+
+async def _check_credit_is_real(sql: Sql, user_id: str, priced: PricedOrder) -> None:
+    """Until a failed payment is deleted, Chargebee takes it off the price, and later asks for that part."""
+    if priced.quote.total > priced.amount and await payments.is_undoing_one_of(sql, user_id):
+        raise RetryLater("a failed payment is still being deleted from Chargebee", retry_in=30)
 
 
 async def check_coupons_are_unused(sql: Sql, user_id: str, coupons: set[str]) -> None:

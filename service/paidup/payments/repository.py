@@ -8,7 +8,8 @@ from typing import Any
 import asyncpg
 import msgspec
 
-from paidup.entitlements.model import Reversal
+from paidup.entitlements.model import Reversal, ReversalKind
+from paidup.findings.kinds import FindingKind
 from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import RetryLater
 from paidup.infra.statements import Statement
@@ -422,6 +423,23 @@ async def add_refund_record(transaction: Sql, invoice_id: str, record: RefundRec
         now,
     )
     return outcome == "INSERT 0 1"
+
+
+async def is_undoing_one_of(sql: Sql, user_id: str) -> bool:
+    """Whether a failed payment is yet to be deleted from Chargebee, and that is not left to a person."""
+    found = await sql.fetchval(
+        """SELECT true FROM payments
+           WHERE user_id = $1 AND primer_status = ANY($2) AND transaction_id IS NOT NULL
+             AND NOT EXISTS (SELECT FROM return_records
+                             WHERE invoice_id = order_id AND payment_id = payments.id AND kind = $3)
+             AND NOT EXISTS (SELECT FROM findings WHERE subject = order_id AND kind = $4)
+           LIMIT 1""",
+        user_id,
+        WITHOUT_MONEY,
+        ReversalKind.FAILURE,
+        FindingKind.UNDO_REFUSED,
+    )
+    return bool(found)
 
 
 async def mark_refunds_checked(sql: Sql, invoice_id: str, revision: int, now: datetime) -> None:

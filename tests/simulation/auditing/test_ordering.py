@@ -114,15 +114,21 @@ async def test_what_a_failed_payment_took_off_a_quote_is_still_owed(
     await shopping.stock(shop)
     failing = await shop.pay(await shop.invoice(), status="SETTLING")
     await shop.work()
-    await shop.control.add_fault("chargebee", "error", path="delete_offline_transaction", status=503)
+    await shop.control.add_fault(
+        "chargebee", "error", path="delete_offline_transaction", status=400, times=None
+    )
     await shop.control.set_payment_status(failing, "FAILED")
     await shop.work()
+    await shop.advance(60)
+    await shop.work()
+    assert "undo_refused" in str(await shop.findings())
     opened = await journal.checkout(shop, "user-1", "key", item_price_id="topup-USD", quantity=quantity)
     assert opened.amount == 1000 * quantity - 1000
     if opened.amount:
         await shop.pay_checkout(opened)
         await shop.work()
     await shop.recover()
+    await shop.remove_payment("2")
     await shop.settle()
     assert [it["amount_due"] for it in await shop.control.books("invoice")] == [1000, 1000]
     assert await shop.balance() == 0
