@@ -2,7 +2,11 @@
 
 import pytest
 
+from paidup.admin import findings as finding_admin
+from paidup.top_ups.service import sweep_top_ups
+from tests.support.cards import set_top_up, top_up_state
 from tests.support.customers import SETTLED, merge_by_hand
+from tests.support.reconciling import ON_CALL
 from tests.support.renewing import Subscriber
 from tests.support.world import DAY
 
@@ -139,3 +143,41 @@ async def test_an_operator_is_asked_about_a_trial_although_its_wallet_is_empty(w
     await world.advance(14 * DAY)
     await world.settle()
     assert (await world.balance("user-2"), await world.findings()) == (200, [])
+
+
+@pytest.mark.parametrize("was_a_merge", [True, False])
+async def test_nothing_is_topped_up_while_an_operator_is_asked_whether_it_was_a_merge(world, was_a_merge):
+    await world.subscribe()
+    await set_top_up(world, threshold=50)
+    await world.advance(DAY)
+    await merge(world, events="all")
+    assert await world.findings() == ["customer_emptied"]
+    await world.spend(60, "key")
+    await world.settle()
+    assert (await world.balance(), await top_up_state(world)) == (40, ("paused", "needs_review"))
+
+    if was_a_merge:
+        await merge_by_hand(world, "user-1", "user-2")
+    else:
+        finding_id = await world.database.fetchval("SELECT id FROM findings")
+        await finding_admin.close(world.database, [finding_id], "dismissed", ON_CALL, world.clock.now())
+    await world.advance(DAY)
+    await sweep_top_ups(world.app)
+    await world.settle()
+    assert [await world.balance(it) for it in ("user-1", "user-2")] == (
+        [0, 140] if was_a_merge else [140, 100]
+    )
+
+
+async def test_an_operator_can_still_merge_an_old_id_that_bought_again_and_was_deleted(world):
+    await world.subscribe()
+    await world.advance(DAY)
+    await merge(world, events="all")
+    await world.buy()
+    await world.settle()
+    await world.staff("/customers/user-1/delete")
+    await world.advance(SETTLED)
+    await world.settle()
+    assert await world.findings() == ["customer_deleted"]
+    await merge_by_hand(world, "user-1", "user-2")
+    assert (await world.balance("user-2"), await world.findings()) == (300, [])

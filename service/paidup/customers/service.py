@@ -44,6 +44,12 @@ async def report_emptied(sql: Sql, user_id: str, into: str, balance: int, now: d
     )
 
 
+async def may_be_merged(sql: Sql, user_id: str) -> bool:
+    """Whether `customer_emptied` still waits for an operator."""
+    unresolved = await findings.unresolved_of_kind(sql, FindingKind.CUSTOMER_EMPTIED, user_id)
+    return any(not is_dismissed for _, is_dismissed in unresolved)
+
+
 async def was_only_moved(sql: Sql, user_id: str) -> bool:
     """Whether an operator has said, by dismissing `customer_emptied`, that there was no merge."""
     unresolved = await findings.unresolved_of_kind(sql, FindingKind.CUSTOMER_EMPTIED, user_id)

@@ -82,6 +82,8 @@ class Facts:
     deleted_at: datetime | None
     # The database was restored, and may not know of the user's last purchase.
     is_held_by_a_restore: bool = False
+    # An operator has yet to say whether the customer was merged, which would end the consent.
+    may_be_merged: bool = False
 
     @property
     def is_low(self) -> bool:
@@ -132,7 +134,7 @@ def without_cards(facts: Facts) -> Decision | None:
     if reason := _why_consent_ended(facts):
         return Decision(State.PAUSED, reason)
     progress = {it.progress for it in facts.purchases}
-    if Progress.IN_REVIEW in progress:
+    if Progress.IN_REVIEW in progress or facts.may_be_merged:
         return Decision(State.PAUSED, "needs_review", facts.now + LOOK_AGAIN)
     if Progress.UNDER_WAY in progress or any(it.is_unfinished for it in facts.own_charges):
         return Decision(State.BUYING, at=facts.now + LOOK_AGAIN)

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from paidup.checkout import catalog
 from paidup.context import Context
 from paidup.customers import repository as customers
+from paidup.customers.service import may_be_merged
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
 from paidup.jobs.kinds import AUTO_TOP_UP
@@ -79,6 +80,7 @@ async def facts_of(ctx: Context, sql: Sql, user_id: str) -> Facts | None:
         merged_at=merged_at,
         deleted_at=from_unix(deletion.at) if deletion else None,
         is_held_by_a_restore=await lost_payments.holds_charges(sql, user_ids),
+        may_be_merged=await may_be_merged(sql, user_id),
     )
 
 
