@@ -3,6 +3,7 @@
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
+import pytest
 from dateutil.relativedelta import relativedelta
 
 from paidup.invoices.jobs import grant_scheduled
@@ -225,3 +226,33 @@ async def test_an_annual_plan_refunded_in_its_first_month_leaves_nothing_for_lat
         "granted_in_other_months": None,
     }
     assert (line(found, "sold")[1], line(found, "taken_back")[1]) == (1000, -1000)
+
+
+@pytest.mark.parametrize("is_paid_up", [False, True])
+@pytest.mark.parametrize("undoing", ["removed", "voided"])
+async def test_a_waiver_that_staff_undo_leaves_the_sale_at_its_price(world, undoing, is_paid_up):
+    month = await next_month(world)
+    await stock(world)
+    await world.control.configure(manual_discounts=False, tax_percent=19)
+    await world.control.create_coupon("HALF", percent=50)
+    quoted = await world.open_checkout(
+        "lucky", "topup-USD", coupon_codes=["HALF"], billing_details={"country": "DE"}
+    )
+    await world.control.withdraw_coupon("HALF")
+    await world.pay_checkout(quoted)
+    await end_month(world)
+    [waiver] = await world.listed("credit_note")
+    invoice_id = waiver["reference_invoice_id"]
+
+    if undoing == "removed":
+        await world.staff(f"/invoices/{invoice_id}/remove_credit_note", {"credit_note[id]": waiver["id"]})
+    else:
+        await world.staff(f"/credit_notes/{waiver['id']}/void")
+    await world.settle()
+    if is_paid_up:
+        await world.pay(invoice_id, 595, "lucky")
+    await end_month(world)
+    found = await tied(world, month)
+    steps = ("invoiced", "waived", "sold")
+    assert [bridge(found).get(step) for step in steps] == [1190, -595, 595]
+    assert [bridge(found, part="tax").get(step) for step in steps] == [190, -95, 95]

@@ -201,16 +201,43 @@ def _add_payments(steps: Steps, month: Month, mirrored: MirroredInvoice) -> None
 
 def _prices(records: InvoiceRecords) -> dict[str, Price]:
     """Return each lot's price after any waiver. A lot that exists keeps the price that it was opened at."""
-    mirrored, invoice = records.mirrored, records.mirrored.invoice
-    prices = lot_prices(invoice, mirrored.terms)
-    amounts = {part: lot.paid_amount for part, lot in records.lots.items()}
-    if mirrored.price != invoice.total:
-        values = values_of(invoice, mirrored.price)
-        for key, at in earning_lines(invoice).items():
-            if terms := mirrored.terms.get(key):
-                waived = line_prices(key, invoice.line_items[at], values[at], terms)
-                amounts = {part: price.amount for part, price in waived.items()} | amounts
+    mirrored = records.mirrored
+    amounts = _amounts_at(mirrored, mirrored.price) if mirrored.price != mirrored.invoice.total else {}
+    amounts |= {part: lot.paid_amount for part, lot in records.lots.items()}
+    prices = lot_prices(mirrored.invoice, mirrored.terms)
     return {part: price.costing(amounts.get(part, price.amount)) for part, price in prices.items()}
+
+
+def _amounts_at(mirrored: MirroredInvoice, total: int) -> dict[str, int]:
+    """Return what each lot costs if waivers bring the invoice down to this total."""
+    invoice, amounts = mirrored.invoice, {}
+    values = values_of(invoice, total)
+    for key, at in earning_lines(invoice).items():
+        if terms := mirrored.terms.get(key):
+            for part, price in line_prices(key, invoice.line_items[at], values[at], terms).items():
+                amounts[part] = price.amount
+    return amounts
+
+
+def _waivers_since_opening(records: InvoiceRecords, prices: Mapping[str, Price]) -> Money:
+    """Return what lots cost beyond today's price, as a waiver was undone or raised after they were opened.
+
+    A price that none of the invoice's waivers accounts for is left to be unexplained.
+    """
+    mirrored = records.mirrored
+    totals = {mirrored.invoice.total or 0}
+    for note in mirrored.notes:
+        if note.is_waiver:
+            totals |= {total - (note.total or 0) for total in totals}
+    if len(totals) == 1:
+        return Money()
+    today = _prices(InvoiceRecords(mirrored))
+    possible = [_amounts_at(mirrored, total) for total in totals]
+    difference = Money()
+    for part, price in prices.items():
+        if any(amounts[part] == price.amount for amounts in possible):
+            difference += Money(price.amount - today[part].amount, price.tax - today[part].tax)
+    return difference
 
 
 def _add_invoice(steps: Steps, month: Month, records: InvoiceRecords, prices: Mapping[str, Price]) -> None:
@@ -224,7 +251,7 @@ def _add_invoice(steps: Steps, month: Month, records: InvoiceRecords, prices: Ma
         was_voided = invoice.status == "voided" and invoice.changed_at < end
         steps[Step.VOIDED if was_voided else Step.UNPAID] = -whole
         return
-    price = whole.resized(mirrored.price)
+    price = whole.resized(mirrored.price) + _waivers_since_opening(records, prices)
     steps[Step.WAIVED] = price - whole
     # Before there is a cut-over, nothing is frozen, and all is the old system's.
     is_old = mirrored.paid_before_start is not False

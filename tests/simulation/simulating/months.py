@@ -6,9 +6,10 @@ from dateutil.relativedelta import relativedelta
 
 from paidup.devtools.sandbox import SandboxControl
 from paidup.infra.clock import Clock
+from paidup.reports.bridge import UNEXPLAINED
 from paidup.reports.revenue import monthly_report
 from tests.simulation.auditing.report import Complaint
-from tests.support.months import chargebees_figures, reported_figures
+from tests.support.months import Rows, chargebees_figures, reported_figures
 from tests.support.world import database_settings
 
 
@@ -27,8 +28,13 @@ async def check_months(database_url, sandbox_url):
     first = datetime.fromtimestamp(min([clock.now().timestamp(), *(it["date"] for it in invoices)]), UTC)
     start, complaints = datetime(first.year, first.month, 1, tzinfo=UTC), []
     while start <= clock.now():
-        report = await monthly_report(database_settings(database_url), clock, start)
+        rows = Rows()
+        report = await monthly_report(database_settings(database_url), clock, start, rows)
         complaints += [Complaint("month_unexplained", None, report.month, it) for it in report.problems]
+        for row in rows.by_invoice.values():
+            if any(step in row.steps for step in UNEXPLAINED):
+                steps = ", ".join(f"{step} {it.total} (tax {it.tax})" for step, it in row.steps.items())
+                complaints.append(Complaint("month_unexplained", row.customer_id, row.invoice_id, steps))
         ours, theirs = reported_figures(report), chargebees_figures(invoices, notes, start)
         if ours != theirs:
             complaints.append(Complaint("month_differs", None, report.month, f"{ours}, not {theirs}"))
