@@ -181,3 +181,18 @@ async def test_an_operator_can_still_merge_an_old_id_that_bought_again_and_was_d
     assert await world.findings() == ["customer_deleted"]
     await merge_by_hand(world, "user-1", "user-2")
     assert (await world.balance("user-2"), await world.findings()) == (300, [])
+
+
+async def test_nothing_is_topped_up_in_the_minutes_that_it_takes_to_be_sure_of_a_merge(world):
+    subscription_id = await world.subscribe()
+    await set_top_up(world, threshold=50)
+    await world.advance(DAY)
+    await merge(world)
+    await world.staff(f"/subscriptions/{subscription_id}/cancel_for_items", {"cancel_option": "end_of_term"})
+    await world.settle()
+    await world.spend(60, "key")
+    await world.settle()
+    assert (await world.balance(), await top_up_state(world)) == (40, ("waiting", "not_charged"))
+    await world.advance(SETTLED)
+    await world.settle()
+    assert (await world.balance(), await world.balance("user-2")) == (0, 140)

@@ -84,6 +84,8 @@ class Facts:
     is_held_by_a_restore: bool = False
     # An operator has yet to say whether the customer was merged, which would end the consent.
     may_be_merged: bool = False
+    # A subscription has just left, and paidup will know within minutes whether by a merge.
+    has_unexplained_departure: bool = False
 
     @property
     def is_low(self) -> bool:
@@ -168,7 +170,7 @@ def _why_consent_ended(facts: Facts) -> str | None:
 
 def _general_wait(facts: Facts) -> Decision | None:
     """Return a wait that holds for every card."""
-    if facts.is_held_by_a_restore:
+    if facts.is_held_by_a_restore or facts.has_unexplained_departure:
         return Decision(State.WAITING, "not_charged", facts.now + WAIT_FOR_PRIMER)
     own = facts.own_charges
     declined = [it for it in own if it.decline and it.created_at > facts.now - _DAY]

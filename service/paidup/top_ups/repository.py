@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from paidup.checkout import catalog
 from paidup.context import Context
 from paidup.customers import repository as customers
+from paidup.customers.merges import Cause
 from paidup.customers.service import may_be_merged
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql
@@ -66,6 +67,7 @@ async def facts_of(ctx: Context, sql: Sql, user_id: str) -> Facts | None:
     charges, disputes = await checkout_charges.of_account(sql, user_id), await count_disputes(sql, user_id)
     deletion = await customers.deletion_of(sql, user_id)
     merged_at = (await wallets.last_emptied(sql, [user_id])).get(user_id)
+    departures = await customers.departures_from(sql, user_id)
     # Purchases before the balance: one that is done has its credits in it.
     rows = await sql.fetch(_PURCHASES, user_ids, now - _PURCHASES_WITHIN)
     return Facts(
@@ -81,6 +83,7 @@ async def facts_of(ctx: Context, sql: Sql, user_id: str) -> Facts | None:
         deleted_at=from_unix(deletion.at) if deletion else None,
         is_held_by_a_restore=await lost_payments.holds_charges(sql, user_ids),
         may_be_merged=await may_be_merged(sql, user_id),
+        has_unexplained_departure=any(it.cause is Cause.UNKNOWN for it in departures.values()),
     )
 
 

@@ -80,7 +80,11 @@ async def _do_what_only_an_operator_can(site):
             await site.rest(700)
     await _withdraw_unanswered_refunds(site)
     # The service asks where a merge looks just like a move. The operator knows which it was.
-    asked = "SELECT subject FROM findings WHERE kind = 'customer_emptied' AND state = 'open'"
+    # It asks again on deletion if the old id was topped up before it could know of the merge.
+    asked = """SELECT subject FROM findings WHERE state = 'open' AND kind = 'customer_emptied'
+        UNION SELECT subject FROM findings WHERE state = 'open' AND kind = 'customer_deleted'
+          AND subject IN (SELECT subject FROM findings WHERE kind = 'customer_emptied')
+          AND subject IN (SELECT user_id FROM checkouts WHERE is_automatic)"""
     gone = {customer.user_id for customer in site.customers if customer.is_gone}
     for [user_id] in await site.look_up(asked):
         if user_id in site.journal.merges and (into := site.journal.account_of(user_id)) not in gone:
