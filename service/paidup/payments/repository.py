@@ -92,7 +92,8 @@ async def ids_of_user(sql: Sql, user_id: str) -> list[str]:
 async def is_any_being_paid(sql: Sql, order_ids: Collection[str]) -> bool:
     return bool(
         await sql.fetchval(
-            """SELECT 1 FROM payments WHERE order_id = ANY($1) AND state = 'received'
+            # The subquery keeps Postgres from walking everyone's backlog by its partial index.
+            """SELECT 1 FROM payments WHERE order_id = ANY($1) AND state = (SELECT 'received')
                  AND primer_status IN ('AUTHORIZED', 'SETTLING', 'SETTLED')""",
             list(order_ids),
         )

@@ -40,7 +40,7 @@ _OVERDUE = f"""
     ORDER BY reason IN ('first_invoice', 'purchase'), due_at, invoice_id LIMIT {MAX_OVERDUE}"""
 _HELD = f"""
     SELECT (id, coalesce(amount, 0), coalesce(currency, ''), reason, paid_at) FROM payments
-    WHERE user_id = wanted.user_id AND state = 'needs_review' AND paid_at IS NOT NULL
+    WHERE user_id = wanted.user_id AND state = (SELECT 'needs_review') AND paid_at IS NOT NULL
       AND (reason = 'unpriced_item'
            OR EXISTS (SELECT FROM findings WHERE subject = payments.id AND state = 'open'))
     ORDER BY paid_at DESC, id LIMIT {MAX_HELD}"""
@@ -51,12 +51,13 @@ _AUTO_TOP_UP = """
     FROM auto_top_ups WHERE user_id = wanted.user_id"""
 # $1 is in a subquery, which hides its length: Postgres would otherwise plan each small batch afresh.
 # The LIMIT on wallets keeps it to a look-up for each user, even in a plan made while the table was small.
+# Payments' states are in subqueries too, or Postgres may walk everyone's backlog by its partial index.
 _USAGE = f"""
     SELECT {balance_sql("$2")},
            coalesce(wallets.held, 0), coalesce(wallets.next_hold_expiry_at <= $2, false),
            {spent_since_sql(_PERIOD_START)},
            (SELECT count(*) FROM payments
-            WHERE user_id = wanted.user_id AND state IN ('received', 'verified')),
+            WHERE user_id = wanted.user_id AND state = ANY((SELECT ARRAY['received', 'verified'])::text[])),
            (SELECT synced_at FROM poller),
            subscription.id, subscription.status, subscription.item_price_id, subscription.current_term_end,
            expiry.expires_at, coalesce(expiry.credits, 0),
