@@ -39,6 +39,10 @@ async def alternate(rounds: int, *sides: Callable[[], Awaitable[T]]) -> list[lis
     return results
 
 
+def ratio_of_neighbours(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return median(one / other for one, other in zip(ours, theirs, strict=True))
+
+
 def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[math.ceil(share * len(values)) - 1]
 

@@ -29,6 +29,15 @@ class Plan:
     # A copy of pgledger's repository. Without one, that part is left out.
     pgledger: Path | None = None
 
+    # A lone caller is timed in many short rounds, so that both sides meet the same noise.
+    @property
+    def short_rounds(self) -> int:
+        return 20 * self.rounds
+
+    @property
+    def short_round_seconds(self) -> float:
+        return self.round_seconds / 100
+
 
 FULL = Plan()
 # Shows that every part runs and gets right answers. Its figures mean nothing.

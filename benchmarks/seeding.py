@@ -56,7 +56,7 @@ async def seed(sql: asyncpg.Connection, wallets: int, entries: int) -> None:
     )
     for statement in (_WALLETS, _GRANTS, "ANALYZE seeded, lots", _SPENDS):
         await sql.execute(statement)
-    await _tidy(sql)
+    await tidy(sql)
 
 
 async def add_lots(sql: asyncpg.Connection, count: int) -> None:
@@ -76,7 +76,7 @@ async def add_lots(sql: asyncpg.Connection, count: int) -> None:
         BUSY_USER,
         count,
     )
-    await _tidy(sql)
+    await tidy(sql)
 
 
 async def add_backlog(sql: asyncpg.Connection, count: int) -> None:
@@ -92,10 +92,10 @@ async def add_backlog(sql: asyncpg.Connection, count: int) -> None:
         APPLY_EVENT.queue,
         APPLY_EVENT.name,
     )
-    await _tidy(sql)
+    await tidy(sql)
 
 
-async def _tidy(sql: asyncpg.Connection) -> None:
+async def tidy(sql: asyncpg.Connection) -> None:
     """Or Postgres would do this during the measurement."""
     await sql.execute("VACUUM ANALYZE")
     await sql.execute("CHECKPOINT")

@@ -16,7 +16,7 @@ from statistics import median
 import asyncpg
 
 from benchmarks import seeding, traffic
-from benchmarks.figures import Row, alternate, expect, percentiles, with_spread
+from benchmarks.figures import Row, alternate, expect, percentiles, ratio_of_neighbours, with_spread
 from benchmarks.holding import HoldingWire
 from benchmarks.load import keep_busy
 from benchmarks.plan import Plan
@@ -30,9 +30,6 @@ from paidup.wallet.repository import Earning
 
 TARGET = 1.2
 MEMORY_TARGET = 1.1
-# Many short rounds, so that both sides meet the same noise, and the calls add little to the small one.
-_SHORT_ROUNDS_IN_A_ROUND = 20
-_SHORT_ROUND_SHARE = 1 / 100
 
 
 @dataclass(frozen=True)
@@ -117,10 +114,14 @@ async def _sides(
     """The large one first. The replicas start last, so that they are of one age."""
     databases = {size: await rig.new_database() for size in (10 * small, small)}
     await asyncio.gather(*(fill(sql, size) for size, (_, sql) in databases.items()))
-    return [
+    sides = [
         Side(size, url, sql, await rig.replica(PAIDUP_DATABASE_URL=url, **UNLIMITED_BUDGET))
         for size, (url, sql) in databases.items()
     ]
+    for side in sides:  # A first start writes the low-balance threshold into every wallet.
+        await wait_until("the threshold", partial(side.sql.fetchval, "SELECT is_applied FROM low_balance"))
+        await seeding.tidy(side.sql)
+    return sides
 
 
 def _calling(sent: Traffic) -> Turn:
@@ -151,15 +152,14 @@ async def _post(credits: int, side: Side, seconds: float) -> list[float]:
 
 async def _compare(name: str, plan: Plan, sides: Sequence[Side], turn: Turn) -> Row:
     await alternate(1, *(partial(turn, side, plan.round_seconds / 10) for side in sides))  # To warm up.
-    turns = (partial(turn, side, _SHORT_ROUND_SHARE * plan.round_seconds) for side in sides)
-    results = await alternate(_SHORT_ROUNDS_IN_A_ROUND * plan.rounds, *turns)
+    turns = (partial(turn, side, plan.short_round_seconds) for side in sides)
+    results = await alternate(plan.short_rounds, *turns)
     details = [
         f"{side.size:,}: {percentiles([call for calls in rounds for call in calls], 2)}"
         for side, rounds in zip(sides, results, strict=True)
     ]
     large, small = ([1000 * median(calls) for calls in rounds] for rounds in results)
-    ratio = median(one / other for one, other in zip(large, small, strict=True))  # Of neighbouring rounds.
-    return _row(f"{name}, p50 in ms", large, small, ratio, details)
+    return _row(f"{name}, p50 in ms", large, small, ratio_of_neighbours(large, small), details)
 
 
 def _row(name: str, large: list[float], small: list[float], ratio: float, details: list[str]) -> Row:

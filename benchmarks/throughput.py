@@ -9,7 +9,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks import bare, conditions, traffic
-from benchmarks.figures import Row, alternate, expect, percentiles, with_spread
+from benchmarks.figures import Row, alternate, expect, percentiles, ratio_of_neighbours, with_spread
 from benchmarks.load import Answers, keep_busy
 from benchmarks.plan import Plan
 from benchmarks.rig import Rig, Server, cpu_seconds, wait_until
@@ -89,11 +89,11 @@ async def _hold(
     yield Row(
         contest.name, with_spread(ours), with_spread(theirs), ratio, target, ratio >= contest.target, details
     )
-    turns = (partial(keep_busy, server, contest.traffic, 1, plan.round_seconds / 10) for server in servers)
+    turns = (partial(keep_busy, server, contest.traffic, 1, plan.short_round_seconds) for server in servers)
     ours, theirs = (
-        [1000 * median(it.served) for it in side] for side in await alternate(plan.rounds, *turns)
+        [1000 * median(it.served) for it in side] for side in await alternate(plan.short_rounds, *turns)
     )
-    ratio, name = median(ours) / median(theirs), contest.name.replace(" a second", "")
+    ratio, name = ratio_of_neighbours(ours, theirs), contest.name.replace(" a second", "")
     figures = (with_spread(ours, 2), with_spread(theirs, 2), ratio)
     yield Row(f"{name}: a lone caller's p50 in ms", *figures, f"≤ {LONE_TARGET}", ratio <= LONE_TARGET)
 
