@@ -5,7 +5,8 @@ import asyncpg
 import pytest
 
 from paidup.devtools.servers.postgres import Postgres
-from paidup.infra.database import Database, DatabaseUnavailable, connect_options
+from paidup.infra.database import Database, DatabaseUnavailable, Deadlocked, connect_options
+from paidup.infra.errors import RetryLater
 from paidup.infra.tasks import cancel
 from tests.support.pgbouncer import PgBouncer
 from tests.support.waiting import eventually
@@ -172,3 +173,18 @@ async def test_statements_work_behind_a_pooler(postgres):
         async with Database(settings) as database:
             calls = (database.fetchval(f"SELECT $1::int + {n}", n) for n in range(60))
             assert await asyncio.gather(*calls) == list(range(0, 120, 2))
+
+
+async def test_the_loser_of_a_deadlock_is_told_to_try_again(database):
+    both_hold_one = asyncio.Barrier(2)
+
+    async def lock(first, second):
+        async with database.transaction() as transaction:
+            await transaction.execute("SET LOCAL deadlock_timeout = '20ms'")
+            await transaction.execute("SELECT pg_advisory_xact_lock($1)", first)
+            await both_hold_one.wait()
+            await transaction.execute("SELECT pg_advisory_xact_lock($1)", second)
+
+    outcomes = await asyncio.gather(lock(1, 2), lock(2, 1), return_exceptions=True)
+    [error] = filter(None, outcomes)
+    assert isinstance(error, Deadlocked) and isinstance(error, RetryLater)

@@ -118,6 +118,24 @@ async def test_a_refund_by_transfer_does_not_take_the_place_of_a_card_refund_s_r
     assert (given, await world.findings()) == ({first: 30, other: 100}, ["ambiguous_refund"])
 
 
+@pytest.mark.parametrize(("own_refund", "days_later"), [(100, 0), (100, 16), (500, 16)])
+async def test_a_second_record_on_another_invoice_is_not_taken_for_that_invoice_s_own_refund(
+    world, own_refund, days_later
+):
+    await world.control.configure(offline_refund_names_payment=True)
+    (first, first_payment), (second, second_payment) = await world.buy(), await world.buy()
+    await world.control.refund_payment(first_payment, 300)
+    await world.settle()
+    await staff_refund(world, second, 300, "other")
+    await world.settle()
+    await world.advance(days_later * DAY)
+    await world.control.refund_payment(second_payment, own_refund)
+    await world.settle()
+    given = dict(await world.database.fetch("SELECT source_id, given FROM lots"))
+    assert given == {first: 70, second: 100 - own_refund // 10}
+    assert await world.findings() == ["ambiguous_refund"]
+
+
 async def test_an_ambiguous_refund_takes_the_less_and_writes_nothing_until_a_person_says(world):
     invoice_id, payment_id = await half_by_transfer(world)
     await staff_refund(world, invoice_id, 500, "check")

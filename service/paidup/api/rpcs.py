@@ -11,7 +11,7 @@ from paidup.api import cards, checkout, events, fields, holds, invoices, top_ups
 from paidup.api.auth import Authenticator, Caller
 from paidup.api.errors import InvalidArgument, PermissionDenied
 from paidup.api.service import Call, Service
-from paidup.infra.database import SchemaChanged
+from paidup.infra.database import Deadlocked, SchemaChanged
 from paidup.infra.errors import ReadOnly
 from paidup.v1 import billing_pb2 as api
 
@@ -47,7 +47,7 @@ class Rpc:
         call = Call(caller, seconds_left)
         try:
             return await self.handler(service, request, call)
-        except SchemaChanged:  # Every call is safe to repeat.
+        except (SchemaChanged, Deadlocked):  # Every call is safe to repeat.
             return await self.handler(service, request, call)
 
 

@@ -10,7 +10,7 @@ from opentelemetry.trace import SpanKind
 
 from paidup.api.pacing import CALLS_PER_TURN, REFUSALS_PER_TURN, Pace
 from paidup.context import Context
-from paidup.infra.database import DatabaseUnavailable
+from paidup.infra.database import DatabaseUnavailable, Deadlocked
 from paidup.infra.errors import describe
 from paidup.infra.telemetry import WebhookOutcome
 from paidup.jobs import repository as jobs
@@ -81,7 +81,7 @@ class Webhooks:
         except webhooks.Malformed as error:
             log.warning("webhook_rejected", cause="malformed", detail=str(error))
             return _refusal(WebhookOutcome.MALFORMED, 400, str(error))
-        except DatabaseUnavailable as error:
+        except (DatabaseUnavailable, Deadlocked) as error:
             log.warning("webhook_not_stored", cause=describe(error))
             return _refusal(WebhookOutcome.NOT_STORED, 503, "the database is not answering; send it again")
         outcome = WebhookOutcome.PING if event is None else WebhookOutcome.STORED

@@ -20,7 +20,7 @@ well be another payment's takes the smaller clawback, and becomes the finding `a
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from paidup.entitlements.model import (
@@ -138,6 +138,11 @@ class _Rules:
         if refund.facts.method and refund.facts.method not in _CARD_METHODS:
             return  # A transfer is weaker evidence than another refund's exact amount, so it waits.
         if card := self._cards.get(self._tender_id(refund.facts.refunded_transaction_id) or ""):
+            is_confirmed = refund.rest <= self._unexplained(card) and any(
+                it.at <= refund.refund.at + _BEFORE_SECONDS for it in card.reversals
+            )
+            if not is_confirmed and any(it is not card for it in self._cards_reversed_alike(refund)):
+                return  # Or a reversal that is smaller or far later would take another card's record.
             self._add_match(
                 refund, card.payment_id, "refunded_transaction", self._unexplained(card), is_final=True
             )
@@ -156,13 +161,8 @@ class _Rules:
 
     def by_amount_elsewhere(self, refund: _Unmatched) -> None:
         """Staff may have picked the wrong invoice."""
-        currency = self._invoices[refund.invoice_id].currency
-        for card in self._account.tenders:
-            delays = (refund.refund.at - it.at for it in card.reversals)
-            is_recent = any(-_BEFORE_SECONDS <= delay <= _AFTER_SECONDS for delay in delays)
-            is_alike = self._invoices[card.invoice_id].currency == currency
-            if is_recent and is_alike and self._has_reversal_of(card, refund.rest):
-                self._add_match(refund, card.payment_id, "amount", is_ambiguous=True)
+        for card in self._cards_reversed_alike(refund):
+            self._add_match(refund, card.payment_id, "amount", is_ambiguous=True)
 
     def by_remainder(self, refund: _Unmatched) -> None:
         has_choice = len(refund.cards) + sum(self._unrefunded(it) > 0 for it in refund.offline_ids) > 1
@@ -196,6 +196,16 @@ class _Rules:
             self.matches.append(
                 Match(refund.invoice_id, refund.note_id, match, is_final, is_ambiguous, is_own)
             )
+
+    def _cards_reversed_alike(self, refund: _Unmatched) -> Iterator[Tender]:
+        """Yield the account's cards that have a recent reversal of the refund's amount."""
+        currency = self._invoices[refund.invoice_id].currency
+        for card in self._account.tenders:
+            delays = (refund.refund.at - it.at for it in card.reversals)
+            is_recent = any(-_BEFORE_SECONDS <= delay <= _AFTER_SECONDS for delay in delays)
+            is_alike = self._invoices[card.invoice_id].currency == currency
+            if is_recent and is_alike and self._has_reversal_of(card, refund.rest):
+                yield card
 
     def _is_own_record(self, refund: _Unmatched, tender_id: str) -> bool:
         """paidup's reference is `payment/kind/number`, and counts the payment's records."""

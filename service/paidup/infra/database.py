@@ -10,9 +10,12 @@ from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 import msgspec
+import structlog
 
 from paidup.infra.errors import ErrorFamily, RetryLater, describe
 from paidup.infra.settings import DatabaseSettings
+
+log = structlog.get_logger()
 
 # URL options of libpq and ORMs. asyncpg would send them to Postgres as settings, which it refuses.
 _OTHER_CLIENTS_OPTIONS = frozenset(
@@ -78,6 +81,13 @@ class SchemaChanged(RetryLater):
 
     def __init__(self) -> None:
         super().__init__("a table has just changed", retry_in=0)
+
+
+class Deadlocked(RetryLater):
+    """Wallets are locked in order, but a merge can add one to a transaction that already holds others."""
+
+    def __init__(self) -> None:
+        super().__init__("other work needed the same rows, so this was rolled back; try again", retry_in=0)
 
 
 class Sql(Protocol):
@@ -292,6 +302,9 @@ class Connection:
             return await getattr(self.pooled, method)(query, *args)
         except asyncpg.InvalidCachedStatementError as error:  # Outside a transaction, asyncpg retries.
             raise SchemaChanged from error
+        except asyncpg.DeadlockDetectedError as error:
+            log.warning("deadlock")
+            raise Deadlocked from error
         except OUTAGES as error:
             if isinstance(error, asyncpg.InterfaceError) and _is_open(self.pooled):
                 raise  # Misuse, such as a missing argument, is a bug that retrying cannot cure.

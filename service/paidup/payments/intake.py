@@ -8,7 +8,7 @@ import asyncpg
 
 from paidup.infra.batcher import Batcher
 from paidup.infra.clock import Clock
-from paidup.infra.database import Database, Sql, to_json
+from paidup.infra.database import Database, Deadlocked, Sql, to_json
 from paidup.infra.errors import PaidupError, describe
 from paidup.infra.telemetry import trace_parent
 from paidup.jobs import repository as jobs
@@ -71,7 +71,7 @@ class Intake:
         )
         try:
             await self._together.submit(arrival)
-        except asyncpg.PostgresError:
+        except (asyncpg.PostgresError, Deadlocked):
             # The whole batch was rolled back, perhaps because of another webhook.
             await self._insert(_NO_LOCK_TIMEOUT, [arrival])
         # A workflow's trigger need not be a payment, so only a known one is followed. The sweep finds others.

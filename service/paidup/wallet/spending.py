@@ -12,7 +12,7 @@ import asyncpg
 
 from paidup.infra.batcher import Batcher
 from paidup.infra.clock import Clock
-from paidup.infra.database import Database
+from paidup.infra.database import Database, Deadlocked
 from paidup.wallet import holds
 from paidup.wallet.errors import KeyReused, Overflow, SpendReversed, TooFewCredits, TooManyHolds, hold_ended
 from paidup.wallet.model import HoldState, Receipt
@@ -131,7 +131,8 @@ class Spending:
         try:
             # A call that the shared batch skips goes in a batch for its wallet, which may wait.
             row = await self._free_wallets.submit(call) or await self._one_wallet.submit(call, call[0])
-        except asyncpg.PostgresError:  # The whole batch was rolled back, perhaps for another call's fault.
+        except (asyncpg.PostgresError, Deadlocked):
+            # The whole batch was rolled back, perhaps for another call's fault.
             try:
                 [row] = await self._run(_IN_ONE_WALLET, [call])
             except asyncpg.NumericValueOutOfRangeError:

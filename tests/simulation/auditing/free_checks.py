@@ -58,15 +58,20 @@ def check_free_plans(books, stored):
             for it in books.versions_of[name]
             if _is_in_a_free_term(books, it)
             and not any(
-                first - HOUR <= it["current_term_start"] < last - HOUR for first, last in invoiced[name]
+                start - HOUR <= it["current_term_start"] < end - HOUR for start, end in invoiced[name]
             )
         }
         subscription, most = books.subscriptions[name], sum(terms.values())
         user_id = subscription["customer_id"]
         # The clock can leap over a term, so only the first and the present one have surely been seen.
         seen = {subscription.get("current_term_start")} if _is_in_a_free_term(books, subscription) else set()
-        if name in books.checkouts and books.checkouts[name].is_completed:
-            seen.add(books.versions_of[name][0]["created_at"])
+        first = books.versions_of[name][0]
+        if (
+            name in books.checkouts
+            and books.checkouts[name].is_completed
+            and _is_in_a_free_term(books, first)
+        ):
+            seen.add(first["created_at"])
         least = sum(terms.get(start, 0) for start in seen) if _is_only_theirs(books, user_id, name) else 0
         if not least <= given[name] <= most:
             kind = "lost" if given[name] < least else "doubled"
