@@ -213,3 +213,16 @@ async def test_an_invoiced_free_term_does_not_earn_again_after_a_move(shop):
     await customers.move(shop, subscription_id)
     await shop.settle()
     assert (await shop.balance(), await shop.balance(customers.NEW)) == (110, 0)
+
+
+async def test_nor_after_its_former_owner_has_been_merged_into_a_third(shop):
+    await shop.control.configure(zero_value_invoices=True)
+    subscription_id = (await shop.open_checkout(price="free-USD")).checkout_id
+    await shop.buy()
+    await customers.move(shop, subscription_id)
+    await shop.settle()
+    await customers.merge(shop, "user-1", customers.THIRD, events="subscriptions")
+    await customers.collect(shop, "user-1")
+    await shop.staff(f"/subscriptions/{subscription_id}/cancel_for_items", {"cancel_option": "end_of_term"})
+    await shop.settle()
+    assert await customers.balances(shop, customers.THIRD, customers.NEW) == (110, 0)

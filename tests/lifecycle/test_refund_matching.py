@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.books import assert_wallets_add_up
-from tests.support.customers import NEW, OLD, balances, move
+from tests.support.customers import NEW, OLD, THIRD, balances, merge, merge_by_hand, move
 from tests.support.reconciling import reconcile
 from tests.support.world import DAY
 
@@ -232,14 +232,18 @@ async def test_a_refund_that_paid_out_a_note_and_that_staff_enter_too_is_taken_o
     ]
 
 
+@pytest.mark.parametrize("holder", [OLD, THIRD], ids=["former owner", "merged since"])
 @pytest.mark.parametrize("first", ["paidup", "staff"])
-async def test_a_refund_that_staff_record_on_a_moved_subscription_s_invoice_counts_once(world, first):
+async def test_a_refund_that_staff_record_on_a_moved_subscription_s_invoice_counts_once(world, first, holder):
     subscription_id, moved = await world.checkout(OLD, parked=False)
     await world.pay(moved, user_id=OLD)
     _, payment_id = await world.buy(NEW)
     await world.settle()
     await move(world, subscription_id)
     await world.settle()
+    if holder == THIRD:
+        await merge(world, OLD, THIRD)
+        await merge_by_hand(world, OLD, THIRD)
     steps = [
         world.control.refund_payment(payment_id, 300),
         staff_refund(world, moved, 300, "other", reference_number=f"Primer refund of {payment_id}"),
@@ -248,5 +252,6 @@ async def test_a_refund_that_staff_record_on_a_moved_subscription_s_invoice_coun
         await step
         await world.settle()
     findings = [it for it in await world.findings() if it != "customer_emptied"]
-    assert (await balances(world), findings) == ((100, 70), ["return_over_recorded"] * (first == "paidup"))
+    assert await balances(world, holder, NEW) == (100, 70)
+    assert findings == ["return_over_recorded"] * (first == "paidup")
     assert await refunded(world) == [300] * (2 if first == "paidup" else 1)

@@ -44,13 +44,16 @@ async def all_ids(sql: Sql, user_id: str) -> set[str]:
     return {user_id, current, *await former_ids(sql, current)}
 
 
-async def former_owners(sql: Sql, subscription_id: str) -> list[str]:
-    """Return the customers that a subscription has left, by a move or a merge, latest first."""
+async def former_owners(sql: Sql, subscription_ids: Collection[str]) -> set[str]:
+    """Return who may hold these subscriptions' earlier invoices.
+
+    They are the customers that one has left, by a move or a merge, and those that they were merged into.
+    """
     rows = await sql.fetch(
-        "SELECT from_user_id FROM subscription_moves WHERE subscription_id = $1 ORDER BY seen_at DESC",
-        subscription_id,
+        "SELECT DISTINCT from_user_id FROM subscription_moves WHERE subscription_id = ANY($1)",
+        list(subscription_ids),
     )
-    return [row["from_user_id"] for row in rows]
+    return {user_id for row in rows for user_id in (row[0], await current_id(sql, row[0]))}
 
 
 async def departures_from(sql: Sql, user_id: str) -> dict[str, Departure]:

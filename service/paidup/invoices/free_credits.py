@@ -164,7 +164,7 @@ async def _grant_free_term(
 async def _is_invoiced(sql: Sql, subscription: Subscription, start: int) -> bool:
     """Whether an invoice bills the plan for this term. A paid one from before it has been left behind."""
     # After a move, the invoice stays with the wallet that it earned for.
-    owners = [subscription.customer_id, *await customer_repository.former_owners(sql, subscription.id)]
+    owners = {subscription.customer_id, *await customer_repository.former_owners(sql, [subscription.id])}
     known = [it for owner in owners for it in await mirror.of_user(sql, Invoice, owner)]
     for invoice in known:
         if invoice.total and invoice.raised_at < start - SAME_TERM_SECONDS:

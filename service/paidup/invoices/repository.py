@@ -9,6 +9,7 @@ from typing import NamedTuple
 import asyncpg
 import msgspec
 
+from paidup.customers.repository import former_owners
 from paidup.entitlements.grants import Entitlement, RecordedRefunds
 from paidup.entitlements.model import CreditStatus, RefundMatch, Tender, Terms, TransactionFacts
 from paidup.infra.clock import from_unix, to_unix
@@ -269,13 +270,19 @@ async def _joined_by_a_move(sql: Sql, customer_ids: Collection[str]) -> set[str]
     """
     if not customer_ids:
         return set()
-    rows = await sql.fetch(
-        """SELECT invoices.id
-           FROM subscriptions AS moved JOIN subscription_moves ON subscription_id = moved.id
-               JOIN invoices ON invoices.user_id IN (moved.user_id, from_user_id)
-           WHERE moved.user_id = ANY($1) AND entangled
-             AND invoices.snapshot ->> 'customer_id' = moved.user_id""",
+    moved = await sql.fetch(
+        """SELECT DISTINCT id, user_id FROM subscriptions JOIN subscription_moves ON subscription_id = id
+           WHERE user_id = ANY($1)""",
         list(customer_ids),
+    )
+    if not moved:
+        return set()
+    receivers = {row["user_id"] for row in moved}
+    rows = await sql.fetch(
+        """SELECT id FROM invoices
+           WHERE user_id = ANY($1) AND entangled AND snapshot ->> 'customer_id' = ANY($2)""",
+        [*receivers, *await former_owners(sql, [row["id"] for row in moved])],
+        list(receivers),
     )
     return {row[0] for row in rows}
 

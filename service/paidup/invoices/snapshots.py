@@ -277,7 +277,7 @@ class SnapshotBatch:
     async def _follow_deleted_subscription(self, subscription: Subscription) -> None:
         """Reread its invoices and notes, which are deleted with it but not named in its event."""
         deleted_at = await customers.deleted_at(self._sql, subscription.customer_id)
-        owners = {subscription.customer_id, *await former_owners(self._sql, subscription.id)}
+        owners = {subscription.customer_id, *await former_owners(self._sql, [subscription.id])}
         if held := await mirror.get(self._sql, Subscription, subscription.id):
             owners.add(held.customer_id)
         for invoice_id in await repository.live_ids_of(self._sql, subscription.id, owners):
