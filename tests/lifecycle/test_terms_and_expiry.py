@@ -225,6 +225,20 @@ async def test_the_credits_of_a_paid_extension_last_when_the_term_is_extended_ag
     assert [await balance_after(world, it) for it in (0, 36 + days, 8)] == [bought, bought, 0]
 
 
+@pytest.mark.parametrize("days", [-5, 5])
+async def test_an_extension_follows_a_term_that_moves_again_before_it_is_paid(world, days):
+    subscription_id, _ = await subscribed(world)
+    end = (await world.at_chargebee("subscription", subscription_id))["current_term_end"]
+    params = {"term_ends_at": end + 15 * DAY, "prorate": "true"}
+    await world.staff(f"/subscriptions/{subscription_id}/change_term_end", params)
+    end = await move_term_end(world, subscription_id, days)
+    await world.settle()
+    await world.pay_what_is_due()
+    usage = await world.usage()
+    assert usage.balance > 100
+    assert (usage.next_expiry_at.seconds, usage.next_expiry_credits) == (end, usage.balance)
+
+
 async def test_an_upgrade_minutes_into_a_term_gives_the_whole_plan_s_credits(world):
     subscription_id, _ = await subscribed(world, {"credits": 100})
     await world.advance(200)

@@ -190,7 +190,10 @@ def with_term_end(
         if is_since_billed and is_for_one_term and has_begun and start <= period[0] < end:
             terms = replace(terms, term_end=None if end == period[1] else end)
         # A paid extension is known by ending with its term. `term_end` remembers that for later moves.
-        is_extension = end == period[1] or (terms.term_end and (end > period[1] or not terms.is_monthly))
+        # If the term moved again before it was paid, only its broken period tells it from an advance line.
+        is_broken = not terms.is_monthly and Fraction(terms.units) % (_quantity(line) or 1) != 0
+        was_extension = terms.term_end or is_broken
+        is_extension = end == period[1] or (was_extension and (end > period[1] or not terms.is_monthly))
         if is_since_billed and is_extension and not has_begun and start < period[0] < end:
             terms = replace(terms, term_end=end)
     return terms
