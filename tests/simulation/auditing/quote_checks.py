@@ -51,6 +51,8 @@ def _check_quote(books, checkout):
         return
     if checkout.is_change and _was_changed(books, checkout, checkout.at - 60, checkout.at + 1):
         return
+    if checkout.is_change and _met_a_late_change(books, checkout):
+        return
     if abs(checkout.amount - quote.now.amount_due) > DRIFT_CENTS * checkout.is_change:
         yield "wrong_price", f"is for {checkout.amount}, but {quote.now.amount_due} was quoted"
 
@@ -131,6 +133,16 @@ def _had_credit(books, checkout):
 def _is_unused_time(note, checkout):
     spent_on = {it["invoice_id"] for it in note["allocations"]}
     return note["date"] >= int(checkout.at) and spent_on == {checkout.invoice_id}
+
+
+def _met_a_late_change(books, checkout):
+    """An earlier order for its subscription was held up, and applied about when this one was quoted."""
+    return any(
+        other.fields.get("subscription_id") == checkout.fields["subscription_id"]
+        and other.at < checkout.at - 60 <= invoice["date"] <= checkout.at + 1
+        for name, other in books.checkouts.items()
+        for invoice in books.raised_for.get(name, ())
+    )
 
 
 def _was_changed(books, checkout, since, until, but_for_itself=False):
