@@ -28,7 +28,7 @@ class FindingKind(StrEnum):
         "Collect the rest of the invoice. The credits follow once it is paid.")
     OVERPAYMENT = ("overpayment", "payment",
         "More was paid than was due. Chargebee would spend a surplus on later invoices.",
-        "Refund the surplus. It was not recorded in Chargebee.")
+        "Refund the surplus, unless Chargebee took it as an excess and has spent it on a later invoice.")
     DUPLICATE_PAYMENT = ("duplicate_payment", "payment",
         "The invoice was already paid. Not recorded.",
         "Refund the payment. The invoice was paid by something else.")

@@ -94,6 +94,8 @@ def _check_place(books, stored, payment):
                 payment["id"], "invoice_reopened", "recorded_elsewhere", "excess_in_chargebee"
             )
             or stored.has_finding(record["id"], "excess_not_settled")
+            # An excess that has paid later invoices.
+            or (not record["amount_unused"] and stored.has_finding(payment["id"], "overpayment"))
             or _was_not_let_undo(books, stored, payment)
         ):
             yield "lost", f"has {record['amount']} recorded, but {on_own} on invoice {own_id}, and no finding"
