@@ -123,11 +123,25 @@ def _had_credit(books, checkout):
     account_of = books.journal.account_of
     notes = (it for notes in books.notes_of.values() for it in notes)
     theirs = [it for it in notes if account_of(it["customer_id"]) == account_of(checkout.user_id)]
-    return any(
+    return _had_an_excess(books, checkout) or any(
         (it["amount_available"] or it["updated_at"] >= checkout.at - 60)
         and not (checkout.is_change and _is_unused_time(it, checkout))
         for it in theirs
     )
+
+
+def _had_an_excess(books, checkout):
+    """Real money from before the order, which Chargebee then spent on an invoice that it was not for."""
+    account_of = books.journal.account_of
+    for record in books.transactions.values():
+        payment = books.payment_behind(record)
+        is_theirs = account_of(record["customer_id"]) == account_of(checkout.user_id)
+        if is_theirs and payment and payment["status"] not in FAILED and record["date"] <= checkout.at:
+            own_id = (books.invoice_for(payment) or {}).get("id")
+            links = record.get("linked_invoices", ())
+            if any(it["invoice_id"] != own_id and it["applied_at"] >= checkout.at - 60 for it in links):
+                return True
+    return False
 
 
 def _is_unused_time(note, checkout):
