@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from paidup.infra.errors import Fatal, RetryLater
 from paidup.infra.tasks import running
 from paidup.jobs import claims, queues
@@ -42,6 +44,33 @@ async def test_a_job_asked_for_while_it_runs_runs_once_more(bench, database):
     assert await bench.rows() == [("waiting", 0)]
     await bench.work()
     assert await bench.rows() == [("done", 0)]
+
+
+@pytest.mark.parametrize(
+    ("asked_in", "is_due"), [([100], False), ([100, 200], False), ([0, 100], True), ([100, 0], True)]
+)
+async def test_a_running_job_runs_once_more_at_the_first_time_asked_for(bench, database, asked_in, is_due):
+    await bench.enqueue("a")
+    await database.execute("UPDATE jobs SET attempts = 5")
+    [job] = await bench.claim()
+    for seconds in asked_in:
+        await bench.enqueue("a", run_at=bench.after(seconds) if seconds else None)
+    await claims.finish_if_claimed(database, job, bench.clock.now())
+    await bench.work()
+    assert bench.ran == ["a"] * is_due
+    bench.advance(101)
+    await bench.work()
+    assert bench.ran == ["a"]
+
+
+async def test_a_request_for_later_neither_delays_nor_withdraws_a_run_that_did_not_finish(bench, database):
+    await bench.enqueue("a")
+    [job] = await bench.claim()
+    await bench.enqueue("a", run_at=(later := bench.after(100)))
+    await claims.reschedule_if_claimed(database, job, Retry(job.used, 0), bench.clock.now())
+    await jobs.withdraw_if_untouched(database, KIND, "a", later)
+    await bench.work()
+    assert bench.ran == ["a"]
 
 
 async def test_a_request_made_while_a_job_runs_outlives_its_death(bench, database):

@@ -9,8 +9,9 @@ from paidup.admin import findings as finding_admin
 from paidup.cli import explain
 from paidup.customers import repository as customer_repository
 from paidup.explain import service as explain_service
+from paidup.invoices import customer_changes, sync
 from paidup.invoices import jobs as invoice_jobs
-from paidup.invoices import sync
+from paidup.jobs.kinds import Queue
 from paidup.payments import sweep
 from paidup.providers.chargebee.records import Invoice
 from paidup.v1 import billing_pb2 as api
@@ -177,6 +178,17 @@ async def test_the_next_renewal_shows_a_merge_and_is_charged_to_the_old_card(mak
     await world.settle()
     assert await balances(world) == (0, 200)
     await assert_sound(world)
+
+
+async def test_chargebee_is_not_asked_over_and_over_while_a_merge_is_undecided(world):
+    await world.subscribe(OLD)
+    await merge(world)
+    await customer_changes.follow_later(world.database, OLD, world.clock.now())
+    await asyncio.gather(*await world.app.workers.start_due(Queue.EVENTS))
+    run_at = await world.database.fetchval(
+        "SELECT run_at FROM jobs WHERE kind = 'follow_customer' AND state = 'waiting'"
+    )
+    assert (run_at - world.clock.now()).total_seconds() > 60
 
 
 async def test_a_lone_subscription_waits_until_the_event_of_a_move_is_overdue(world):

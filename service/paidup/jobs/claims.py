@@ -132,7 +132,8 @@ async def reschedule_if_claimed(sql: Sql, job: Job, retry: Retry, now: datetime)
     run_at = now + timedelta(seconds=retry.delay)
     outcome = await sql.execute(
         f"""UPDATE jobs
-           SET state = 'waiting', run_at = CASE WHEN again AND $4::bigint = 0 THEN run_at ELSE $3 END,
+           SET state = 'waiting',
+               run_at = CASE WHEN again AND $4::bigint = 0 THEN least(run_at, $9) ELSE $3 END,
                attempts = $4, overruns = $5, throttled_seconds = $6, last_error = $7, error_family = $8,
                failing_since = CASE WHEN $7::text IS NOT NULL THEN coalesce(failing_since, $9) END,
                {UNCLAIMED}

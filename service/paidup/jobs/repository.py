@@ -38,13 +38,16 @@ def enqueue_sql(rows: str) -> str:
     """Return the statement that enqueues `rows`, a SELECT of the columns below.
 
     A subject has one live job of each kind. Enqueuing again brings a waiting job forward, and makes a
-    running job run once more, as it may have missed the latest change. A job that is backing off keeps
-    its time, or repeated calls would use up its attempts in seconds.
+    running job run once more, as it may have missed the latest change. That run is at the time asked for,
+    or a job that enqueues itself for later would spin. A job that is backing off keeps its time, or
+    repeated calls would use up its attempts in seconds.
     """
     return f"""
         INSERT INTO jobs (queue, kind, subject, user_id, run_at, created_at, trace_parent) {rows}
         ON CONFLICT (kind, subject) WHERE state IN ('waiting', 'running') DO UPDATE
-        SET run_at = CASE WHEN jobs.attempts > 0 THEN jobs.run_at
+        SET run_at = CASE WHEN jobs.state = 'running' AND NOT jobs.again
+                               AND excluded.run_at > excluded.created_at THEN excluded.run_at
+                          WHEN jobs.state = 'waiting' AND jobs.attempts > 0 THEN jobs.run_at
                           ELSE least(jobs.run_at, excluded.run_at) END,
             trace_parent = coalesce(excluded.trace_parent, jobs.trace_parent),
             revision = jobs.revision + 1, again = jobs.state = 'running'"""

@@ -1,8 +1,11 @@
 """Replicas that keep the simulation's time, work when told to, and can freeze or lose their database."""
 
 import asyncio
+from collections import Counter
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from paidup.infra.database import DatabaseUnavailable
 from paidup.infra.errors import PaidupError
@@ -10,6 +13,9 @@ from paidup.invoices import cursor
 from paidup.jobs import repository as jobs
 from paidup.providers.circuit import Circuit
 from paidup.providers.errors import BudgetSpent
+
+# Of one job, between two steps of the clock.
+SPINS_AFTER_RUNS = 300
 
 
 class VirtualGate:
@@ -79,11 +85,19 @@ class Replica:
         self.world, self.app, self.stop = world, world.app, stop
         self.line = DatabaseLine(world.database)
         self.term = None
+        self._runs = Counter()
+        for kind, handler in self.app.workers.handlers.items():
+            self.app.workers.handlers[kind] = replace(handler, run=partial(self._count, kind, handler.run))
         self._transports = (self.app.chargebee.transport, self.app.primer.transport)
         for transport in self._transports:
             transport.gate = VirtualGate(world.clock)
 
+    def _count(self, kind, run, subject):
+        self._runs[kind, subject] += 1
+        return run(subject)
+
     def move_clock(self, seconds):
+        self._runs.clear()
         self.world.clock.offset += timedelta(seconds=seconds)
         for transport in self._transports:  # An open circuit waits three real seconds.
             if not transport.circuit.is_closed:
@@ -115,6 +129,8 @@ class Replica:
             started = []
             with suppress(DatabaseUnavailable):
                 started = await self.app.workers.start_due(queue)
+            for job, runs in self._runs.most_common(1):
+                assert runs < SPINS_AFTER_RUNS, f"the job {job} runs over and over, without waiting"
             count += len(started)
             running.update(started)
             if not running:
