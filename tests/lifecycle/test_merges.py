@@ -427,7 +427,7 @@ async def test_a_moved_subscription_takes_its_future_and_not_its_past(world):
     await world.advance(SETTLED)
     await collect(world, NEW)
     assert await balances(world) == (200, 0)
-    assert await customer_repository.former_owners(world.database, subscription_id) == [OLD]
+    assert await customer_repository.former_owners(world.database, [subscription_id]) == {OLD}
     assert await customer_repository.former_ids(world.database, NEW) == []
 
     await world.pay(await world.raise_renewal(subscription_id), user_id=NEW)
