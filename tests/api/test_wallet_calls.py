@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.support.books import assert_wallets_add_up
 from tests.support.client import refusal
 from tests.support.world import DAY
@@ -153,3 +155,18 @@ async def test_reads_that_arrive_together_each_get_their_own_user_s_latest_usage
                 assert (usage.balance, usage.used_this_period) == (100 * number - spent, spent)
 
     await asyncio.gather(*map(spend_and_read, range(1, 21)))
+
+
+@pytest.mark.parametrize("method", ["SpendCredits", "GrantCredits"])
+async def test_a_call_that_loses_a_deadlock_counts_once(world, method):
+    await world.buy()
+    await world.database.execute(
+        """CREATE SEQUENCE tries;
+           CREATE FUNCTION lose_once() RETURNS trigger LANGUAGE plpgsql AS $$
+           BEGIN IF nextval('tries') = 1 THEN RAISE deadlock_detected; END IF; RETURN NEW; END $$;
+           CREATE TRIGGER lose_once BEFORE UPDATE ON wallets FOR EACH ROW EXECUTE FUNCTION lose_once()"""
+    )
+    more = {"reason": "goodwill"} if method == "GrantCredits" else {}
+    await world.call(method, user_id="user-1", credits=10, idempotency_key="k", **more)
+    assert await world.database.fetchval("SELECT last_value FROM tries") > 1
+    assert await world.balance() == (110 if more else 90)

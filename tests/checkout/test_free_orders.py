@@ -215,7 +215,8 @@ async def test_an_invoiced_free_term_does_not_earn_again_after_a_move(shop):
     assert (await shop.balance(), await shop.balance(customers.NEW)) == (110, 0)
 
 
-async def test_nor_after_its_former_owner_has_been_merged_into_a_third(shop):
+@pytest.mark.parametrize("is_its_id_used_again", [False, True])
+async def test_nor_after_its_former_owner_has_been_merged_into_a_third(shop, is_its_id_used_again):
     await shop.control.configure(zero_value_invoices=True)
     subscription_id = (await shop.open_checkout(price="free-USD")).checkout_id
     await shop.buy()
@@ -223,6 +224,10 @@ async def test_nor_after_its_former_owner_has_been_merged_into_a_third(shop):
     await shop.settle()
     await customers.merge(shop, "user-1", customers.THIRD, events="subscriptions")
     await customers.collect(shop, "user-1")
+    if is_its_id_used_again:
+        await shop.buy("fourth")
+        await customers.merge(shop, "fourth", "user-1")
+        await customers.collect(shop, "fourth")
     await shop.staff(f"/subscriptions/{subscription_id}/cancel_for_items", {"cancel_option": "end_of_term"})
     await shop.settle()
     assert await customers.balances(shop, customers.THIRD, customers.NEW) == (110, 0)

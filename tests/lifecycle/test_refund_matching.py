@@ -255,3 +255,50 @@ async def test_a_refund_that_staff_record_on_a_moved_subscription_s_invoice_coun
     assert await balances(world, holder, NEW) == (100, 70)
     assert findings == ["return_over_recorded"] * (first == "paidup")
     assert await refunded(world) == [300] * (2 if first == "paidup" else 1)
+
+
+async def outcome(world, *invoice_ids):
+    """Each invoice's credits and its refunds in Chargebee, and the findings."""
+    given = dict(await world.database.fetch("SELECT source_id, given FROM lots"))
+    notes = await world.listed("credit_note")
+    refunded = [
+        sum(note["amount_refunded"] for note in notes if note["reference_invoice_id"] == it)
+        for it in invoice_ids
+    ]
+    return [given[it] for it in invoice_ids], refunded, await world.findings()
+
+
+async def one_refunded_a_while_ago(world, amount):
+    await world.control.configure(offline_refund_names_payment=True)
+    (first, first_payment), (second, second_payment) = await world.buy(), await world.buy()
+    await world.control.refund_payment(first_payment, amount)
+    await world.settle()
+    await world.advance(20 * DAY)
+    return first, second, second_payment
+
+
+@pytest.mark.parametrize("parts", [(200, 300), (490,)], ids=["two_parts", "less_a_fee"])
+async def test_a_record_on_the_right_invoice_is_not_written_again(world, parts):
+    first, second, payment_id = await one_refunded_a_while_ago(world, 500)
+    await staff_refund(world, second, 500, "other")
+    await world.settle()
+    for amount in parts:
+        await world.control.refund_payment(payment_id, amount)
+        await world.settle()
+    got = await outcome(world, first, second)
+    assert got[:2] == ([50, 50], [500, 500])
+
+
+async def test_an_old_small_refund_does_not_confirm_a_far_later_one(world):
+    await world.control.configure(offline_refund_names_payment=True)
+    (first, first_payment), (second, second_payment) = await world.buy(), await world.buy()
+    await world.control.refund_payment(first_payment, 300)
+    await world.control.refund_payment(second_payment, 100)
+    await world.settle()
+    await staff_refund(world, second, 300, "other")
+    await world.settle()
+    await world.advance(16 * DAY)
+    await world.control.refund_payment(second_payment, 500)
+    await world.settle()
+    got = await outcome(world, first, second)
+    assert (got[0], got[2]) == ([70, 40], ["ambiguous_refund"])

@@ -1,5 +1,6 @@
 """Upgrades that are not paid, terms that move, late payments, monthly grants and deleted subscriptions."""
 
+import random
 from datetime import UTC, datetime
 
 import pytest
@@ -225,9 +226,9 @@ async def test_the_credits_of_a_paid_extension_last_when_the_term_is_extended_ag
     assert [await balance_after(world, it) for it in (0, 36 + days, 8)] == [bought, bought, 0]
 
 
-@pytest.mark.parametrize("days", [-5, 5])
-async def test_an_extension_follows_a_term_that_moves_again_before_it_is_paid(world, days):
-    subscription_id, _ = await subscribed(world)
+@pytest.mark.parametrize(("days", "more"), [(-5, {}), (5, {}), (5, {"credits_interval": "month"})])
+async def test_an_extension_follows_a_term_that_moves_again_before_it_is_paid(world, days, more):
+    subscription_id, _ = await subscribed(world, EXPIRING | more)
     end = (await world.at_chargebee("subscription", subscription_id))["current_term_end"]
     params = {"term_ends_at": end + 15 * DAY, "prorate": "true"}
     await world.staff(f"/subscriptions/{subscription_id}/change_term_end", params)
@@ -271,3 +272,44 @@ async def test_the_seats_that_are_left_of_a_year_earn_in_each_of_its_months(worl
     assert [await balance_after(world, days) for days in (31, 92, 92)] == [100, 100, 100]
     assert 99 <= await balance_after(world, 31) <= 101
     assert (await reconcile(world)).gaps == []
+
+
+@pytest.mark.parametrize("prorate", ["true", "false"])
+async def test_an_extension_does_not_last_for_the_year_that_replaces_it(world, prorate):
+    await world.control.create_price("yearly", price=12_000, credits=1200, period_unit="year")
+    subscription_id, _ = await subscribed(world)
+    end = (await world.at_chargebee("subscription", subscription_id))["current_term_end"]
+    params = {"term_ends_at": end + 15 * DAY, "prorate": "true"}
+    extension = (await world.staff(f"/subscriptions/{subscription_id}/change_term_end", params))["invoice"]
+    await world.settle()
+    await world.advance(2 * DAY)
+    change = {"subscription_items[item_price_id][0]": "yearly", "replace_items_list": "true"}
+    await world.staff(f"/subscriptions/{subscription_id}/update_for_items", change | {"prorate": prorate})
+    await world.settle()
+    if due := (await world.at_chargebee("invoice", extension["id"]))["amount_due"]:
+        await world.pay(extension["id"], due)
+    await world.settle()
+    lots = await world.database.fetch(
+        "SELECT given, expires_at FROM lots WHERE source_id = $1", extension["id"]
+    )
+    late = [(it[0], (it[1].timestamp() - end) / DAY) for it in lots if it[0]]
+    assert all(days <= 15 for _, days in late)
+
+
+@pytest.mark.parametrize("is_announced_unpaid", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_change_that_is_heard_only_after_its_subscription_s_deletion_keeps_its_credits(
+    world, seed, is_announced_unpaid
+):
+    await world.control.configure(announce_invoice_before_credits=is_announced_unpaid)
+    subscription_id, invoice_id = await world.checkout(price="max-USD", parked=False)
+    await world.pay(invoice_id, 3000)
+    await world.settle()
+    heard = await world.listed("event")
+    await world.change_plan(subscription_id, "pro-USD")
+    await world.advance(DAY)
+    await world.staff(f"/subscriptions/{subscription_id}/delete")
+    events = [event for event in await world.listed("event") if event not in heard]
+    for event in random.Random(seed).sample(events, len(events)) if seed else events:
+        await world.hear(event)
+    assert await world.balance() == 100

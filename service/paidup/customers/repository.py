@@ -53,7 +53,13 @@ async def former_owners(sql: Sql, subscription_ids: Collection[str]) -> set[str]
         "SELECT DISTINCT from_user_id FROM subscription_moves WHERE subscription_id = ANY($1)",
         list(subscription_ids),
     )
-    return {user_id for row in rows for user_id in (row[0], await current_id(sql, row[0]))}
+    owners = {row[0] for row in rows}
+    for owner in list(owners):  # An id can be used again, and merged again.
+        owners |= {
+            await current_id(sql, owner),
+            *(it.to_user_id for it in await transfers.onward(sql, owner, 0)),
+        }
+    return owners
 
 
 async def departures_from(sql: Sql, user_id: str) -> dict[str, Departure]:

@@ -138,11 +138,8 @@ class _Rules:
         if refund.facts.method and refund.facts.method not in _CARD_METHODS:
             return  # A transfer is weaker evidence than another refund's exact amount, so it waits.
         if card := self._cards.get(self._tender_id(refund.facts.refunded_transaction_id) or ""):
-            is_confirmed = refund.rest <= self._unexplained(card) and any(
-                it.at <= refund.refund.at + _BEFORE_SECONDS for it in card.reversals
-            )
-            if not is_confirmed and any(it is not card for it in self._cards_reversed_alike(refund)):
-                return  # Or a reversal that is smaller or far later would take another card's record.
+            if self._fits_another_better(refund, card):
+                return
             self._add_match(
                 refund, card.payment_id, "refunded_transaction", self._unexplained(card), is_final=True
             )
@@ -196,6 +193,18 @@ class _Rules:
             self.matches.append(
                 Match(refund.invoice_id, refund.note_id, match, is_final, is_ambiguous, is_own)
             )
+
+    def _fits_another_better(self, refund: _Unmatched, named: Tender) -> bool:
+        """Whether the named card's reversals are too small or too late, and another's is exact."""
+
+        def is_near(card: Tender) -> bool:
+            return any(abs(it.at - refund.refund.at) <= _BEFORE_SECONDS for it in card.reversals)
+
+        in_time = sum(it.amount for it in named.reversals if it.at <= refund.refund.at + _BEFORE_SECONDS)
+        if refund.rest <= min(in_time, self._unexplained(named)):
+            return False
+        others = (it for it in self._cards_reversed_alike(refund) if it is not named)
+        return any(is_near(it) or not is_near(named) for it in others)
 
     def _cards_reversed_alike(self, refund: _Unmatched) -> Iterator[Tender]:
         """Yield the account's cards that have a recent reversal of the refund's amount."""

@@ -191,10 +191,10 @@ def with_term_end(
             terms = replace(terms, term_end=None if end == period[1] else end)
         # A paid extension is known by ending with its term. `term_end` remembers that for later moves.
         # If the term moved again before it was paid, only its broken period tells it from an advance line.
-        is_broken = not terms.is_monthly and Fraction(terms.units) % (_quantity(line) or 1) != 0
-        was_extension = terms.term_end or is_broken
+        was_extension = terms.term_end or Fraction(terms.units) % (_quantity(line) or 1) != 0
         is_extension = end == period[1] or (was_extension and (end > period[1] or not terms.is_monthly))
-        if is_since_billed and is_extension and not has_begun and start < period[0] < end:
+        is_billed_in_it = is_since_billed and start <= billed_at + SAME_TERM_SECONDS
+        if is_billed_in_it and is_extension and not has_begun and start < period[0] < end:
             terms = replace(terms, term_end=end)
     return terms
 

@@ -305,12 +305,13 @@ async def _mark_if_vanished(
 ) -> MirroredInvoice:
     """Keep the credits of a paid invoice that was deleted with its subscription, which is no refund."""
     invoice = mirrored.invoice
-    is_newly_deleted = (
-        invoice.deleted and mirrored.credit_status is not CreditStatus.VOID and not mirrored.vanished
-    )
-    if not (is_newly_deleted and invoice.status == "paid" and invoice.subscription_id):
+    if mirrored.vanished or not (invoice.deleted and invoice.status == "paid" and invoice.subscription_id):
         return mirrored
-    if mirrored.credit_status is CreditStatus.UNPAID and invoice.changed_at < start_from:
+    was_void = mirrored.credit_status is CreditStatus.VOID
+    # Its deletion can be heard of before the event that shows it paid.
+    if was_void and (mirrored.terms or mirrored.paid_before_start is not None):
+        return mirrored
+    if (was_void or mirrored.credit_status is CreditStatus.UNPAID) and invoice.changed_at < start_from:
         return mirrored  # It was deleted before the cut-over.
     if (known := subscriptions.get(invoice.subscription_id)) and not known.subscription.deleted:
         return mirrored
