@@ -51,7 +51,7 @@ def _times_reopened(books, payment, records):
     undone = [
         record
         for record in books.transactions.values()
-        if record["deleted"]
+        if (record["deleted"] or all(it["txn_id"] != record["id"] for it in invoice["linked_payments"]))
         and (books.payment_behind(record) or {}).get("status") in FAILED
         and books.journal.account_of(record["customer_id"]) in books.owners_of(invoice)
     ]
