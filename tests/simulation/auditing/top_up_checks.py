@@ -98,8 +98,12 @@ def _check_pace(books, user_id, at, payment, earlier):
             *journal.card_changes[user_id],
             *(it.answered_at or it.at for it in journal.consents[user_id]),
         ]
-        deeds += [_time(it) for it in books.payments.values() if _card(it) == _card(last) and _is_paid(it)]
-        if at < last_at + HOUR and not any(last_at <= it < at for it in deeds):
+        # By Primer's clock alone, as all three can fall within a fraction of a second.
+        has_paid_since = any(
+            _card(it) == _card(last) and _is_paid(it) and _time(last) < _time(it) < _time(payment)
+            for it in books.payments.values()
+        )
+        if at < last_at + HOUR and not (has_paid_since or any(last_at <= it < at for it in deeds)):
             yield f"was tried {at - last_at:.0f} seconds after {last_name} was declined"
 
 
