@@ -436,6 +436,27 @@ async def test_a_moved_subscription_takes_its_future_and_not_its_past(world):
     await assert_sound(world)
 
 
+async def test_the_former_owner_can_still_pay_for_a_moved_subscription(world):
+    subscription_id = await world.subscribe(OLD)
+    await move(world, subscription_id)
+    await world.settle()
+    await world.pay(await world.raise_renewal(subscription_id), user_id=OLD)
+    await world.settle()
+    assert (await balances(world), await world.findings()) == ((100, 100), ["customer_emptied"])
+
+
+async def test_a_moved_plan_that_is_refunded_and_ending_does_not_block_its_new_owner(world):
+    subscription_id = await world.subscribe(OLD)
+    await move(world, subscription_id)
+    await world.settle()
+    [payment] = await world.control.payments()
+    await world.control.refund_payment(payment["id"], 1000)
+    await world.call("CancelSubscription", user_id=NEW, subscription_id=subscription_id)
+    await world.settle()
+    bought = await world.subscribe(NEW)
+    assert ((await world.usage(NEW)).subscription.id, await balances(world)) == (bought, (0, 100))
+
+
 @pytest.mark.parametrize(("deleted", "left"), [(OLD, (0, 0)), (NEW, (200, 0))])
 async def test_deleting_either_side_of_a_move_touches_only_its_own_wallet(world, deleted, left):
     subscription_id = await world.subscribe(OLD)

@@ -10,6 +10,7 @@ KEPT_QUICK = (
     "simulation/crashing/*::test_only_what_writes_*",
     "simulation/test_any_order.py::*[[]0]",
     "simulation/test_reconciling.py::*[[]0]",
+    "lifecycle/test_renewing_after_a_merge.py::test_a_moved_subscription_*",
     "e2e/test_replicas.py::test_webhook_poller_and_calls_race_*",
     "e2e/test_replicas.py::test_sigterm_*",
     "e2e/test_demo.py::test_the_demo_notices_*",

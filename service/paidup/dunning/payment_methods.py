@@ -70,7 +70,7 @@ async def _allowed_methods(
 ) -> list[Method]:
     user_ids = [user_id, *await customer_repository.former_ids(ctx.database, user_id)]
     # The mirror keeps a paid invoice under the wallet that it earned for.
-    wallets = {*user_ids, *await customer_repository.former_owners(ctx.database, subscription_id)}
+    wallets = {*user_ids, *await customer_repository.former_owners(ctx.database, [subscription_id])}
     invoices = [
         it
         for user_id in sorted(wallets)

@@ -59,7 +59,8 @@ async def _makes_way(ctx: Context, subscription: Subscription, is_for_a_trial: b
 async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:
     database = ctx.database
     # The mirror keeps a paid invoice under the wallet that it earned for.
-    wallets = {subscription.customer_id, *await customer_repository.former_owners(database, subscription.id)}
+    wallets = await customer_repository.former_owners(database, [subscription.id])
+    wallets.add(subscription.customer_id)
     invoices = [it for user_id in wallets for it in await mirror.of_user(database, Invoice, user_id)]
     invoice_ids = [it.id for it in invoices if subscription.id in it.recurring_subscription_ids]
     unresolved = await findings.unresolved(database, invoice_ids)

@@ -245,7 +245,7 @@ async def _is_payers_invoice(sql: Sql, payer_id: str, invoice: Invoice) -> bool:
         earlier.update(
             (await mirror.owners_of(sql, Subscription, [subscription_id])).get(subscription_id, ())
         )
-        earlier.update(await customer_repository.former_owners(sql, subscription_id))
+    earlier.update(await customer_repository.former_owners(sql, invoice.recurring_subscription_ids))
     return payer_id in earlier
 
 
