@@ -206,6 +206,15 @@ async def test_a_charge_that_primer_turns_away_is_made_later(world):
     assert (await statuses(world), await world.balance()) == (["SETTLED"], 140)
 
 
+@pytest.mark.parametrize("body", ["{}", '{"estimate": 7}'])
+async def test_an_estimate_that_cannot_be_read_is_asked_for_again(world, body):
+    await world.control.add_fault("chargebee", "garbage", path="/estimates", body=body)
+    await use(world, 20)
+    assert await statuses(world) == []
+    await world.recover()
+    assert (await statuses(world), await world.balance()) == (["SETTLED"], 140)
+
+
 async def test_a_clawback_causes_no_charge_but_the_next_spend_does(world):
     _, payment_id = await world.buy()
     await use(world, 50)

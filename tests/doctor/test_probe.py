@@ -389,6 +389,13 @@ async def test_a_site_on_which_orders_and_changes_cannot_work(doctor, control, r
     assert_saw(await doctor(probe=True), faults | {"clean-up": ("ok", "Deleted all")})
 
 
+async def test_an_estimate_that_cannot_be_read_does_not_stop_the_other_experiments(doctor, control):
+    await control.add_fault("chargebee", "garbage", path="_estimate", body="{}")
+    results = await doctor(probe=True)
+    assert [name for name, it in results.items() if "holds no estimate" in it.saw] == ["plan checkout"]
+    assert [name for name, it in results.items() if it.saw == "Not tried after that"] == []
+
+
 async def test_without_payments_at_primer_it_says_what_it_could_not_try(doctor):
     results = await doctor(probe=True)
     untried = {name for name, result in results.items() if result.saw == "Not tried"}

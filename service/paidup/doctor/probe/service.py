@@ -106,7 +106,7 @@ async def _run_in_order(experiments: Experiments) -> list[Result]:
                 results.append(result)
         except (PaidupError, TimeoutError) as error:
             results.append(Result(name, SKIPPED, f"Could not finish: {error_text(error)}"))
-            if not isinstance(error, Rejected | Unreadable):
+            if not isinstance(error, Rejected | Unreadable) and not isinstance(error.__cause__, Unreadable):
                 # An outage, or a key that may not write: the rest would only wait and fail in turn.
                 return results + skipped("Not tried after that", *waiting)
     return results

@@ -1,8 +1,8 @@
 """The calls that paidup makes to Chargebee."""
 
 import base64
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -29,6 +29,8 @@ from paidup.providers.chargebee.records import (
 from paidup.providers.errors import CallFailed, NotSent, ProviderError, Rejected, Unreadable
 from paidup.providers.transport import Outcome, Parameters, Transport, WriteResult
 from paidup.providers.wire import Page, decode
+
+T = TypeVar("T")
 
 PAGE_SIZE = 100
 MAX_LINE_PAGES = 100
@@ -224,23 +226,17 @@ class Chargebee:
 
     async def _post_customer(self, path: str, form: Parameters) -> Buyer:
         """Only an answer that holds the customer confirms the write."""
-        try:
-            return responses.read_wrapped(await self.transport.post(path, form), Buyer)
-        except Unreadable as unreadable:
-            raise CallFailed(str(unreadable)) from unreadable
+        return await self._post(path, form, lambda body: responses.read_wrapped(body, Buyer))
 
     async def estimate_subscription(self, user_id: str, form: Parameters) -> Estimates:
         path = path_of("customers", user_id, "create_subscription_for_items_estimate")
-        return responses.read_estimates(await self.transport.post(path, form))
+        return await self._post(path, form, responses.read_estimates)
 
     async def estimate_charge(self, form: Parameters) -> Estimates:
-        return responses.read_estimates(
-            await self.transport.post("/estimates/create_invoice_for_items", form)
-        )
+        return await self._post("/estimates/create_invoice_for_items", form, responses.read_estimates)
 
     async def estimate_change(self, form: Parameters) -> Estimates:
-        path = "/estimates/update_subscription_for_items"
-        return responses.read_estimates(await self.transport.post(path, form))
+        return await self._post("/estimates/update_subscription_for_items", form, responses.read_estimates)
 
     async def with_scheduled_changes(self, subscription_id: str) -> Subscription:
         path = path_of("subscriptions", subscription_id, "retrieve_with_scheduled_changes")
@@ -282,6 +278,13 @@ class Chargebee:
 
     async def _get(self, path: str, query: Parameters | None = None) -> bytes:
         return (await self.transport.get(path, query)).body
+
+    async def _post(self, path: str, form: Parameters, read: Callable[[bytes], T]) -> T:
+        """For what is safe to repeat: an answer that cannot be read is asked for again."""
+        try:
+            return read(await self.transport.post(path, form))
+        except Unreadable as unreadable:
+            raise CallFailed(str(unreadable)) from unreadable
 
     async def _pages(self, collection: str, query: Parameters) -> AsyncIterator[Page[Raw]]:
         position: dict[str, str] = {}
