@@ -87,6 +87,8 @@ class Returned:
 
     gone: int
     withheld: int
+    # A refund and a chargeback can add up to more.
+    beyond_the_payment: int = 0
 
     @property
     def total(self):
@@ -231,7 +233,7 @@ class Journal:
             if each["transactionType"] == "REFUND" and each["processorStatus"] == "SETTLED"
         )
         withheld = sum(amount or whole for status, amount in disputes if status in _HELD)
-        return Returned(min(whole, gone), min(max(0, whole - gone), withheld))
+        return Returned(min(whole, gone), min(max(0, whole - gone), withheld), max(0, gone - whole))
 
     def account_of(self, user_id):
         while user_id in self.merges:

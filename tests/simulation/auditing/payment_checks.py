@@ -135,6 +135,8 @@ def _check_refund_records(books, stored, payment, back):
     recorded = sum(record["amount"] for record in books.records_of[payment["id"]])
     due = max(0, back.gone - (payment["amount"] - sum(link["applied_amount"] for link in links)))
     most = max(0, back.gone - (payment["amount"] - recorded))
+    if stored.has_finding(payment["id"], "returned_more_than_paid"):
+        most += back.beyond_the_payment
     shown = sum(refund["amount"] for refund in refunds)
     strays = sum(refund["amount"] for refund in refunds if _looks_like_anothers(books, refund))
     detail = f"gave back {due} of what was recorded, but Chargebee shows {shown}"

@@ -50,6 +50,21 @@ async def test_one_refund_is_not_taken_for_two(world, control, journal, database
     assert [amount for _, amount in await world.recorded("refund")] == [300]
 
 
+async def test_returning_more_than_was_paid_needs_one_finding(world, control, journal, database_url, sandbox):
+    _, payment_id = await world.buy()
+    other_id, _ = await world.buy()
+    await journal.dispute(control, payment_id, "d1", "LOST", amount=500)
+    await world.settle()
+    await control.refund_payment(payment_id, 900, webhook=False)
+    await journal.record_refund(control, other_id, 900, "other", copy_of=payment_id, reference=payment_id)
+    await world.poll()
+    await control.send_webhook(payment_id, "PAYMENT.REFUND")
+    await world.settle()
+    for kind, complaints in (("return_over_recorded", set()), ("returned_more_than_paid", {"wrong_return"})):
+        await world.database.execute("DELETE FROM findings WHERE kind = $1", kind)
+        assert (await audit(database_url, sandbox.url, journal)).kinds == complaints
+
+
 async def test_an_operators_refund_that_is_doubled_or_lost_is_noticed(
     world, control, journal, database_url, sandbox
 ):
