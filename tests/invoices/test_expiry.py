@@ -59,6 +59,26 @@ async def test_after_an_early_start_they_expire_with_the_real_term(world, early_
     assert (usage.balance, usage.next_expiry_at) == (50, usage.subscription.current_term_end)
 
 
+@pytest.mark.parametrize(("expire", "lasts_days"), [("period_end", 7), (5, 5)])
+async def test_credit_from_a_parked_plans_invoice_gives_a_renewal_none_of_its_terms(
+    world, expire, lasts_days
+):
+    await price(world, "weekly", 50, expire, period_unit="week")
+    subscription_id, invoice_id = await world.checkout(price="weekly")
+    await world.pay(invoice_id)
+    await world.settle()
+    note = {"type": "refundable", "reason_code": "waiver", "total": 200, "reference_invoice_id": invoice_id}
+    await world.staff("/credit_notes", note)
+    await world.control.patch("item_price", "weekly", {"metadata": {"credits": 80, "credits_expire": expire}})
+    renewal_id = await world.raise_renewal(subscription_id)
+    await world.advance(2 * DAY)
+    await world.pay(renewal_id, 800)
+    await world.settle()
+    usage = await world.usage()
+    left = usage.next_expiry_at.seconds - world.clock.now().timestamp()
+    assert (usage.balance, round(left / DAY)) == (80, lasts_days)
+
+
 async def test_a_one_off_charge_has_no_period_to_end(world):
     await price(world, "pack", 100, "period_end", item_type="charge")
     await world.pay(await world.invoice(price="pack"))

@@ -199,9 +199,18 @@ def with_term_end(
     return terms
 
 
-def terms_paid_in_advance(invoice: Invoice, line: Line, others: Iterable[MirroredInvoice]) -> Terms | None:
+def terms_paid_in_advance(
+    invoice: Invoice, line: Line, others: Iterable[MirroredInvoice], known: SubscriptionTerms | None
+) -> Terms | None:
     """Return the terms of the advance line whose credit paid this one, after an early start."""
-    for other in others if invoice.applied_credits and line.is_recurring else ():
+    if not (invoice.applied_credits and line.is_recurring):
+        return None
+    # The advance line may keep its far dates, so a later term that its credit pays would also seem early.
+    if known and (started_at := known.subscription.started_at):
+        billed_from = min(it.date_from for it in invoice.line_items if it.entity_id == line.entity_id)
+        if billed_from > max(started_at, known.subscription.trial_end or 0) + SAME_TERM_SECONDS:
+            return None
+    for other in others:
         if invoice.id in other.paid_invoice_ids:
             for key, position in earning_lines(other.invoice).items():
                 advance = other.invoice.line_items[position]

@@ -347,7 +347,8 @@ async def _freeze(
             renewed = starting_at(_paid_again_at(mirrored, posting.payment_id), terms[key], served, price)
             terms[key] = max(terms[key], renewed, key=lambda it: it.expires_at or 0)
             continue
-        promised = terms_paid_in_advance(invoice, line, older)
+        known = subscriptions.get(invoice.subscription_of(line) or "")
+        promised = terms_paid_in_advance(invoice, line, older, known)
         known_terms = _known_terms(invoice, line, subscriptions)
         try:
             terms[key] = terms_of(line, price, item, starts_at, promised, known_terms)
