@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from paidup.invoices import backfill
 from paidup.invoices import jobs as invoice_jobs
 from paidup.reconciliation import repair
 from tests.support.books import assert_wallets_add_up
@@ -313,3 +314,19 @@ async def test_a_change_that_is_heard_only_after_its_subscription_s_deletion_kee
     for event in random.Random(seed).sample(events, len(events)) if seed else events:
         await world.hear(event)
     assert await world.balance() == 100
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_backfill_finds_a_lost_credit_note_that_went_with_its_subscription(world, is_lost):
+    subscription_id, _ = await subscribed(world)
+    await world.control.configure(drop_events=is_lost)
+    params = {"cancel_option": "immediately", "credit_option_for_current_term_charges": "full"}
+    await world.staff(f"/subscriptions/{subscription_id}/cancel_for_items", params)
+    await world.control.configure(drop_events=False)
+    await world.advance(DAY)
+    await world.settle()
+    await world.staff(f"/subscriptions/{subscription_id}/delete")
+    await world.settle()
+    await backfill.run(world.app)
+    await world.settle()
+    assert await world.balance() == 0

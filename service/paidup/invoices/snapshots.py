@@ -240,6 +240,11 @@ class SnapshotBatch:
             ):
                 await self._retrieve(CreditNote, link.cn_id, note)
                 note = await self.best(CreditNote, link.cn_id)
+            if note is None and invoice.deleted:  # Its event was lost, and only a list still shows it.
+                for gone in await self._chargebee.every(
+                    CreditNote, {"id": [link.cn_id]}, include_deleted=True
+                ):
+                    self._keep(gone.as_deleted())
             if (note is None or note.deleted) and not invoice.deleted:
                 # The invoice may have been deleted with the note, which then still counts.
                 await self._retrieve(Invoice, invoice.id, invoice)
