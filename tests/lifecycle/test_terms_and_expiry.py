@@ -330,3 +330,38 @@ async def test_a_backfill_finds_a_lost_credit_note_that_went_with_its_subscripti
     await backfill.run(world.app)
     await world.settle()
     assert await world.balance() == 0
+
+
+async def test_a_stale_link_does_not_revive_a_note_that_was_deleted_alone(world):
+    subscription_id, _ = await subscribed(world)
+    [invoice] = await world.listed("invoice")
+    await world.control.configure(drop_events=True)
+    fields = {"reference_invoice_id": invoice["id"], "type": "refundable", "total": 300}
+    note = (await world.staff("/credit_notes", fields))["credit_note"]
+    late = {"content": {"invoice": await world.at_chargebee("invoice", invoice["id"])}}
+    await world.advance(60)
+    await world.staff(f"/credit_notes/{note['id']}/delete")
+    await world.control.configure(drop_events=False)
+    await world.advance(60)
+    await world.staff(f"/subscriptions/{subscription_id}/delete")
+    await world.advance(60)
+    await world.hear(late)
+    await world.settle()
+    assert await world.balance() == 100
+
+
+@pytest.mark.parametrize(("expire", "later", "least", "most"), [("never", 40, 132, 136), (5, 100, 0, 0)])
+async def test_a_term_that_was_paid_ahead_and_begins_early_keeps_its_terms(world, expire, later, least, most):
+    subscription_id, _ = await subscribed(world, {"credits": 100, "credits_expire": expire})
+    path = f"/subscriptions/{subscription_id}"
+    ahead = await world.staff(f"{path}/charge_future_renewals", {"terms_to_charge": 1})
+    await world.pay(ahead["invoice"]["id"])
+    await world.settle()
+    await world.control.patch(
+        "item_price", "plan", {"metadata": {"credits": later, "credits_expire": expire}}
+    )
+    await world.advance(10 * DAY)
+    await world.settle()
+    await world.staff(f"{path}/update_for_items", {"force_term_reset": "true", "prorate": "true"})
+    await world.settle()
+    assert least <= await world.balance() <= most, "ten days of a month of 28 to 31, and the term"

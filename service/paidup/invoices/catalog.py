@@ -205,13 +205,13 @@ def terms_paid_in_advance(
     """Return the terms of the advance line whose credit paid this one, after an early start."""
     if not (invoice.applied_credits and line.is_recurring):
         return None
-    # The advance line may keep its far dates, so a later term that its credit pays would also seem early.
+    is_a_later_term = False
     if known and (started_at := known.subscription.started_at):
         billed_from = min(it.date_from for it in invoice.line_items if it.entity_id == line.entity_id)
-        if billed_from > max(started_at, known.subscription.trial_end or 0) + SAME_TERM_SECONDS:
-            return None
+        is_a_later_term = billed_from > max(started_at, known.subscription.trial_end or 0) + SAME_TERM_SECONDS
     for other in others:
-        if invoice.id in other.paid_invoice_ids:
+        # A first invoice may keep its far dates, which would make every later term seem early.
+        if invoice.id in other.paid_invoice_ids and not (is_a_later_term and other.invoice.first_invoice):
             for key, position in earning_lines(other.invoice).items():
                 advance = other.invoice.line_items[position]
                 if (

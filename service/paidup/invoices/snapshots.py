@@ -240,11 +240,8 @@ class SnapshotBatch:
             ):
                 await self._retrieve(CreditNote, link.cn_id, note)
                 note = await self.best(CreditNote, link.cn_id)
-            if note is None and invoice.deleted:  # Its event was lost, and only a list still shows it.
-                for gone in await self._chargebee.every(
-                    CreditNote, {"id": [link.cn_id]}, include_deleted=True
-                ):
-                    self._keep(gone.as_deleted())
+            if note is None and invoice.deleted:
+                await self._find_deleted_note(invoice.id, link.cn_id)
             if (note is None or note.deleted) and not invoice.deleted:
                 # The invoice may have been deleted with the note, which then still counts.
                 await self._retrieve(Invoice, invoice.id, invoice)
@@ -256,6 +253,13 @@ class SnapshotBatch:
         if invoice.status == "paid":
             await self.add_catalog_for(invoice)
             await self._follow_subscriptions(invoice)
+
+    async def _find_deleted_note(self, invoice_id: str, note_id: str) -> None:
+        """Its event was lost, and only a list still shows it. It counts if the invoice had it to the end."""
+        last_seen = await self._chargebee.every(Invoice, {"id": [invoice_id]}, include_deleted=True)
+        if any(link.cn_id == note_id for invoice in last_seen for link in invoice.note_links):
+            for note in await self._chargebee.every(CreditNote, {"id": [note_id]}, include_deleted=True):
+                self._keep(note.as_deleted())
 
     async def _went_with_its_customer(self, invoice: Invoice) -> bool:
         user_id = invoice.customer_id
