@@ -259,7 +259,9 @@ class SnapshotBatch:
         last_seen = await self._chargebee.every(Invoice, {"id": [invoice_id]}, include_deleted=True)
         if any(link.cn_id == note_id for invoice in last_seen for link in invoice.note_links):
             for note in await self._chargebee.every(CreditNote, {"id": [note_id]}, include_deleted=True):
-                self._keep(note.as_deleted())
+                # The invoice that it was spent on may be unknown, or unpaid. Rather than claw back, leave it.
+                if not note.allocations:
+                    self._keep(note.as_deleted())
 
     async def _went_with_its_customer(self, invoice: Invoice) -> bool:
         user_id = invoice.customer_id
