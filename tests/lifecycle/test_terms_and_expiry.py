@@ -293,8 +293,9 @@ async def test_an_extension_does_not_last_for_the_year_that_replaces_it(world, p
     lots = await world.database.fetch(
         "SELECT given, expires_at FROM lots WHERE source_id = $1", extension["id"]
     )
-    late = [(it[0], (it[1].timestamp() - end) / DAY) for it in lots if it[0]]
-    assert all(days <= 15 for _, days in late)
+    days_late = [(it["expires_at"].timestamp() - end) / DAY for it in lots if it["given"]]
+    # A prorated change credits the whole extension back.
+    assert days_late == ([] if prorate == "true" else [15])
 
 
 @pytest.mark.parametrize("is_announced_unpaid", [False, True])
