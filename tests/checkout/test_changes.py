@@ -1,12 +1,14 @@
 """Changes of plan. Each subscriber is 40% through a month of pro, unless the test says otherwise."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
 from paidup.devtools.sandbox import SandboxError
 from paidup.explain import service as explain_service
+from paidup.infra.errors import RetryLater
 from tests.support import customers
 from tests.support.cards import refused
 from tests.support.faults import FAILED_WRITES, fault_id, lose_locks_and_keys
@@ -22,6 +24,7 @@ from tests.support.shopping import (
     quote,
     subscriber,
 )
+from tests.support.waiting import eventually, request_arrived
 from tests.support.world import DAY
 
 REFUSED = "FAILED_PRECONDITION"
@@ -259,6 +262,18 @@ async def test_a_second_change_replaces_one_that_is_unpaid_and_waits_for_one_tha
     assert await held(shop, subscription_id) == {"pro-USD": 1}
 
 
+@pytest.mark.parametrize("body", ["<html>", "", "{}"])
+async def test_a_paid_session_is_closed_although_primers_first_answer_cannot_be_read(shop, body):
+    await subscriber(shop)
+    checkout = await change(shop, "max-USD")
+    await shop.control.add_fault("primer", "garbage", method="PATCH", body=body)
+    await pay(shop, checkout)
+    await shop.recover()
+    assert await shop.dead_letters() == []
+    with pytest.raises(SandboxError):
+        await shop.pay_checkout(checkout)
+
+
 @pytest.mark.parametrize("other", ["max-USD", "year-USD"])
 async def test_of_two_changes_that_are_both_paid_one_is_held_for_a_refund(shop, make_world, other):
     await shop.control.configure(session_updates="ignore")
@@ -271,6 +286,65 @@ async def test_of_two_changes_that_are_both_paid_one_is_held_for_a_refund(shop, 
     await shop.recover()
     assert (await shop.findings(), len(await shop.listed("invoice"))) == (["checkout_not_fulfilled"], 2)
     assert len((await shop.usage()).held_payments) == 1
+
+
+async def two_paid_upgrades(shop):
+    """Returns the subscription, the checkouts, and their payments, whose jobs have not run."""
+    await shop.control.configure(session_updates="ignore")
+    subscription_id = await subscriber(shop)
+    checkouts = [await change(shop, "max-USD") for _ in range(2)]
+    return subscription_id, checkouts, [await shop.pay_checkout(it) for it in checkouts]
+
+
+async def assert_only_one_has_the_invoice(shop, checkout, payment_id):
+    for _ in range(2):
+        await shop.recover(700)
+        await shop.settle()
+    rows = await shop.database.fetch("SELECT id FROM checkouts WHERE kind = 'change' AND invoice_id <> ''")
+    assert ([row["id"] for row in rows], await shop.state_of(payment_id)) == (
+        [checkout.checkout_id],
+        "completed",
+    )
+    assert (await shop.findings(), await shop.balance()) == (["checkout_not_fulfilled"], about(220))
+
+
+@pytest.mark.parametrize("sender", ["slow", "stopped"])
+async def test_a_second_order_does_not_take_the_invoice_of_a_change_that_is_being_made(shop, sender):
+    subscription_id, checkouts, payments = await two_paid_upgrades(shop)
+    await shop.control.add_fault(**CHANGE, kind="hold_reply")
+    sending = asyncio.create_task(shop.run_saga(payments[0]))
+    await request_arrived(shop, CHANGE["path"])
+    assert await held(shop, subscription_id) == {"max-USD": 1}
+    if sender == "stopped":
+        sending.cancel()
+    await shop.app.redis.flushall()
+    with suppress(RetryLater):
+        await shop.run_saga(payments[1])
+    await shop.control.release_holds()
+    with suppress(asyncio.CancelledError):
+        await sending
+    await assert_only_one_has_the_invoice(shop, checkouts[0], payments[0])
+
+
+async def test_of_two_orders_that_find_a_change_by_staff_only_one_takes_its_invoice(shop):
+    subscription_id, checkouts, payments = await two_paid_upgrades(shop)
+    await shop.change_plan(subscription_id, "max-USD")
+    async with shop.database.transaction() as in_the_way:
+        await in_the_way.execute(
+            "SELECT FROM checkouts WHERE id = $1 FOR NO KEY UPDATE", checkouts[0].checkout_id
+        )
+        slow = asyncio.create_task(shop.run_saga(payments[0]))
+        await eventually(
+            lambda: shop.database.fetchval(
+                "SELECT true FROM pg_stat_activity WHERE datname = current_database()"
+                " AND wait_event_type = 'Lock'"
+            )
+        )
+        await shop.app.redis.flushall()
+        await shop.run_saga(payments[1])
+    with suppress(RetryLater):
+        await slow
+    await assert_only_one_has_the_invoice(shop, checkouts[1], payments[1])
 
 
 async def test_if_staff_have_made_the_same_change_the_payment_pays_their_invoice(shop):

@@ -99,9 +99,13 @@ async def _find_change(ctx: Context, checkout: Checkout, change: Change, history
         return Raised(obstacle=changes.obstacle(subscription, change))
     if checkout.quote.raises_invoice:
         found = await _invoices(ctx, checkout, "subscription_id", subscription.id, change.quoted_at - 86_400)
+        # Intents before owners: one commit ends a rival's intent and gives it the invoice.
+        if not history.in_doubt(Action.RAISE_INVOICE) and await repository.is_a_rival_being_fulfilled(
+            ctx.database, checkout
+        ):
+            raise RetryLater("another order may have made this change", retry_in=2)
         for invoice in changes.invoices_of(checkout, change, found, was_sent=was_sent):
-            owners = await repository.for_invoice(ctx.database, invoice.id)
-            times = [it.fulfilled_at for it in owners if it.fulfilled_at and it.id != checkout.id]
+            times = await repository.times_fulfilled_by_others(ctx.database, invoice.id, checkout.id)
             if not times:
                 return Raised(invoice, subscription)
             if max(times) > checkout.created_at:  # A rival made this change, so later invoices are renewals.
@@ -237,6 +241,10 @@ async def commit(
     invoice_id, change = raised.invoice.id if raised.invoice else None, checkout.quote.change
     if not await repository.fulfil_if_open(transaction, checkout.id, invoice_id, ctx.clock.now()):
         raise RetryLater("another worker has fulfilled the checkout", retry_in=0)
+    if change and invoice_id:  # It bears no mark, so two orders can both find it.
+        await repository.lock_invoice(transaction, invoice_id)
+        if await repository.times_fulfilled_by_others(transaction, invoice_id, checkout.id):
+            raise RetryLater("another order has just taken the invoice", retry_in=2)
     await writes.finish(transaction, checkout.id, Action.RAISE_INVOICE, checkout.id, IntentState.DONE)
     await sync.post(ctx, transaction, batch)
     if change and change.timing is Timing.TERM_END and raised.subscription:

@@ -89,6 +89,16 @@ async def for_invoice(sql: Sql, invoice_id: str) -> list[Checkout]:
     return [checkout_of(row) for row in rows]
 
 
+async def lock_invoice(transaction: Sql, invoice_id: str) -> None:
+    """Take this before checking that no other checkout was fulfilled with the invoice."""
+    await transaction.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", f"raised:{invoice_id}")
+
+
+async def times_fulfilled_by_others(sql: Sql, invoice_id: str, checkout_id: str) -> list[datetime]:
+    others = [it for it in await for_invoice(sql, invoice_id) if it.id != checkout_id]
+    return [it.fulfilled_at for it in others if it.fulfilled_at]
+
+
 async def unfulfilled(
     sql: Sql, user_ids: Collection[str], kind: CheckoutKind | None = None
 ) -> list[Checkout]:
