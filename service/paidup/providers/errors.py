@@ -45,6 +45,10 @@ class CallFailed(ProviderError):
     family = ErrorFamily.PROVIDER_ERROR
 
 
+class Unconfirmed(CallFailed):
+    """The answer to a write cannot be read, so it is not known what the provider did."""
+
+
 class Rejected(Fatal, ProviderError):
     """The provider understood the request and said no."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
+from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 import aiohttp
@@ -26,6 +27,7 @@ from paidup.providers.errors import (
     Rejected,
     Throttled,
     Unavailable,
+    Unconfirmed,
     Unreadable,
 )
 from paidup.providers.metrics import CallMetrics, Condition
@@ -38,6 +40,7 @@ MAX_PAUSE_SECONDS = 900
 # Chargebee allows a site 50 reads at once, for all replicas and other programs.
 _MAX_CALLS_AT_ONCE = 24
 
+T = TypeVar("T")
 Parameters = Mapping[str, str | int]
 # Finds the error code, and the parameter at fault, in an error's body. Empty if it is not the provider's.
 ErrorReader = Callable[[bytes], tuple[str, str]]
@@ -120,12 +123,23 @@ class Transport:
     def condition(self) -> Condition:
         return self.watch.condition(is_circuit_open=not self.circuit.is_closed)
 
-    async def post(self, path: str, form: Parameters | None = None, *, json: object = None) -> bytes:
-        """Send once, without an intent. Only for a request that is harmless to repeat."""
-        reply = await self.send("POST", path, form, json=json)
+    async def ask(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[bytes], T],
+        form: Parameters | None = None,
+        *,
+        json: object = None,
+    ) -> T:
+        """Send once, without an intent. Only for a request that is harmless to repeat, as its job will."""
+        reply = await self.send(method, path, form, json=json)
         if failure := self.failure_of(reply) or self._not_json_error(reply):
             raise failure
-        return reply.body
+        try:
+            return read(reply.body)
+        except Unreadable as unreadable:
+            raise Unconfirmed(str(unreadable)) from None
 
     async def get(self, path: str, query: Parameters | None = None) -> Reply:
         retrying = tenacity.AsyncRetrying(

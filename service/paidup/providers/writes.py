@@ -18,7 +18,7 @@ from paidup.infra.clock import Clock
 from paidup.infra.database import Database, Sql, to_json
 from paidup.infra.errors import ReadOnly, RetryLater, describe
 from paidup.infra.statements import Statement, together
-from paidup.providers.errors import CallFailed, Rejected, Unavailable, Unreadable
+from paidup.providers.errors import CallFailed, Rejected, Unavailable, Unconfirmed, Unreadable
 from paidup.providers.transport import Outcome, Parameters, WriteResult
 
 # How long after its claim a request may still be sent. A worker that was frozen for longer gives up.
@@ -254,7 +254,7 @@ class Writes:
             try:
                 return read(result.body)
             except Unreadable as unreadable:
-                raise InDoubt(CallFailed(str(unreadable))) from unreadable
+                raise InDoubt(Unconfirmed(str(unreadable))) from unreadable
         if isinstance(error, Unavailable):
             # Reads that succeed keep the circuit closed while writes fail, so back off here.
             error.retry_in = max(error.retry_in, min(_LONGEST_PAUSE_SECONDS, 2 ** min(intent.number, 10)))

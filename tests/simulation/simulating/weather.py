@@ -46,6 +46,7 @@ _TARGETS = [
     ("primer", None, None),
     ("primer", "POST", None),
     ("primer", "POST", "/payments"),
+    ("primer", "PATCH", None),
     ("chargebee", "POST", "create_for_charge_items"),
 ]
 MISHAPS = {None: 5, "freeze": 2, "cut": 2, "hold": 2, "flush": 1, "restart": 1}

@@ -16,7 +16,7 @@ from paidup.infra.errors import PaidupError
 from paidup.infra.settings import Settings
 from paidup.providers.budget import Priority, spending
 from paidup.providers.chargebee.client import Chargebee
-from paidup.providers.errors import Rejected, Unreadable
+from paidup.providers.errors import Rejected, Unconfirmed, Unreadable
 from paidup.providers.primer.client import Primer
 
 # Longer than the request budget's window, so that a request always gets through.
@@ -106,7 +106,7 @@ async def _run_in_order(experiments: Experiments) -> list[Result]:
                 results.append(result)
         except (PaidupError, TimeoutError) as error:
             results.append(Result(name, SKIPPED, f"Could not finish: {error_text(error)}"))
-            if not isinstance(error, Rejected | Unreadable) and not isinstance(error.__cause__, Unreadable):
+            if not isinstance(error, Rejected | Unconfirmed | Unreadable):
                 # An outage, or a key that may not write: the rest would only wait and fail in turn.
                 return results + skipped("Not tried after that", *waiting)
     return results

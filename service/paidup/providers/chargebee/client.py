@@ -26,7 +26,7 @@ from paidup.providers.chargebee.records import (
     R,
     Subscription,
 )
-from paidup.providers.errors import CallFailed, NotSent, ProviderError, Rejected, Unreadable
+from paidup.providers.errors import NotSent, ProviderError, Rejected, Unreadable
 from paidup.providers.transport import Outcome, Parameters, Transport, WriteResult
 from paidup.providers.wire import Page, decode
 
@@ -271,20 +271,17 @@ class Chargebee:
         return await self._write(path, parameters, key)
 
     async def invoice_pdf(self, invoice_id: str) -> downloads.Download:
-        body = await self.transport.post(
-            path_of("invoices", invoice_id, "pdf"), {"disposition_type": "attachment"}
+        return await self._post(
+            path_of("invoices", invoice_id, "pdf"),
+            {"disposition_type": "attachment"},
+            lambda body: downloads.read_download(body, self.transport.base_url),
         )
-        return downloads.read_download(body, self.transport.base_url)
 
     async def _get(self, path: str, query: Parameters | None = None) -> bytes:
         return (await self.transport.get(path, query)).body
 
     async def _post(self, path: str, form: Parameters, read: Callable[[bytes], T]) -> T:
-        """For what is safe to repeat: an answer that cannot be read is asked for again."""
-        try:
-            return read(await self.transport.post(path, form))
-        except Unreadable as unreadable:
-            raise CallFailed(str(unreadable)) from unreadable
+        return await self.transport.ask("POST", path, read, form)
 
     async def _pages(self, collection: str, query: Parameters) -> AsyncIterator[Page[Raw]]:
         position: dict[str, str] = {}

@@ -176,10 +176,12 @@ class Primer:
         """Return the saved token, or None if Primer refuses. A repeat gives the same token."""
         path = path_of("payment-instruments", single_use_token, "vault")
         try:
-            body = await self.transport.post(path, json={"customerId": customer_id})
+            saved = await self.transport.ask(
+                "POST", path, records.read_instrument, json={"customerId": customer_id}
+            )
         except Rejected:
             return None
-        return records.read_instrument(body).token
+        return saved.token
 
     async def make_default(self, token: str) -> bool:
         """Returns False if the method is gone. Primer does not ask whose it is."""
@@ -190,13 +192,12 @@ class Primer:
         return await self._change_method("DELETE", path_of("payment-instruments", token))
 
     async def _change_method(self, verb: str, path: str) -> bool:
-        reply = await self.transport.send(verb, path)
-        failure = self.transport.failure_of(reply)
-        if isinstance(failure, Rejected) and failure.code == "InvalidPaymentInstrumentToken":
-            return False
-        if failure:
-            raise failure
-        records.read_instrument(reply.body)  # A proxy's page confirms nothing.
+        try:
+            await self.transport.ask(verb, path, records.read_instrument)
+        except Rejected as rejection:
+            if rejection.code == "InvalidPaymentInstrumentToken":
+                return False
+            raise
         return True
 
     async def create_client_session(
@@ -241,18 +242,15 @@ class Primer:
         return await self._open_session({"customerId": customer_id})
 
     async def _open_session(self, body: Mapping[str, object]) -> ClientSession:
-        return records.read_client_session(await self.transport.post("/client-session", json=body))
+        return await self.transport.ask("POST", "/client-session", records.read_client_session, json=body)
 
     async def close_client_session(self, client_token: str) -> bool:
         """Clear the session's amount and items, so that it cannot be paid. True if Primer confirms that."""
         body = {"clientToken": client_token, "amount": None, "order": None}
-        reply = await self.transport.send("PATCH", "/client-session", json=body)
-        failure = self.transport.failure_of(reply)
-        if isinstance(failure, Rejected):
+        try:
+            return not await self.transport.ask("PATCH", "/client-session", records.has_a_price, json=body)
+        except Rejected:
             return False
-        if failure:
-            raise failure
-        return not records.has_a_price(reply.body)
 
     async def charge(
         self,
