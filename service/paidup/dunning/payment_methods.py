@@ -69,14 +69,7 @@ async def _allowed_methods(
     ctx: Context, vault: Sequence[SavedMethod], user_id: str, subscription_id: str, *, had_a_trial: bool
 ) -> list[Method]:
     user_ids = [user_id, *await customer_repository.former_ids(ctx.database, user_id)]
-    # The mirror keeps a paid invoice under the wallet that it earned for.
-    wallets = {*user_ids, *await customer_repository.former_owners(ctx.database, [subscription_id])}
-    invoices = [
-        it
-        for user_id in sorted(wallets)
-        for it in await mirror.of_user(ctx.database, Invoice, user_id)
-        if subscription_id in it.recurring_subscription_ids
-    ]
+    invoices = await mirror.invoices_of_subscription(ctx.database, subscription_id, user_ids)
     async for payment_id, is_own in _payments_for(ctx, user_ids, invoices):
         payment = await ctx.primer.details(payment_id)
         if payment and (methods := _used_and_newer(payment, vault, is_own=is_own)) is not None:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from paidup.context import Context
-from paidup.customers import repository as customer_repository
 from paidup.customers import service as customers
 from paidup.entitlements.model import SAME_START_SECONDS, period_of
 from paidup.entitlements.periods import DAY
@@ -163,10 +162,7 @@ async def _grant_free_term(
 
 async def _is_invoiced(sql: Sql, subscription: Subscription, start: int) -> bool:
     """Whether an invoice bills the plan for this term. A paid one from before it has been left behind."""
-    # After a move, the invoice stays with the wallet that it earned for.
-    owners = {subscription.customer_id, *await customer_repository.former_owners(sql, [subscription.id])}
-    known = [it for owner in owners for it in await mirror.of_user(sql, Invoice, owner)]
-    for invoice in known:
+    for invoice in await mirror.invoices_of_subscription(sql, subscription.id, [subscription.customer_id]):
         if invoice.total and invoice.raised_at < start - SAME_TERM_SECONDS:
             continue
         facts = invoice_facts(MirroredInvoice(invoice))

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import msgspec
 
+from paidup.customers.repository import former_owners
 from paidup.infra.clock import from_unix
 from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import RetryLater
@@ -112,6 +113,15 @@ async def news_among(sql: Sql, resources: Sequence[R], unheld_since: int = 0) ->
 async def of_user(sql: Sql, kind: type[R], user_id: str) -> list[R]:
     rows = await sql.fetch(f"SELECT snapshot FROM {kind.COLLECTION} WHERE user_id = $1 ORDER BY id", user_id)
     return [msgspec.json.decode(row["snapshot"], type=kind) for row in rows]
+
+
+async def invoices_of_subscription(
+    sql: Sql, subscription_id: str, user_ids: Collection[str]
+) -> list[Invoice]:
+    """Return those that bill its plan or addons. Its former owners keep the ones that earned for them."""
+    owners = {*user_ids, *await former_owners(sql, [subscription_id])}
+    known = [it for owner in sorted(owners) for it in await of_user(sql, Invoice, owner)]
+    return [it for it in known if subscription_id in it.recurring_subscription_ids]
 
 
 async def unpaid_invoices_of(sql: Sql, user_id: str) -> list[Invoice]:

@@ -5,7 +5,6 @@ from collections.abc import Collection
 import structlog
 
 from paidup.context import Context
-from paidup.customers import repository as customer_repository
 from paidup.entitlements.model import CreditStatus
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
@@ -58,12 +57,8 @@ async def _makes_way(ctx: Context, subscription: Subscription, is_for_a_trial: b
 
 async def _has_lapsed(ctx: Context, subscription: Subscription) -> bool:
     database = ctx.database
-    # The mirror keeps a paid invoice under the wallet that it earned for.
-    wallets = await customer_repository.former_owners(database, [subscription.id])
-    wallets.add(subscription.customer_id)
-    invoices = [it for user_id in wallets for it in await mirror.of_user(database, Invoice, user_id)]
-    invoice_ids = [it.id for it in invoices if subscription.id in it.recurring_subscription_ids]
-    unresolved = await findings.unresolved(database, invoice_ids)
+    invoices = await mirror.invoices_of_subscription(database, subscription.id, [subscription.customer_id])
+    unresolved = await findings.unresolved(database, [it.id for it in invoices])
     is_given_up = any(it.kind is FindingKind.DUNNING_EXHAUSTED for it, _ in unresolved)
     if subscription.status == "active" and not is_given_up:
         return False
