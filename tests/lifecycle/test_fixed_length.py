@@ -125,3 +125,19 @@ async def test_a_reactivation_for_one_cycle_is_charged(world, price):
     await world.staff(f"/subscriptions/{subscription_id}/reactivate", {"billing_cycles": 1})
     await world.settle()
     assert (await world.balance(), list((await world.usage()).overdue)) == (200, [])
+
+
+async def test_a_last_cycle_is_still_charged_after_staff_have_changed_its_plan(world):
+    await world.control.create_price("weeks-USD", price=700, credits=70, period_unit="week", billing_cycles=3)
+    subscription_id = await world.subscribe(price="weeks-USD")
+    await world.settle()
+    await world.control.configure(drop_events=True)
+    await world.advance(16 * DAY)
+    await world.control.configure(drop_events=False)
+    await world.change_plan(subscription_id, "max-USD")
+    await world.settle()
+    await world.collect(after=3600)
+    assert ((await world.usage()).subscription.status, list((await world.usage()).overdue)) == (
+        "non_renewing",
+        [],
+    )
