@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 from paidup.entitlements.allocation import allocate
 from paidup.entitlements.grants import entitlements
-from paidup.entitlements.model import AccountFacts, Reversal, Tender
+from paidup.entitlements.model import AccountFacts, Reversal, Tender, Terms
 from paidup.entitlements.periods import periods_covered
-from paidup.invoices.catalog import InvalidCreditMetadata, offer_of, terms_of
+from paidup.invoices.catalog import InvalidCreditMetadata, offer_of, terms_of, with_term_end
+from paidup.invoices.mirror import SubscriptionTerms, Term
 from paidup.invoices.model import MirroredInvoice, became_paid_at, earning_lines, invoice_facts
-from paidup.providers.chargebee.records import CreditNote, Invoice, ItemPrice
+from paidup.providers.chargebee.records import CreditNote, Invoice, ItemPrice, Subscription
 from paidup.providers.chargebee.responses import read_resource
 
 
@@ -306,3 +307,12 @@ def test_a_whole_period_is_whole_in_any_zone_from_any_anchor(anchor, zone, month
 )
 def test_periods(start, end, period, unit, expected):
     assert periods_covered(at(start), at(end), period, unit) == expected
+
+
+def test_free_seats_do_not_last_for_a_year_that_a_change_opens_in_the_same_second():
+    began, added, ends = at("2027-01-10"), at("2027-01-26"), at("2027-02-10")
+    seats = book(line(amount=0, start="2027-01-26"), date=added)
+    terms = [Term(began, ends, added * 1000), Term(added, at("2028-01-26"), added * 1000 + 1)]
+    known = SubscriptionTerms(record(Subscription, id="sub", customer_id="u", status="active"), terms)
+    frozen = Terms(100, "15/31", ends_with_period=True)
+    assert with_term_end(frozen, seats.invoice.line_items[0], (added, ends), seats, known).term_end is None

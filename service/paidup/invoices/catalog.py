@@ -177,7 +177,10 @@ def with_term_end(
         return replace(terms, term_end=None)
     invoice = mirrored.invoice
     billed_at = max(invoice.raised_at, known.subscription.started_at or 0)
-    for term in known.terms if terms.ends_with_period else ():
+    # If the line is the rest of a term, one that begins with it was opened by the next change of plan.
+    ends_a_term = any(it.starts_at < period[0] and it.ends_at == period[1] for it in known.terms)
+    own = [it for it in known.terms if not (ends_a_term and it.starts_at == period[0])]
+    for term in own if terms.ends_with_period else ():
         start, end = term.starts_at, term.ends_at
         # The rest of a term that was extended can be longer than a period.
         is_rest_of_it = start + SAME_TERM_SECONDS < period[0] <= billed_at + SAME_TERM_SECONDS
