@@ -61,9 +61,18 @@ async def delete_a_subscription(customer):
         customer, "active", "non_renewing", "paused", "cancelled", "in_trial"
     )
     # No list shows that a subscription has gone.
-    if subscription and not (customer.site.loses_events or await _awaits_a_wallet(customer)):
+    if not subscription or customer.site.loses_events or await _awaits_a_wallet(customer):
+        return
+    if not await _has_unread_lines(customer, subscription):
         await customer.ask_staff(f"/subscriptions/{subscription['id']}/delete")
         customer.subscription_id = None
+
+
+async def _has_unread_lines(customer, subscription):
+    """An event holds only an invoice's first page of lines, and a deleted invoice gives no other."""
+    invoices = await customer.listed("invoice", subscription_id=subscription["id"])
+    paged = [it["id"] for it in invoices if "line_items_next_offset" in it]
+    return len(await customer.site.look_up("SELECT FROM invoices WHERE id = ANY($1)", paged)) < len(paged)
 
 
 async def be_deleted(customer):
