@@ -326,6 +326,17 @@ async def test_a_second_order_does_not_take_the_invoice_of_a_change_that_is_bein
     await assert_only_one_has_the_invoice(shop, checkouts[0], payments[0])
 
 
+async def test_a_change_by_staff_is_paid_although_an_order_for_another_plan_is_in_doubt(shop):
+    await shop.control.configure(session_updates="ignore")
+    subscription_id = await subscriber(shop)
+    yearly, larger = await change(shop, "year-USD"), await change(shop, "max-USD")
+    await shop.control.add_fault(**CHANGE, kind="error", status=500)
+    await pay(shop, yearly)
+    await shop.change_plan(subscription_id, "max-USD")
+    await shop.run_saga(await shop.pay_checkout(larger))
+    assert await shop.balance() == about(220)
+
+
 async def test_of_two_orders_that_find_a_change_by_staff_only_one_takes_its_invoice(shop):
     subscription_id, checkouts, payments = await two_paid_upgrades(shop)
     await shop.change_plan(subscription_id, "max-USD")

@@ -141,6 +141,8 @@ def test_cycles_are_counted_down_from_the_last_count_that_was_seen(counted, term
         (Remembered(Count(None, day(30))), None, False),
         (Remembered(Count(1, day(30)), day(30)), None, False),
         (Remembered(Count(1, day(30)), day(0)), None, True),  # Cancelled and resumed a term ago.
+        (Remembered(Count(3, day(30), price_id="former-plan")), 30, True),
+        (Remembered(Count(None, day(30), price_id="former-plan")), 30, False),
     ],
 )
 def test_a_last_cycle_is_told_from_a_cancellation(remembered, scheduled_on, by_itself):

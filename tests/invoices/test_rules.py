@@ -309,10 +309,17 @@ def test_periods(start, end, period, unit, expected):
     assert periods_covered(at(start), at(end), period, unit) == expected
 
 
-def test_free_seats_do_not_last_for_a_year_that_a_change_opens_in_the_same_second():
+@pytest.mark.parametrize(
+    ("old_term_seen", "term_end"),
+    [("2027-01-26", None), ("2027-01-10", at("2028-01-26"))],
+    ids=["the next change opened it", "it is the line's own, and was extended"],
+)
+def test_a_term_that_begins_with_a_line_which_ends_with_the_term_before(old_term_seen, term_end):
     began, added, ends = at("2027-01-10"), at("2027-01-26"), at("2027-02-10")
     seats = book(line(amount=0, start="2027-01-26"), date=added)
-    terms = [Term(began, ends, added * 1000), Term(added, at("2028-01-26"), added * 1000 + 1)]
+    terms = [Term(began, ends, at(old_term_seen) * 1000), Term(added, at("2028-01-26"), added * 1000 + 1)]
     known = SubscriptionTerms(record(Subscription, id="sub", customer_id="u", status="active"), terms)
     frozen = Terms(100, "15/31", ends_with_period=True)
-    assert with_term_end(frozen, seats.invoice.line_items[0], (added, ends), seats, known).term_end is None
+    assert (
+        with_term_end(frozen, seats.invoice.line_items[0], (added, ends), seats, known).term_end == term_end
+    )

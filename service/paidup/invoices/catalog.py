@@ -177,11 +177,13 @@ def with_term_end(
         return replace(terms, term_end=None)
     invoice = mirrored.invoice
     billed_at = max(invoice.raised_at, known.subscription.started_at or 0)
+    since_billed = [it for it in known.terms if it.version // 1000 >= invoice.raised_at]
     # If the line is the rest of a term, one that begins with it was opened by the next change of plan.
-    ends_a_term = any(it.starts_at < period[0] and it.ends_at == period[1] for it in known.terms)
-    own = [it for it in known.terms if not (ends_a_term and it.starts_at == period[0])]
-    for term in own if terms.ends_with_period else ():
+    ends_a_term = any(it.starts_at < period[0] and it.ends_at == period[1] for it in since_billed)
+    for term in since_billed if terms.ends_with_period else ():
         start, end = term.starts_at, term.ends_at
+        if ends_a_term and start == period[0]:
+            continue
         # The rest of a term that was extended can be longer than a period.
         is_rest_of_it = start + SAME_TERM_SECONDS < period[0] <= billed_at + SAME_TERM_SECONDS
         is_short = is_rest_of_it or Fraction(terms.units) <= _quantity(line)
@@ -189,14 +191,13 @@ def with_term_end(
         is_for_one_term = end >= period[1] if terms.is_monthly else is_short
         # Excludes a line for the next term.
         has_begun = period[0] == start or period[0] <= billed_at + _LATE_AFTER_SECONDS
-        is_since_billed = term.version // 1000 >= invoice.raised_at
-        if is_since_billed and is_for_one_term and has_begun and start <= period[0] < end:
+        if is_for_one_term and has_begun and start <= period[0] < end:
             terms = replace(terms, term_end=None if end == period[1] else end)
         # A paid extension is known by ending with its term. `term_end` remembers that for later moves.
         # If the term moved again before it was paid, only its broken period tells it from an advance line.
         was_extension = terms.term_end or Fraction(terms.units) % (_quantity(line) or 1) != 0
         is_extension = end == period[1] or (was_extension and (end > period[1] or not terms.is_monthly))
-        is_billed_in_it = is_since_billed and start <= billed_at + SAME_TERM_SECONDS
+        is_billed_in_it = start <= billed_at + SAME_TERM_SECONDS
         if is_billed_in_it and is_extension and not has_begun and start < period[0] < end:
             terms = replace(terms, term_end=end)
     return terms

@@ -58,13 +58,15 @@ def ends_by_itself(subscription: Subscription, remembered: Remembered, invoiced_
     if subscription.status != "non_renewing":
         return False
     start, count = subscription.current_term_start or 0, remembered.count
-    scheduled_at = subscription.cancel_schedule_created_at or start
-    came_with_the_term = scheduled_at == start or abs(scheduled_at - invoiced_at) <= SAME_TERM_SECONDS
-    if count and _was_replaced(count, subscription) and came_with_the_term:
+    scheduled_at = subscription.cancel_schedule_created_at
+    came_with_the_invoice = scheduled_at is None or abs(scheduled_at - invoiced_at) <= SAME_TERM_SECONDS
+    # A change of plan in a last cycle keeps the end, and dates it at the new term's start.
+    was_kept = scheduled_at == start and count is not None and count.cycles is not None
+    if count and _was_replaced(count, subscription) and (came_with_the_invoice or was_kept):
         count = None
     if (cycles_left(subscription, count) if count else subscription.remaining_billing_cycles) != 0:
         return False
-    was_asked = not start <= scheduled_at <= max(start, invoiced_at)
+    was_asked = scheduled_at is not None and not start <= scheduled_at <= max(start, invoiced_at)
     return not was_asked and remembered.cancel_asked_in_term != start
 
 

@@ -100,10 +100,8 @@ async def _find_change(ctx: Context, checkout: Checkout, change: Change, history
     if checkout.quote.raises_invoice:
         found = await _invoices(ctx, checkout, "subscription_id", subscription.id, change.quoted_at - 86_400)
         # Intents before owners: one commit ends a rival's intent and gives it the invoice.
-        if not history.in_doubt(Action.RAISE_INVOICE) and await repository.is_a_rival_being_fulfilled(
-            ctx.database, checkout
-        ):
-            raise RetryLater("another order may have made this change", retry_in=2)
+        if not history.in_doubt(Action.RAISE_INVOICE):
+            await _wait_for_a_rival_that_made_it(ctx, checkout, subscription)
         for invoice in changes.invoices_of(checkout, change, found, was_sent=was_sent):
             times = await repository.times_fulfilled_by_others(ctx.database, invoice.id, checkout.id)
             if not times:
@@ -111,6 +109,14 @@ async def _find_change(ctx: Context, checkout: Checkout, change: Change, history
             if max(times) > checkout.created_at:  # A rival made this change, so later invoices are renewals.
                 break
     return Raised(subscription=subscription)
+
+
+async def _wait_for_a_rival_that_made_it(
+    ctx: Context, checkout: Checkout, subscription: Subscription
+) -> None:
+    for rival in await repository.other_changes_being_made(ctx.database, checkout):
+        if rival.quote.change and changes.shows(subscription, rival, rival.quote.change, was_sent=True):
+            raise RetryLater("another order may have made this change", _LOOK_AGAIN_SECONDS)
 
 
 async def _invoices(ctx: Context, checkout: Checkout, field: str, value: str, since: int) -> list[Invoice]:

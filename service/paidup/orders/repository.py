@@ -12,6 +12,10 @@ from paidup.providers.chargebee.records import Invoice, SubscriptionItem
 from paidup.providers.writes import Action
 
 UNFULFILLED = "invoice_id IS NULL AND fulfilled_at IS NULL AND refusal IS NULL"
+_BEING_FULFILLED = f"""{UNFULFILLED} AND (
+    SELECT state NOT IN ('done', 'refused') FROM intents
+    WHERE intents.invoice_id = checkouts.id AND action = '{Action.RAISE_INVOICE}'
+    ORDER BY number DESC LIMIT 1)"""
 
 
 def checkout_of(row: asyncpg.Record) -> Checkout:
@@ -184,17 +188,22 @@ async def is_a_rival_being_fulfilled(sql: Sql, checkout: Checkout) -> bool:
     """Whether Chargebee may have, or be about to have, another plan or change that the mirror lacks."""
     return bool(
         await sql.fetchval(
-            f"""SELECT 1 FROM checkouts
-                WHERE user_id = $1 AND id <> $2 AND kind = $4 AND {UNFULFILLED}
-                  AND (SELECT state NOT IN ('done', 'refused') FROM intents
-                       WHERE intents.invoice_id = checkouts.id AND action = $3
-                       ORDER BY number DESC LIMIT 1)""",
+            f"SELECT 1 FROM checkouts WHERE user_id = $1 AND id <> $2 AND kind = $3 AND {_BEING_FULFILLED}",
             checkout.user_id,
             checkout.id,
-            Action.RAISE_INVOICE,
             checkout.kind,
         )
     )
+
+
+async def other_changes_being_made(sql: Sql, checkout: Checkout) -> list[Checkout]:
+    """Return those of the same subscription, whoever owned it when they were ordered."""
+    rows = await sql.fetch(
+        f"SELECT * FROM checkouts WHERE subscription_id = $1 AND id <> $2 AND {_BEING_FULFILLED}",
+        checkout.subscription_id,
+        checkout.id,
+    )
+    return [checkout_of(row) for row in rows]
 
 
 async def forget_expired(sql: Sql, before: datetime, limit: int) -> int:
