@@ -49,6 +49,21 @@ async def test_undoing_a_clawback_does_not_refill_a_lot_that_has_been_refunded_s
     assert await purse.remainders() == {"expiring": 100, "lasting": 100}
 
 
+@pytest.mark.parametrize("lenders", [1, 4])
+async def test_a_reversed_spend_goes_past_lots_that_were_refunded_in_turn(purse, lenders):
+    """Each refund took the next lot's credits. Once the spend is reversed, nothing was used."""
+    refunded = [f"expiring-{number}" for number in range(1 + lenders)]
+    for source in refunded:
+        await purse.earn(source, 100, 5)
+    await purse.earn("lasting", 100)
+    spent = await purse.spend(100)
+    for source in refunded:
+        await purse.earn(source, 0, 5)
+    purse.now += timedelta(6)
+    await reverse_spend(purse.database, purse.user_id, spent.entry_id, None, "", purse.now)
+    assert (await purse.balance(), await purse.remainders()) == (100, {"lasting": 100})
+
+
 async def test_a_grant_pays_debt_first(purse):
     await purse.earn("a", 100)
     await purse.spend(50)

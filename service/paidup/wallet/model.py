@@ -88,8 +88,23 @@ class Receipt:
     entry_id: int
 
 
+def _repay_draws(lot: Lot, credits: int) -> list[ClawbackDraw]:
+    """Count up to so many borrowed credits as taken from the lot itself. Returns whose they were."""
+    draws, repaid = [], []
+    for draw in lot.draws:
+        part = 0 if draw.expired or draw.lot_id == lot.id else min(credits, draw.credits)
+        if part:
+            credits -= part
+            repaid.append(ClawbackDraw(part, draw.lot_id))
+            draws.append(ClawbackDraw(part, lot.id))
+        if part < draw.credits:
+            draws.append(msgspec.structs.replace(draw, credits=draw.credits - part))
+    lot.draws = draws
+    return repaid
+
+
 class Wallet:
-    """A balance, with the lots being changed, their lenders, and their lenders' lenders.
+    """A balance, with the lots being changed, their lenders, and so on.
 
     A clawback also needs enough of the next lots in spending order, and a closure all that have a remainder.
     """
@@ -203,19 +218,19 @@ class Wallet:
     def _refill(self, lot: Lot, credits: int, spare: Lot) -> None:
         """Put credits back in a lot, first repaying the lenders and debt of its clawbacks.
 
-        Otherwise credits borrowed from a lasting lot would come back as expiring ones.
+        Otherwise credits borrowed from a lasting lot would come back as expiring ones. A lender that has
+        been clawed back since passes them on in turn.
         """
-        draws = []
-        for draw in lot.draws:
-            repaid = 0 if draw.expired or draw.lot_id == lot.id else min(credits, draw.credits)
-            if repaid:
-                credits -= repaid
-                self._add(self.lots[draw.lot_id] if draw.lot_id else spare, repaid)
-                draws.append(ClawbackDraw(repaid, lot.id))
-            if repaid < draw.credits:
-                draws.append(msgspec.structs.replace(draw, credits=draw.credits - repaid))
-        lot.draws = draws
-        self._add(lot, credits)
+        waiting = [(lot, credits, True)]
+        while waiting:
+            lot, credits, may_owe = waiting.pop()
+            if may_owe and (repaid := _repay_draws(lot, credits)):
+                waiting.append((lot, credits - sum(it.credits for it in repaid), False))
+                for draw in reversed(repaid):
+                    lender = self.lots[draw.lot_id] if draw.lot_id else spare
+                    waiting.append((lender, draw.credits, draw.lot_id is not None))
+            else:
+                self._add(lot, credits)
 
     def _claw_back(self, lot: Lot, credits: int) -> None:
         if skipped := min(credits, lot.expired):

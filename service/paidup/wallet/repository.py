@@ -244,11 +244,14 @@ async def load_lots(sql: Sql, user_id: str, lot_ids: Collection[int], takes: flo
     if takes:
         rows += await _next_to_spend(sql, user_id, takes, but=lot_ids)
     lots = [_lot_of(row) for row in rows]
-    for _ in range(2):  # A restore refills its lenders, which first repay their own.
-        lenders = {draw.lot_id for lot in lots for draw in lot.draws} - {None, *(lot.id for lot in lots)}
-        if not lenders:
-            break
-        lots += map(_lot_of, await sql.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders)))
+    latest, loaded = lots, {None, *(lot.id for lot in lots)}
+    # A lender that is refilled first repays its own.
+    while lenders := {draw.lot_id for lot in latest for draw in lot.draws} - loaded:
+        latest = [
+            _lot_of(it) for it in await sql.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders))
+        ]
+        lots += latest
+        loaded |= lenders
     return lots
 
 
