@@ -55,7 +55,9 @@ def _check_lifetime(books, invoice, lifetimes, lot):
 def check_dips(books, stored, pools):
     """Credit that goes straight onto a new invoice takes nothing before that invoice is paid."""
     for pool in pools:
-        if not _is_undisturbed(books, pool):
+        # Chargebee spends a failed payment that it will not delete, so an invoice can be paid twice over.
+        has_a_failed_excess = stored.has_finding_for(books.journal.ids_of(pool.account), "undo_refused")
+        if has_a_failed_excess or not _is_undisturbed(books, pool):
             continue
         for invoice in pool.invoices:
             notes = books.notes_of[invoice["id"]]

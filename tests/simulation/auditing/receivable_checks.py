@@ -60,8 +60,8 @@ def _should_have_been_charged(books, invoice):
 
 
 def _is_explained(stored, user_id, entry):
-    # They have paid for a plan to replace this one, and a person has yet to decide on that money.
-    if entry.is_being_charged and stored.has_finding_for({user_id}, "checkout_not_fulfilled"):
+    # They have paid, or may have, to replace or change this plan. A person has yet to decide on that money.
+    if entry.is_being_charged and stored.has_finding(user_id, "checkout_not_fulfilled", "charge_unknown"):
         return True
     was_given_up = stored.has_finding(entry.invoice_id, "dunning_exhausted", "charge_unknown")
     return was_given_up or entry.needs_new_method or entry.HasField("next_attempt_at")
