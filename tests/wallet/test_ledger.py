@@ -74,6 +74,32 @@ async def test_a_grant_pays_debt_first(purse):
     assert await purse.balance() == 130
 
 
+@pytest.mark.parametrize(
+    ("bought", "days_later", "remainders"),
+    [
+        ({"lasting": (100, None)}, 1, {"plan": 40, "lasting": 100}),
+        ({"lasting": (100, None)}, 40, {"lasting": 100}),
+        ({"small": (25, None)}, 40, {"small": 25}),
+        ({"first": (25, None), "second": (100, 60)}, 40, {"first": 25, "second": 100}),
+        # Its owner could not use these while they lasted, so they get the longer life of the two.
+        ({"brief": (100, 2)}, 5, {"plan": 100}),
+        ({"brief": (25, 2), "lasting": (100, None)}, 5, {"plan": 65, "lasting": 100}),
+    ],
+)
+async def test_what_was_bought_during_a_dispute_does_not_expire_with_the_disputed_plan(
+    purse, bought, days_later, remainders
+):
+    began = purse.now
+    await purse.earn("plan", 100, 30)
+    await purse.spend(60)
+    await purse.earn("plan", 0, 30)
+    for source, (credits, days) in bought.items():
+        await purse.earn(source, credits, days)
+    purse.now += timedelta(days_later)
+    await purse.earn("plan", 100, 30 - (purse.now - began).days)
+    assert (await purse.balance(), await purse.remainders()) == (sum(remainders.values()), remainders)
+
+
 async def test_expired_credits_cannot_be_spent_and_are_not_taken_back_again(purse):
     await purse.earn("expiring", 100, expires_in_days=1)
     await purse.earn("lasting", 50)
