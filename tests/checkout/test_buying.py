@@ -10,6 +10,7 @@ from paidup.infra.errors import RetryLater
 from tests.support.client import refusal, status_of
 from tests.support.faults import FAILED_WRITES, fault_id
 from tests.support.reconciling import gaps, reconcile
+from tests.support.waiting import eventually
 from tests.support.world import DAY
 
 CREATES = {"pro-USD": "subscription_for_items", "topup-USD": "create_for_charge_items_and_charges"}
@@ -289,3 +290,22 @@ async def test_a_plan_whose_payment_fails_after_all_is_overdue_and_can_be_paid(m
     await world.pay_checkout(await world.open_checkout(invoice_id=overdue.invoice_id))
     await world.work()
     assert await world.balance() == 100
+
+
+async def test_a_plan_that_was_deleted_before_paidup_heard_of_it_is_made_again_and_paid(world):
+    checkout = await world.open_checkout()
+    payment_id = await world.pay_checkout(checkout)
+    await world.control.add_fault("chargebee", "hold_reply", path=CREATES["pro-USD"])
+    stopped = asyncio.create_task(world.run_saga(payment_id))
+    await eventually(lambda: world.listed("subscription"))
+    stopped.cancel()
+    await asyncio.gather(stopped, return_exceptions=True)
+    await world.staff(f"/subscriptions/{checkout.checkout_id}/delete")
+    await world.advance(DAY)
+    await world.app.redis.flushall()
+    await world.control.add_fault("chargebee", "lost_reply", path=CREATES["pro-USD"])
+    await world.work()
+    await world.recover(700)
+    await world.settle()
+    assert (await world.state_of(payment_id), await world.balance()) == ("completed", 100)
+    assert await made(world) == (1, 1)

@@ -74,7 +74,8 @@ async def find_raised(ctx: Context, checkout: Checkout, history: History, paid_a
         return Raised(subscription=subscription)
     invoices = await _invoices(ctx, checkout, "subscription_id", checkout.id, 0)
     first = (it for it in invoices if it.first_invoice and it.subscription_id == checkout.id)
-    return Raised(next(first, None), subscription)
+    # The latest: if staff deleted the subscription before we had heard of it, we have made it again.
+    return Raised(max(first, key=lambda it: it.raised_at, default=None), subscription)
 
 
 async def _may_have_lost_intent(ctx: Context, checkout: Checkout, paid_at: datetime | None) -> bool:

@@ -114,6 +114,8 @@ class Books:
             )
             if is_checkout(name) and not is_later:
                 raised[name].append(invoice)
+        for invoices in raised.values():  # One that staff deleted unpaid is rightly raised again.
+            invoices[:-1] = [it for it in invoices[:-1] if not it["deleted"] or it["status"] == "paid"]
         for name, checkout in self.checkouts.items():
             if checkout.is_change and checkout.invoice_id:
                 raised[name].append(self.invoices[checkout.invoice_id])
