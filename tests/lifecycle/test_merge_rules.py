@@ -27,6 +27,8 @@ YOUNG, DELETED = {"is_settled": False}, {"is_deleted": True}
         ([PLAN_GONE], SILENT, YOUNG | DELETED, Merged("b")),
         ([PLAN_GONE], SILENT, YOUNG | {"merged_before": ("b", 20)}, Merged("b")),
         ([PLAN_GONE], ANNOUNCED, {}, Emptied("b")),
+        ([PLAN_GONE], ANNOUNCED, {"merged_before": ("c", 20)}, None),  # The merge emptied it.
+        ([PLAN_GONE], ANNOUNCED, {"merged_before": ("c", 3)}, Emptied("b")),  # The id was used again.
         ([PLAN_GONE, TOP_UP_STAYED], SILENT, {}, None),
         ([PLAN_GONE, TOP_UP_STAYED], ANNOUNCED, YOUNG, None),
         ([PLAN_GONE, Sighting("a", None, 11)], SILENT, {}, Merged("b")),  # Bought after the merge.

@@ -485,6 +485,23 @@ async def test_a_move_whose_event_is_late_is_not_taken_for_a_merge(world):
     await assert_sound(world, ["customer_emptied"])
 
 
+@pytest.mark.parametrize("then", ["checked again", "deleted"])
+async def test_a_move_from_before_a_merge_is_not_taken_for_a_second_merge(world, then):
+    await world.buy(OLD)
+    await move(world, await world.subscribe(OLD), THIRD)
+    await world.advance(SETTLED)
+    await world.settle()
+    await merged(world)
+    if then == "deleted":
+        await delete(world)
+    else:
+        await customer_changes.follow_later(world.database, OLD, world.clock.now())
+    await world.advance(SETTLED)
+    await world.settle()
+    assert await customer_repository.current_id(world.database, OLD) == NEW
+    await assert_sound(world)
+
+
 async def test_what_could_be_either_is_left_to_an_operator(world):
     await world.subscribe(OLD)
     await merge(world, events="subscriptions")

@@ -92,7 +92,9 @@ def judge(evidence: Evidence) -> Outcome:
     has_stayed = (has_deleted_records and not unexplained) or any(
         it.owner == evidence.user_id and it.created_at <= left_by for it in evidence.records
     )
-    if has_stayed or len(owners) > 1:
+    # After a merge nothing stays behind, so a move from before it would look like another.
+    was_merged_since = evidence.merged_before is not None and left_by <= evidence.merged_before[1]
+    if has_stayed or len(owners) > 1 or (was_merged_since and not unexplained):
         return None
     into = owners.pop() or ""
     return Merged(into) if unexplained else Emptied(into)
