@@ -209,6 +209,17 @@ def test_money_that_is_passed_along_a_chain_is_in_excess_only_where_it_was_paid(
     assert [it.unrecordable for it in earn(books).values()] == [1000, 2000, 0]
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_refund_beyond_its_invoice_is_in_excess_whichever_payment_was_recorded_first(step):
+    own = note(600, reason_code="other")
+    tenders = (
+        Tender("recorded", "1", 600, reversals=(Reversal(600, 0),), own_note_ids=(own.id,)),
+        Tender("too late", "1", 400, reversals=(Reversal(400, 0),)),
+    )
+    books = [replace(book(notes=[note(300, pays="2"), own]), tenders=tenders[::step]), book(id="2")]
+    assert [it.unrecordable for it in earn(books).values()] == [300, 0]
+
+
 def test_an_invoice_is_credited_if_its_credit_went_on_through_an_older_one():
     books = [book(notes=[note(1000, pays="3")]), book(id="2", notes=[note(1000, pays="1")]), book(id="3")]
     assert {it.status for it in earn(books).values()} == {"credited"}

@@ -59,7 +59,9 @@ class _Balance:
     flows: list[_Flow] = field(default_factory=list)
     # Reversed money that it no longer held. It is taken from the invoices that its credit paid.
     shortfall: int = 0
-    unrecordable: int = 0
+    # Of its own payments' reversals: what it no longer held, and what Chargebee does not show.
+    lacking: int = 0
+    unrecorded: int = 0
     # By note: the part that does not reduce the lines after all.
     given_back: Counter[str] = field(default_factory=Counter)
 
@@ -225,7 +227,8 @@ def _take_reversals(
             and not is_deleted
             and (balance.flows or state is InvoiceState.PAID)
         ):
-            balance.unrecordable += min(lacking, unrecorded)
+            balance.lacking += lacking
+            balance.unrecorded += unrecorded
 
 
 def _pass_on_shortfall(balance: _Balance, balances: Mapping[str, _Balance]) -> None:
@@ -259,8 +262,9 @@ def _leave_value_at_its_source(payers_first: list[_Balance]) -> None:
 
 def _allocation_of(balance: _Balance) -> Allocation:
     invoice, held = balance.invoice, max(0, balance.held)
+    unrecordable = min(balance.lacking, balance.unrecorded)
     if invoice.state is not InvoiceState.PAID:
-        return Allocation(NOTHING, [NOTHING] * len(invoice.lines), balance.unrecordable)
+        return Allocation(NOTHING, [NOTHING] * len(invoice.lines), unrecordable)
     if invoice.total <= 0:
         return Allocation(EVERYTHING, [EVERYTHING] * len(invoice.lines))
 
@@ -276,4 +280,4 @@ def _allocation_of(balance: _Balance) -> Allocation:
         min(EVERYTHING, rest * scale / line.value) if line.value else share
         for rest, line in zip(left, invoice.lines, strict=True)
     ]
-    return Allocation(share, line_shares, balance.unrecordable)
+    return Allocation(share, line_shares, unrecordable)
