@@ -107,7 +107,11 @@ def _pool(books, stored, invoices):
             idle, doubt = idle + most, doubt + most - fewest
             unplaced += max(0, -left - invoice["credits_applied"])
         else:
-            idle, unplaced = idle + max(0, left), unplaced + max(0, -left)
+            # Its unspent notes can exceed its payments. The rest is credit that other invoices gave it.
+            waiting = sum(note["amount_available"] for note in books.notes_of[invoice["id"]])
+            of_others = min(invoice["credits_applied"], max(0, waiting - max(0, left)))
+            idle, doubt = idle + max(0, left) + of_others, doubt + of_others
+            unplaced += max(0, -left)
 
     # A refund by hand of a card payment looks like the record of one at Primer. And no rule says whether
     # money that went back from beyond its invoice comes out of other invoices' lines or their idle money.
