@@ -220,6 +220,16 @@ def test_a_refund_beyond_its_invoice_is_in_excess_whichever_payment_was_recorded
     assert [it.unrecordable for it in earn(books).values()] == [300, 0]
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_refund_is_not_in_excess_if_staff_recorded_the_other_where_its_credit_went(step):
+    tenders = tuple(Tender(f"of {it}", "1", it, reversals=(Reversal(it, 0),)) for it in (600, 400))
+    books = [
+        replace(book(notes=[note(600, pays="2")]), tenders=tenders[::step]),
+        replace(book(line(amount=600), id="2", notes=[note(600)]), tenders=()),
+    ]
+    assert [it.unrecordable for it in earn(books).values()] == [0, 0]
+
+
 def test_an_invoice_is_credited_if_its_credit_went_on_through_an_older_one():
     books = [book(notes=[note(1000, pays="3")]), book(id="2", notes=[note(1000, pays="1")]), book(id="3")]
     assert {it.status for it in earn(books).values()} == {"credited"}

@@ -262,7 +262,8 @@ def _leave_value_at_its_source(payers_first: list[_Balance]) -> None:
 
 def _allocation_of(balance: _Balance) -> Allocation:
     invoice, held = balance.invoice, max(0, balance.held)
-    unrecordable = min(balance.lacking, balance.unrecorded)
+    refundable = invoice.total - invoice.due - sum(it.total for it in invoice.notes if it.ended_at is None)
+    unrecordable = min(balance.lacking, max(0, balance.unrecorded - max(0, refundable)))
     if invoice.state is not InvoiceState.PAID:
         return Allocation(NOTHING, [NOTHING] * len(invoice.lines), unrecordable)
     if invoice.total <= 0:

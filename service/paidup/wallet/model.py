@@ -6,7 +6,6 @@ Held credits are in neither the balance nor a lot.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -44,10 +43,6 @@ class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
     lot_id: int | None = None
     expired: bool = False
 
-    @property
-    def is_debt(self) -> bool:
-        return self.lot_id is None and not self.expired
-
 
 @dataclass
 class Lot:
@@ -57,36 +52,6 @@ class Lot:
     remaining: int = 0
     expired: int = 0
     draws: list[ClawbackDraw] = field(default_factory=list)
-
-    @property
-    def debt(self) -> int:
-        """What its clawbacks left as debt, whether or not that has been paid since."""
-        return sum(draw.credits for draw in self.draws if draw.is_debt)
-
-    @property
-    def room(self) -> int:
-        """The most that can come back to it."""
-        owed = sum(draw.credits for draw in self.draws if self.owes(draw))
-        return max(0, self.given + owed - self.remaining - self.expired)
-
-    def owes(self, draw: ClawbackDraw) -> bool:
-        return not draw.expired and draw.lot_id != self.id
-
-    def reassign(
-        self, credits: int, lot_id: int, among: Callable[[ClawbackDraw], bool]
-    ) -> list[ClawbackDraw]:
-        """Count up to so many credits of these draws as taken from that lot. Returns what they were."""
-        draws, replaced = [], []
-        for draw in self.draws:
-            part = min(credits, draw.credits) if among(draw) else 0
-            if part:
-                credits -= part
-                replaced.append(ClawbackDraw(part, draw.lot_id))
-                draws.append(ClawbackDraw(part, lot_id))
-            if part < draw.credits:
-                draws.append(msgspec.structs.replace(draw, credits=draw.credits - part))
-        self.draws = draws
-        return replaced
 
 
 # Spending order: the earliest expiry first, no expiry last, then the oldest lot. The schema's function
@@ -123,6 +88,21 @@ class Receipt:
     entry_id: int
 
 
+def _repay_draws(lot: Lot, credits: int) -> list[ClawbackDraw]:
+    """Count up to so many borrowed credits as taken from the lot itself. Returns whose they were."""
+    draws, repaid = [], []
+    for draw in lot.draws:
+        part = 0 if draw.expired or draw.lot_id == lot.id else min(credits, draw.credits)
+        if part:
+            credits -= part
+            repaid.append(ClawbackDraw(part, draw.lot_id))
+            draws.append(ClawbackDraw(part, lot.id))
+        if part < draw.credits:
+            draws.append(msgspec.structs.replace(draw, credits=draw.credits - part))
+    lot.draws = draws
+    return repaid
+
+
 class Wallet:
     """A balance, with the lots being changed, their lenders, and so on.
 
@@ -148,19 +128,6 @@ class Wallet:
         if difference > restored:
             self._add(lot, difference - restored)
             self._post(EntryKind.GRANT, lot.id, difference - restored)
-
-    def credit_payers(self, lot: Lot, payers: Iterable[tuple[int, int]]) -> None:
-        """Make lenders of the lots that paid this one's debt and outlast it, before a restore.
-
-        Otherwise their credits would come back as this lot's, and expire with it. `payers` are lots' ids with
-        the debt that each has paid, the latest first.
-        """
-        paid_off = lot.debt - max(0, -self.balance)
-        for payer_id, paid in payers:
-            payer, part = self.lots[payer_id], max(0, min(paid, paid_off))
-            paid_off -= part
-            if spending_order(payer)[0] > spending_order(lot)[0]:
-                lot.reassign(min(part, payer.room), payer.id, lambda draw: draw.is_debt)
 
     def revive(self, lot: Lot) -> None:
         """Restore what expired from a lot whose expiry has been extended."""
@@ -257,7 +224,7 @@ class Wallet:
         waiting = [(lot, credits, True)]
         while waiting:
             lot, credits, may_owe = waiting.pop()
-            if may_owe and (repaid := lot.reassign(credits, lot.id, lot.owes)):
+            if may_owe and (repaid := _repay_draws(lot, credits)):
                 waiting.append((lot, credits - sum(it.credits for it in repaid), False))
                 for draw in reversed(repaid):
                     lender = self.lots[draw.lot_id] if draw.lot_id else spare

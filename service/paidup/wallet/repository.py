@@ -151,7 +151,6 @@ async def settle(
     )
     held: dict[Source, asyncpg.Record] = {(row["source_id"], row["source_part"]): row for row in rows}
     changes: dict[int, tuple[int, Earning]] = {}
-    payers: dict[int, list[tuple[int, int]]] = {}
     for source in sorted(held.keys() | earnings.keys()):
         row = held.get(source)
         earning = earnings.get(source) or Earning(0, expires_at=held[source]["expires_at"])
@@ -163,8 +162,6 @@ async def settle(
             changes[lot_id] = (earning.credits, earning)
         elif row is not None and (row["given"], row["expires_at"]) != (earning.credits, earning.expires_at):
             changes[row["id"]] = (earning.credits - row["given"], earning)
-            if earning.credits > row["given"] and earning.expires_at and _lot_of(row).debt:
-                payers[row["id"]] = await _debt_payers(transaction, user_id, row["created_at"])
     if not changes:
         return False
 
@@ -173,7 +170,6 @@ async def settle(
         for lot_id, (_, earning) in sorted(changes.items(), key=lambda change: change[1][0] < 0):
             lot = wallet.lots[lot_id]
             lot.expires_at = earning.expires_at
-            wallet.credit_payers(lot, payers.get(lot_id, ()))
             wallet.settle(lot, earning.credits)
             if lot.expires_at and lot.expires_at > now:
                 wallet.revive(lot)
@@ -186,22 +182,8 @@ async def settle(
         return Memo(description, earning.payment_id, is_correction=bool(earning.correction))
 
     takes = sum(-difference for difference, _ in changes.values() if difference < 0)
-    lot_ids = {*changes, *(lot_id for paid in payers.values() for lot_id, _ in paid)}
-    await change(transaction, user_id, lot_ids, now, act, memo_of, takes=takes)
+    await change(transaction, user_id, changes, now, act, memo_of, takes=takes)
     return True
-
-
-async def _debt_payers(sql: Sql, user_id: str, since: datetime) -> list[tuple[int, int]]:
-    """Return the lots whose grants have paid debt, with how much, the latest first."""
-    rows = await sql.fetch(
-        """SELECT lot_id, least(credits, credits - balance_after)
-           FROM ledger_entries AS entry JOIN lots ON (lots.id, lots.user_id) = (lot_id, entry.user_id)
-           WHERE entry.user_id = $1 AND entry.created_at >= $2 AND kind = 'grant' AND balance_after < credits
-           ORDER BY entry.id DESC""",
-        user_id,
-        since,
-    )
-    return [(row[0], row[1]) for row in rows]
 
 
 async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str]) -> dict[str, dict[str, int]]:
