@@ -4,8 +4,11 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
+from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
+from paidup.wallet import transfers
 from paidup.wallet.errors import TooFewCredits
+from paidup.wallet.repository import Earning
 from paidup.wallet.reversals import reverse_spend
 from tests.support.books import assert_wallets_add_up
 from tests.support.wallets import Purse
@@ -98,6 +101,45 @@ async def test_what_was_bought_during_a_dispute_does_not_expire_with_the_dispute
     purse.now += timedelta(days_later)
     await purse.earn("plan", 100, 30 - (purse.now - began).days)
     assert (await purse.balance(), await purse.remainders()) == (sum(remainders.values()), remainders)
+
+
+@pytest.mark.parametrize("plans", [{"a": [10, 120]}, {"a": [60], "b": [60]}], ids=["in parts", "two plans"])
+async def test_a_lot_gets_back_no_more_than_the_debt_that_it_paid(purse, plans):
+    for source, steps in plans.items():
+        await purse.earn(source, steps[-1], 30)
+    await purse.spend(120)
+    for source in plans:
+        await purse.earn(source, 0, 30)
+    await purse.earn("brief", 80, 20)
+    await purse.earn("lasting", 100)
+    await purse.spend(60)
+    for source, steps in plans.items():
+        for credits in steps:
+            await purse.earn(source, credits, 30)
+    assert (await purse.balance(), (await purse.remainders())["lasting"]) == (120, 40)
+
+
+async def test_a_lot_that_paid_an_earlier_debt_gets_nothing_back(purse):
+    await purse.earn("plan", 100, 30)
+    await purse.spend(200, allow_debt=True)
+    await purse.earn("lasting", 100)
+    await purse.earn("plan", 0, 30)
+    await purse.earn("brief", 100, 20)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 100}
+
+
+async def test_a_lot_that_paid_debt_before_a_merge_gets_it_back(purse):
+    await purse.earn("plan", 100, 30)
+    await purse.spend(60)
+    await purse.earn("plan", 0, 30)
+    await purse.earn("lasting", 100)
+    async with purse.database.transaction() as transaction:
+        await wallets.lock_each(transaction, [purse.user_id, "survivor"])
+        await transfers.transfer(transaction, purse.user_id, "survivor", purse.now)
+        plan, won = f"{purse.user_id}/plan", Earning(100, expires_at=purse.now + timedelta(30))
+        await wallets.settle(transaction, "survivor", "invoice", [plan], {(plan, "line"): won}, purse.now)
+    assert await Purse(purse.database, "survivor").remainders() == {"plan": 40, "lasting": 100}
 
 
 async def test_expired_credits_cannot_be_spent_and_are_not_taken_back_again(purse):

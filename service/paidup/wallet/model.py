@@ -6,6 +6,7 @@ Held credits are in neither the balance nor a lot.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -43,6 +44,10 @@ class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
     lot_id: int | None = None
     expired: bool = False
 
+    @property
+    def is_debt(self) -> bool:
+        return self.lot_id is None and not self.expired
+
 
 @dataclass
 class Lot:
@@ -52,6 +57,12 @@ class Lot:
     remaining: int = 0
     expired: int = 0
     draws: list[ClawbackDraw] = field(default_factory=list)
+
+    @property
+    def room(self) -> int:
+        """The most that can come back to it."""
+        owed = sum(draw.credits for draw in self.draws if not draw.expired and draw.lot_id != self.id)
+        return max(0, self.given + owed - self.remaining - self.expired)
 
 
 # Spending order: the earliest expiry first, no expiry last, then the oldest lot. The schema's function
@@ -114,9 +125,13 @@ class Wallet:
         self.lots = {lot.id: lot for lot in lots}
         self.entries: list[Entry] = []
         self._moves: Counter[int] = Counter()
+        self._repaid: Counter[int] = Counter()
 
-    def settle(self, lot: Lot, earned: int) -> None:
-        """Post the difference between what a lot's source has earned and what it has been given."""
+    def settle(self, lot: Lot, earned: int, payers: Mapping[int, int] | None = None) -> None:
+        """Post the difference between what a lot's source has earned and what it has been given.
+
+        `payers` are the lots whose grants have paid debt since its last clawback, with how much.
+        """
         difference = earned - lot.given
         lot.given = earned
         if difference < 0:
@@ -124,7 +139,7 @@ class Wallet:
             return
         restored = min(difference, sum(draw.credits for draw in lot.draws))
         if restored:
-            self._restore(lot, restored)
+            self._restore(lot, restored, payers or {})
         if difference > restored:
             self._add(lot, difference - restored)
             self._post(EntryKind.GRANT, lot.id, difference - restored)
@@ -249,7 +264,7 @@ class Wallet:
         if taken:
             self._post(EntryKind.CLAWBACK, lot.id, -taken)
 
-    def _restore(self, lot: Lot, credits: int) -> None:
+    def _restore(self, lot: Lot, credits: int, payers: Mapping[int, int]) -> None:
         """Undo the lot's clawbacks, the latest first."""
         before = self.balance
         while credits:
@@ -260,12 +275,26 @@ class Wallet:
                 lot.draws.append(msgspec.structs.replace(draw, credits=draw.credits - undone))
             if draw.expired:
                 lot.expired += undone
-            elif draw.lot_id and draw.lot_id != lot.id:
+            elif draw.lot_id is None:
+                self._undo_debt(lot, undone, payers)
+            elif draw.lot_id != lot.id:
                 self._refill(self.lots[draw.lot_id], undone, lot)
-            else:  # Debt that a later grant has paid off comes back to the lot that caused it.
+            else:
                 self._add(lot, undone)
         if self.balance != before:
             self._post(EntryKind.RESTORE, lot.id, self.balance - before)
+
+    def _undo_debt(self, lot: Lot, credits: int, payers: Mapping[int, int]) -> None:
+        """Debt that was paid goes back to payers that outlast the lot, or it would expire with the lot."""
+        self._add(lot, still_owed := min(credits, max(0, -self.balance)))
+        credits -= still_owed
+        for payer in sorted((self.lots[it] for it in payers), key=spending_order, reverse=True):
+            part = min(credits, payers[payer.id] - self._repaid[payer.id], payer.room)
+            if part > 0 and spending_order(payer)[0] > spending_order(lot)[0]:
+                self._refill(payer, part, lot)
+                self._repaid[payer.id] += part
+                credits -= part
+        self._add(lot, credits)
 
     def _add(self, lot: Lot, credits: int) -> None:
         debt = max(0, -self.balance)

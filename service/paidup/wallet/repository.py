@@ -1,6 +1,7 @@
 """Locks a wallet, loads its lots and posts what changed, inside the caller's transaction."""
 
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -151,6 +152,7 @@ async def settle(
     )
     held: dict[Source, asyncpg.Record] = {(row["source_id"], row["source_part"]): row for row in rows}
     changes: dict[int, tuple[int, Earning]] = {}
+    payers: dict[int, Counter[int]] = {}
     for source in sorted(held.keys() | earnings.keys()):
         row = held.get(source)
         earning = earnings.get(source) or Earning(0, expires_at=held[source]["expires_at"])
@@ -162,6 +164,9 @@ async def settle(
             changes[lot_id] = (earning.credits, earning)
         elif row is not None and (row["given"], row["expires_at"]) != (earning.credits, earning.expires_at):
             changes[row["id"]] = (earning.credits - row["given"], earning)
+            left_debt = any(draw.is_debt for draw in _lot_of(row).draws)
+            if left_debt and earning.expires_at and earning.credits > row["given"]:
+                payers[row["id"]] = await _debt_payers(transaction, row)
     if not changes:
         return False
 
@@ -170,7 +175,7 @@ async def settle(
         for lot_id, (_, earning) in sorted(changes.items(), key=lambda change: change[1][0] < 0):
             lot = wallet.lots[lot_id]
             lot.expires_at = earning.expires_at
-            wallet.settle(lot, earning.credits)
+            wallet.settle(lot, earning.credits, payers.get(lot_id))
             if lot.expires_at and lot.expires_at > now:
                 wallet.revive(lot)
 
@@ -182,8 +187,29 @@ async def settle(
         return Memo(description, earning.payment_id, is_correction=bool(earning.correction))
 
     takes = sum(-difference for difference, _ in changes.values() if difference < 0)
-    await change(transaction, user_id, changes, now, act, memo_of, takes=takes)
+    await change(transaction, user_id, set(changes).union(*payers.values()), now, act, memo_of, takes=takes)
     return True
+
+
+async def _debt_payers(sql: Sql, lot: asyncpg.Record) -> Counter[int]:
+    """Return the debt that each lot has paid since this one's last clawback, less what has come back."""
+    paid: Counter[int] = Counter()
+    for entry in await sql.fetch(
+        """SELECT entry.* FROM ledger_entries AS entry JOIN lots ON lots.id = lot_id AND lots.user_id = $1
+           WHERE entry.user_id = ANY(
+                     $1 || ARRAY(SELECT from_user_id FROM wallet_transfers WHERE to_user_id = $1))
+             AND entry.created_at >= $2 AND kind IN ('grant', 'clawback', 'restore')
+           ORDER BY entry.id DESC""",
+        lot["user_id"],
+        lot["created_at"],
+    ):
+        if entry["kind"] == EntryKind.GRANT:
+            paid[entry["lot_id"]] += entry["credits"] - sum(entry["moved_credits"])
+        elif entry["kind"] == EntryKind.RESTORE:
+            paid.update({key: drawn for key, drawn in drawn_by(entry).items() if key != entry["lot_id"]})
+        elif entry["lot_id"] == lot["id"]:
+            break
+    return +paid
 
 
 async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str]) -> dict[str, dict[str, int]]:
