@@ -42,10 +42,11 @@ async def hold(sql, user_id, credits, key, now, seconds=3600, **more):
 class Purse:
     def __init__(self, database, user_id="user-1"):
         self.database, self.user_id, self.now, self.keys = database, user_id, START, 0
+        self.buyer = user_id  # Its sources keep their names after a merge.
 
     async def earn(self, source, credits, expires_in_days=None):
         expires_at = expires_in_days and self.now + timedelta(expires_in_days)
-        source = f"{self.user_id}/{source}"
+        source = f"{self.buyer}/{source}"
         async with self.database.transaction() as transaction:
             await wallets.lock(transaction, self.user_id)
             earnings = {(source, "line"): Earning(credits, expires_at=expires_at)}

@@ -8,7 +8,6 @@ from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 from paidup.wallet import transfers
 from paidup.wallet.errors import TooFewCredits
-from paidup.wallet.repository import Earning
 from paidup.wallet.reversals import reverse_spend
 from tests.support.books import assert_wallets_add_up
 from tests.support.wallets import Purse
@@ -129,17 +128,91 @@ async def test_a_lot_that_paid_an_earlier_debt_gets_nothing_back(purse):
     assert await purse.remainders() == {"plan": 100}
 
 
-async def test_a_lot_that_paid_debt_before_a_merge_gets_it_back(purse):
+async def merge_into(purse, user_id):
+    async with purse.database.transaction() as transaction:
+        await wallets.lock_each(transaction, [purse.user_id, user_id])
+        await transfers.transfer(transaction, purse.user_id, user_id, purse.now)
+    purse.user_id = user_id
+
+
+async def dispute_a_plan(purse):
+    """It leaves a debt of 60."""
     await purse.earn("plan", 100, 30)
     await purse.spend(60)
     await purse.earn("plan", 0, 30)
+
+
+@pytest.mark.parametrize("survivors", ["b", "bc"])
+async def test_a_lot_that_paid_debt_before_a_merge_gets_it_back(purse, survivors):
+    await dispute_a_plan(purse)
     await purse.earn("lasting", 100)
-    async with purse.database.transaction() as transaction:
-        await wallets.lock_each(transaction, [purse.user_id, "survivor"])
-        await transfers.transfer(transaction, purse.user_id, "survivor", purse.now)
-        plan, won = f"{purse.user_id}/plan", Earning(100, expires_at=purse.now + timedelta(30))
-        await wallets.settle(transaction, "survivor", "invoice", [plan], {(plan, "line"): won}, purse.now)
-    assert await Purse(purse.database, "survivor").remainders() == {"plan": 40, "lasting": 100}
+    for survivor in survivors:
+        await merge_into(purse, survivor)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 40, "lasting": 100}
+
+
+@pytest.mark.parametrize("debtor_survives", [False, True])
+async def test_a_lot_that_paid_debt_in_a_merge_gets_it_back(purse, debtor_survives):
+    other = Purse(purse.database, "other")
+    await dispute_a_plan(purse)
+    await other.earn("lasting", 100)
+    await (merge_into(other, purse.user_id) if debtor_survives else merge_into(purse, other.user_id))
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 40, "lasting": 100}
+
+
+async def test_a_lot_that_paid_a_later_debt_gets_nothing_back(purse):
+    await dispute_a_plan(purse)
+    await purse.earn("brief", 60, 20)
+    await purse.spend(100, allow_debt=True)
+    await purse.earn("lasting", 100)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 100}
+
+
+async def test_a_lot_that_paid_debt_gets_it_back_although_another_dispute_came_between(purse):
+    await dispute_a_plan(purse)
+    await purse.earn("lasting", 100)
+    await purse.earn("brief", 40, 10)
+    await purse.spend(40)
+    for credits in (0, 40):
+        await purse.earn("brief", credits, 10)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 40, "lasting": 100}
+
+
+@pytest.mark.parametrize("days", [None, 10])
+async def test_if_the_lot_that_paid_debt_was_refunded_the_one_that_paid_for_it_gets_it_back(purse, days):
+    await dispute_a_plan(purse)
+    for credits in (100, 0):
+        await purse.earn("refunded", credits, days)
+    await purse.earn("lasting", 100, 60)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 40, "lasting": 100}
+
+
+@pytest.mark.parametrize("was_held", [False, True])
+async def test_credits_that_came_back_and_paid_debt_get_it_back(purse, was_held):
+    await purse.earn("lasting", 100)
+    taken = await (purse.hold if was_held else purse.spend)(100)
+    await dispute_a_plan(purse)
+    if was_held:
+        await purse.release(taken)
+    else:
+        await reverse_spend(purse.database, purse.user_id, taken.entry_id, None, "", purse.now)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"plan": 40, "lasting": 100}
+
+
+async def test_a_reversed_spend_that_only_paid_debt_gets_it_back(purse):
+    spent = await purse.spend(60, allow_debt=True)
+    await purse.earn("lasting", 60)
+    await dispute_a_plan(purse)
+    await reverse_spend(purse.database, purse.user_id, spent.entry_id, None, "", purse.now)
+    await purse.earn("plan", 100, 30)
+    purse.now += timedelta(31)
+    assert await purse.balance() == 60
 
 
 async def test_expired_credits_cannot_be_spent_and_are_not_taken_back_again(purse):

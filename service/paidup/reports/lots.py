@@ -137,7 +137,7 @@ async def _listed(sql: Sql, rows: list[asyncpg.Record], now: datetime) -> list[L
         for borrower in await sql.fetch(borrowers, user_id):
             taken = removed if borrower["source_kind"] == adjustments.SOURCE_KIND else lent
             for draw in _draws(borrower):
-                if draw.lot_id not in (None, borrower["id"]):
+                if draw.lot_id not in (None, borrower["id"]) and not draw.was_debt:  # See `paid_debt`.
                     taken[draw.lot_id or 0] += draw.credits
     return [
         ListedLot(

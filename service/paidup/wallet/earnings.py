@@ -15,27 +15,25 @@ from paidup.infra.limits import MAX_NUMBER
 from paidup.infra.statements import Statement
 from paidup.wallet import events, repository
 from paidup.wallet.errors import Overflow
-from paidup.wallet.model import Lot, Wallet
 from paidup.wallet.repository import Earning, Source
 
 _GRANT = """
     WITH granted AS MATERIALIZED (
         SELECT * FROM unnest($3::text[], $4::text[], $5::text[], $6::bigint[], $7::bigint[], $8::bigint[],
-                             $9::bigint[], $10::text[], $11::timestamptz[], $12::text[], $13::text[])
-            WITH ORDINALITY AS granted (user_id, source_id, source_part, credits, remaining, balance_after,
-                                        paid_amount, paid_currency, expires_at, payment_id, why, place)),
+                             $9::text[], $10::timestamptz[], $11::text[], $12::text[])
+            WITH ORDINALITY AS granted (user_id, source_id, source_part, credits, balance_after, paid_amount,
+                                        paid_currency, expires_at, payment_id, why, place)),
     lot AS (
         INSERT INTO lots (user_id, source_kind, source_id, source_part, given, remaining, paid_amount,
                           paid_currency, expires_at, created_at)
-        SELECT user_id, $1, source_id, source_part, credits, remaining, paid_amount, paid_currency,
+        SELECT user_id, $1, source_id, source_part, credits, credits, paid_amount, paid_currency,
                expires_at, $2
         FROM granted ORDER BY place RETURNING id, source_id, source_part),
     wallet AS (
         UPDATE wallets
         SET balance = balance + total.credits, last_entry_at = greatest(last_entry_at, $2),
             next_expiry_at = least(next_expiry_at, total.expires_at)
-        FROM (SELECT user_id, sum(credits) AS credits,
-                     min(expires_at) FILTER (WHERE remaining > 0) AS expires_at
+        FROM (SELECT user_id, sum(credits) AS credits, min(expires_at) AS expires_at
               FROM granted GROUP BY user_id) AS total
         WHERE wallets.user_id = total.user_id AND wallets.user_id = ANY($3)
         -- Overflows now if releasing the holds would.
@@ -43,8 +41,7 @@ _GRANT = """
     INSERT INTO ledger_entries (user_id, kind, credits, balance_after, spent_after, created_at, lot_id,
                                 moved_lot_ids, moved_credits, description, payment_id)
     SELECT user_id, 'grant', credits, balance_after, spent, last_entry_at, lot.id,
-           CASE WHEN remaining > 0 THEN ARRAY[lot.id] ELSE '{}' END,
-           CASE WHEN remaining > 0 THEN ARRAY[remaining] ELSE '{}' END, why, payment_id
+           ARRAY[lot.id], ARRAY[credits], why, payment_id
     FROM granted JOIN lot USING (source_id, source_part) JOIN wallet USING (user_id)
     ORDER BY place RETURNING id"""
 
@@ -54,8 +51,6 @@ class _Grant(NamedTuple):
     source_id: str
     source_part: str
     credits: int
-    # What is left of them once the wallet's debt is paid.
-    remaining: int
     balance_after: int
     paid_amount: int
     paid_currency: str | None
@@ -111,7 +106,8 @@ async def settle_each(
         is_settled = all(_matches(lot, earned.get(source)) for source, lot in lots.items())
         if is_settled and not new:
             continue
-        if is_settled and not wallet.has_expiries_due and all(_is_grant(it, now) for it in new.values()):
+        only_adds = is_settled and wallet.balance >= 0 and not wallet.has_expiries_due
+        if only_adds and all(_is_grant(it, now) for it in new.values()):
             grants += _grants_of(user_id, wallet.balance, new)
         else:
             ids = source_ids.get(user_id, ())
@@ -139,13 +135,13 @@ def _is_grant(earning: Earning, now: datetime) -> bool:
 
 
 def _grants_of(user_id: str, balance: int, new: Mapping[Source, Earning]) -> list[_Grant]:
-    wallet, grants = Wallet(balance, []), []
+    grants = []
     for source, it in sorted(new.items()):
-        lot = Lot(id=0)  # Postgres numbers it.
-        wallet.settle(lot, it.credits)
-        if wallet.balance > MAX_NUMBER:
+        balance += it.credits
+        if balance > MAX_NUMBER:
             raise Overflow
         paid = (it.paid_amount, it.paid_currency)
-        moved = (it.credits, lot.remaining, wallet.balance)
-        grants.append(_Grant(user_id, *source, *moved, *paid, it.expires_at, it.payment_id, it.why_granted))
+        grants.append(
+            _Grant(user_id, *source, it.credits, balance, *paid, it.expires_at, it.payment_id, it.why_granted)
+        )
     return grants

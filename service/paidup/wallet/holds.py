@@ -206,10 +206,10 @@ async def _post_endings(
             return Memo(holds[0].description, feature=holds[0].feature)
         return Memo(_WHY_RELEASED[state])
 
-    async with repository.spare_lot(transaction, user_id, "release", str(holds[0].id), now) as spare_id:
-        receipts = await repository.change(
-            transaction, user_id, [*_lot_ids(holds), spare_id], now, act, memo_of
-        )
+    spare_id = await repository.open_lot(transaction, user_id, ("release", user_id, str(holds[0].id)), now)
+    receipts = await repository.change(
+        transaction, user_id, [*_lot_ids(holds), spare_id], now, act, memo_of, spare_id=spare_id
+    )
     await transaction.execute(
         """UPDATE holds
            SET state = $2, spend_id = $3, ended_at = (SELECT created_at FROM ledger_entries WHERE id = $4),

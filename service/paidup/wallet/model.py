@@ -6,7 +6,6 @@ Held credits are in neither the balance nor a lot.
 """
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -43,6 +42,8 @@ class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
     credits: int
     lot_id: int | None = None
     expired: bool = False
+    # It was left as debt, and its lot has paid that since.
+    was_debt: bool = False
 
     @property
     def is_debt(self) -> bool:
@@ -58,12 +59,6 @@ class Lot:
     expired: int = 0
     draws: list[ClawbackDraw] = field(default_factory=list)
 
-    @property
-    def room(self) -> int:
-        """The most that can come back to it."""
-        owed = sum(draw.credits for draw in self.draws if not draw.expired and draw.lot_id != self.id)
-        return max(0, self.given + owed - self.remaining - self.expired)
-
 
 # Spending order: the earliest expiry first, no expiry last, then the oldest lot. The schema's function
 # `wallet_draw` and its index `lots_spending_order` repeat it, so changing it takes a migration.
@@ -71,7 +66,11 @@ SPENDING_ORDER_SQL = "lots.expires_at, lots.id"
 
 
 def spending_order(lot: Lot) -> tuple[float, int]:
-    return (lot.expires_at.timestamp() if lot.expires_at else float("inf"), lot.id)
+    return (_life(lot), lot.id)
+
+
+def _life(lot: Lot) -> float:
+    return lot.expires_at.timestamp() if lot.expires_at else float("inf")
 
 
 def part_of(drawn: dict[int, int], start: int, end: int) -> dict[int, int]:
@@ -100,24 +99,42 @@ class Receipt:
 
 
 def _repay_draws(lot: Lot, credits: int) -> list[ClawbackDraw]:
-    """Count up to so many borrowed credits as taken from the lot itself. Returns whose they were."""
-    draws, repaid = [], []
+    """Count up to so many borrowed credits as taken from the lot itself. Returns whose they were.
+
+    The latest go first: had the lot held these credits, they would not have been borrowed.
+    """
+    draws, repaid = list(lot.draws), []
+    borrowed = [place for place, draw in enumerate(draws) if not draw.expired and draw.lot_id != lot.id]
+    for place in reversed(borrowed):
+        if part := min(credits, draws[place].credits):
+            credits -= part
+            repaid.append(msgspec.structs.replace(draws[place], credits=part))
+            draws[place] = msgspec.structs.replace(draws[place], credits=draws[place].credits - part)
+    if repaid:
+        draws.insert(borrowed[0], ClawbackDraw(sum(it.credits for it in repaid), lot.id))
+        lot.draws = [draw for draw in draws if draw.credits]
+    return repaid
+
+
+def _pay_debt(lot: Lot, credits: int, payer: Lot) -> int:
+    """Make the payer the lender of up to so much of the lot's debt. Returns how many credits are left."""
+    draws = []
     for draw in lot.draws:
-        part = 0 if draw.expired or draw.lot_id == lot.id else min(credits, draw.credits)
+        part = min(credits, draw.credits) if draw.is_debt else 0
         if part:
             credits -= part
-            repaid.append(ClawbackDraw(part, draw.lot_id))
-            draws.append(ClawbackDraw(part, lot.id))
+            draws.append(ClawbackDraw(part, payer.id, was_debt=True))
         if part < draw.credits:
             draws.append(msgspec.structs.replace(draw, credits=draw.credits - part))
     lot.draws = draws
-    return repaid
+    return credits
 
 
 class Wallet:
     """A balance, with the lots being changed, their lenders, and so on.
 
     A clawback also needs enough of the next lots in spending order, and a closure all that have a remainder.
+    Paying debt needs the lots whose clawbacks left it.
     """
 
     def __init__(self, balance: int, lots: list[Lot]) -> None:
@@ -125,13 +142,13 @@ class Wallet:
         self.lots = {lot.id: lot for lot in lots}
         self.entries: list[Entry] = []
         self._moves: Counter[int] = Counter()
-        self._repaid: Counter[int] = Counter()
 
-    def settle(self, lot: Lot, earned: int, payers: Mapping[int, int] | None = None) -> None:
-        """Post the difference between what a lot's source has earned and what it has been given.
+    def is_unused(self, spare: Lot) -> bool:
+        is_lender = any(draw.lot_id == spare.id for lot in self.lots.values() for draw in lot.draws)
+        return not (spare.remaining or is_lender)
 
-        `payers` are the lots whose grants have paid debt since its last clawback, with how much.
-        """
+    def settle(self, lot: Lot, earned: int) -> None:
+        """Post the difference between what a lot's source has earned and what it has been given."""
         difference = earned - lot.given
         lot.given = earned
         if difference < 0:
@@ -139,7 +156,7 @@ class Wallet:
             return
         restored = min(difference, sum(draw.credits for draw in lot.draws))
         if restored:
-            self._restore(lot, restored, payers or {})
+            self._restore(lot, restored)
         if difference > restored:
             self._add(lot, difference - restored)
             self._post(EntryKind.GRANT, lot.id, difference - restored)
@@ -225,27 +242,32 @@ class Wallet:
             paid = min(owed, lot.remaining)
             self._move(lot, -paid)
             owed -= paid
+            self._note_payer(lot, paid, owed)
         credits = sum(remainders.values()) - debt
         self.balance += credits
         if credits or any(self._moves.values()):
             self._post(kind, None, credits)
 
-    def _refill(self, lot: Lot, credits: int, spare: Lot) -> None:
-        """Put credits back in a lot, first repaying the lenders and debt of its clawbacks.
+    def _refill(self, lot: Lot, credits: int, spare: Lot, *, was_debt: bool = False) -> None:
+        """Put credits back in a lot, first repaying the debt and lenders of its clawbacks.
 
         Otherwise credits borrowed from a lasting lot would come back as expiring ones. A lender that has
-        been clawed back since passes them on in turn.
+        been clawed back since passes them on in turn. Credits that paid debt could never be spent, so they
+        go to `spare` if that lasts longer.
         """
-        waiting = [(lot, credits, True)]
+        waiting = [(lot, credits, was_debt, True)]
         while waiting:
-            lot, credits, may_owe = waiting.pop()
+            lot, credits, was_debt, may_owe = waiting.pop()
             if may_owe and (repaid := _repay_draws(lot, credits)):
-                waiting.append((lot, credits - sum(it.credits for it in repaid), False))
+                self._add(spare, sum(it.credits for it in repaid if it.is_debt))
+                waiting.append((lot, credits - sum(it.credits for it in repaid), was_debt, False))
                 for draw in reversed(repaid):
-                    lender = self.lots[draw.lot_id] if draw.lot_id else spare
-                    waiting.append((lender, draw.credits, draw.lot_id is not None))
+                    if draw.lot_id is not None:
+                        waiting.append(
+                            (self.lots[draw.lot_id], draw.credits, was_debt or draw.was_debt, True)
+                        )
             else:
-                self._add(lot, credits)
+                self._add(max(lot, spare, key=_life) if was_debt else lot, credits)
 
     def _claw_back(self, lot: Lot, credits: int) -> None:
         if skipped := min(credits, lot.expired):
@@ -264,7 +286,7 @@ class Wallet:
         if taken:
             self._post(EntryKind.CLAWBACK, lot.id, -taken)
 
-    def _restore(self, lot: Lot, credits: int, payers: Mapping[int, int]) -> None:
+    def _restore(self, lot: Lot, credits: int) -> None:
         """Undo the lot's clawbacks, the latest first."""
         before = self.balance
         while credits:
@@ -275,31 +297,28 @@ class Wallet:
                 lot.draws.append(msgspec.structs.replace(draw, credits=draw.credits - undone))
             if draw.expired:
                 lot.expired += undone
-            elif draw.lot_id is None:
-                self._undo_debt(lot, undone, payers)
-            elif draw.lot_id != lot.id:
-                self._refill(self.lots[draw.lot_id], undone, lot)
-            else:
+            elif draw.lot_id is None or draw.lot_id == lot.id:
                 self._add(lot, undone)
+            else:
+                self._refill(self.lots[draw.lot_id], undone, lot, was_debt=draw.was_debt)
         if self.balance != before:
             self._post(EntryKind.RESTORE, lot.id, self.balance - before)
-
-    def _undo_debt(self, lot: Lot, credits: int, payers: Mapping[int, int]) -> None:
-        """Debt that was paid goes back to payers that outlast the lot, or it would expire with the lot."""
-        self._add(lot, still_owed := min(credits, max(0, -self.balance)))
-        credits -= still_owed
-        for payer in sorted((self.lots[it] for it in payers), key=spending_order, reverse=True):
-            part = min(credits, payers[payer.id] - self._repaid[payer.id], payer.room)
-            if part > 0 and spending_order(payer)[0] > spending_order(lot)[0]:
-                self._refill(payer, part, lot)
-                self._repaid[payer.id] += part
-                credits -= part
-        self._add(lot, credits)
 
     def _add(self, lot: Lot, credits: int) -> None:
         debt = max(0, -self.balance)
         self._move(lot, max(0, credits - debt))
         self.balance += credits
+        self._note_payer(lot, min(credits, debt), max(0, -self.balance))
+
+    def _note_payer(self, payer: Lot, paid: int, still_owed: int) -> None:
+        """A lot that pays a clawback's debt becomes its lender. Any other debt is paid first."""
+        if not paid:
+            return
+        of_clawbacks = sum(draw.credits for lot in self.lots.values() for draw in lot.draws if draw.is_debt)
+        credits = max(0, min(paid, of_clawbacks - still_owed))
+        # The newest first: an older lot may show debt that an import paid, with no payer noted.
+        for lot_id in sorted(self.lots, reverse=True):
+            credits = _pay_debt(self.lots[lot_id], credits, payer)
 
     def _move(self, lot: Lot, credits: int) -> None:
         lot.remaining += credits

@@ -1,9 +1,7 @@
 """Locks a wallet, loads its lots and posts what changed, inside the caller's transaction."""
 
 import math
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -117,14 +115,6 @@ async def open_lot(
     return lot_id
 
 
-@asynccontextmanager
-async def spare_lot(transaction: Sql, user_id: str, kind: str, key: str, now: datetime) -> AsyncIterator[int]:
-    """Open a lot for returning credits that have no lot to go back to. It is dropped if it gets none."""
-    lot_id = await open_lot(transaction, user_id, (kind, user_id, key), now)
-    yield lot_id
-    await transaction.execute("DELETE FROM lots WHERE id = $1 AND NOT has_credits", lot_id)
-
-
 def drawn_by(entry: asyncpg.Record) -> dict[int, int]:
     """Return what a spend or a hold took from each lot, in spending order."""
     return {lot: -moved for lot, moved in zip(entry["moved_lot_ids"], entry["moved_credits"], strict=True)}
@@ -152,7 +142,6 @@ async def settle(
     )
     held: dict[Source, asyncpg.Record] = {(row["source_id"], row["source_part"]): row for row in rows}
     changes: dict[int, tuple[int, Earning]] = {}
-    payers: dict[int, Counter[int]] = {}
     for source in sorted(held.keys() | earnings.keys()):
         row = held.get(source)
         earning = earnings.get(source) or Earning(0, expires_at=held[source]["expires_at"])
@@ -164,9 +153,6 @@ async def settle(
             changes[lot_id] = (earning.credits, earning)
         elif row is not None and (row["given"], row["expires_at"]) != (earning.credits, earning.expires_at):
             changes[row["id"]] = (earning.credits - row["given"], earning)
-            left_debt = any(draw.is_debt for draw in _lot_of(row).draws)
-            if left_debt and earning.expires_at and earning.credits > row["given"]:
-                payers[row["id"]] = await _debt_payers(transaction, row)
     if not changes:
         return False
 
@@ -175,7 +161,7 @@ async def settle(
         for lot_id, (_, earning) in sorted(changes.items(), key=lambda change: change[1][0] < 0):
             lot = wallet.lots[lot_id]
             lot.expires_at = earning.expires_at
-            wallet.settle(lot, earning.credits, payers.get(lot_id))
+            wallet.settle(lot, earning.credits)
             if lot.expires_at and lot.expires_at > now:
                 wallet.revive(lot)
 
@@ -187,29 +173,14 @@ async def settle(
         return Memo(description, earning.payment_id, is_correction=bool(earning.correction))
 
     takes = sum(-difference for difference, _ in changes.values() if difference < 0)
-    await change(transaction, user_id, set(changes).union(*payers.values()), now, act, memo_of, takes=takes)
+    await change(transaction, user_id, changes, now, act, memo_of, takes=takes)
     return True
 
 
-async def _debt_payers(sql: Sql, lot: asyncpg.Record) -> Counter[int]:
-    """Return the debt that each lot has paid since this one's last clawback, less what has come back."""
-    paid: Counter[int] = Counter()
-    for entry in await sql.fetch(
-        """SELECT entry.* FROM ledger_entries AS entry JOIN lots ON lots.id = lot_id AND lots.user_id = $1
-           WHERE entry.user_id = ANY(
-                     $1 || ARRAY(SELECT from_user_id FROM wallet_transfers WHERE to_user_id = $1))
-             AND entry.created_at >= $2 AND kind IN ('grant', 'clawback', 'restore')
-           ORDER BY entry.id DESC""",
-        lot["user_id"],
-        lot["created_at"],
-    ):
-        if entry["kind"] == EntryKind.GRANT:
-            paid[entry["lot_id"]] += entry["credits"] - sum(entry["moved_credits"])
-        elif entry["kind"] == EntryKind.RESTORE:
-            paid.update({key: drawn for key, drawn in drawn_by(entry).items() if key != entry["lot_id"]})
-        elif entry["lot_id"] == lot["id"]:
-            break
-    return +paid
+async def debtor_ids(sql: Sql, user_id: str) -> list[int]:
+    """Return the lots whose clawbacks left debt that no lot has paid."""
+    rows = await sql.fetch("SELECT * FROM lots WHERE user_id = $1 AND takings <> '[]'", user_id)
+    return [row["id"] for row in rows if any(draw.is_debt for draw in _lot_of(row).draws)]
 
 
 async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str]) -> dict[str, dict[str, int]]:
@@ -233,19 +204,25 @@ async def change(
     memo_of: Callable[[Entry], Memo],
     *,
     takes: float = 0,
+    spare_id: int | None = None,
 ) -> list[Receipt]:
     """Load the wallet with these lots, call `act` on it, and post the resulting entries.
 
     `takes` is the most that it may take from other lots. Only enough are loaded for that, so it costs the
-    same however many there are.
+    same however many there are. `spare_id` is a new lot for returning credits that have none to go back to.
+    It is dropped if it is not needed.
     """
     balance = await post_expiries(transaction, user_id, now)
+    if balance < 0:
+        lot_ids = {*lot_ids, *await debtor_ids(transaction, user_id)}
     before = await load_lots(transaction, user_id, lot_ids, takes)
     wallet = Wallet(balance, [replace(lot, draws=list(lot.draws)) for lot in before])
     act(wallet)
 
     changed = [wallet.lots[lot.id] for lot in before if wallet.lots[lot.id] != lot]
     await _save(transaction, changed)
+    if spare_id and wallet.is_unused(wallet.lots[spare_id]):
+        await transaction.execute("DELETE FROM lots WHERE id = $1", spare_id)
     receipts, news = [], {}
     for entry in wallet.entries:
         memo = memo_of(entry)

@@ -110,15 +110,16 @@ async def _post(
     drawn = part_of(repository.drawn_by(spend), left - credits, left)
     # Only the last part has the spend's bare id, which tells a repeat of the spend that it is reversed.
     key = str(spend["id"]) if credits == left else f"{spend['id']}/{left - credits}"
-    async with repository.spare_lot(transaction, user_id, "reversal", key, now) as spare_id:
-        [receipt] = await repository.change(
-            transaction,
-            user_id,
-            [*drawn, spare_id],
-            now,
-            lambda wallet: wallet.reverse_spend(credits, drawn, wallet.lots[spare_id]),
-            lambda _: Memo(reason or "Spend reversed", idempotency_key=key, feature=spend["feature"]),
-        )
+    spare_id = await repository.open_lot(transaction, user_id, ("reversal", user_id, key), now)
+    [receipt] = await repository.change(
+        transaction,
+        user_id,
+        [*drawn, spare_id],
+        now,
+        lambda wallet: wallet.reverse_spend(credits, drawn, wallet.lots[spare_id]),
+        lambda _: Memo(reason or "Spend reversed", idempotency_key=key, feature=spend["feature"]),
+        spare_id=spare_id,
+    )
     if part:
         await transaction.execute(
             "INSERT INTO spend_reversals (spend_id, reversal_key, credits, entry_id) VALUES ($1, $2, $3, $4)",

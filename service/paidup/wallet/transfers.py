@@ -51,10 +51,11 @@ async def transfer(
     await holds.move_all(transaction, from_user_id, to_user_id)
     await events.warn(transaction, from_user_id, (), now)
     why_in = Memo(f"{prefix}Moved from {from_user_id}: the customers were merged", is_correction=bool(prefix))
+    debtor_ids = await repository.debtor_ids(transaction, to_user_id) if balance < 0 else []
     await repository.change(
         transaction,
         to_user_id,
-        remainders,
+        [*remainders, *debtor_ids],
         now,
         lambda wallet: wallet.transfer_in(remainders, max(0, -balance)),
         lambda _: why_in,
