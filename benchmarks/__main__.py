@@ -81,6 +81,9 @@ def main() -> int:
     parser.add_argument(
         "--pgledger", type=Path, metavar="FOLDER", help="a copy of github.com/pgr0ss/pgledger"
     )
+    parser.add_argument(
+        "--shared-buffers", type=int, default=128, metavar="MB", help="PostgreSQL's cache; 128 by default"
+    )
     parser.add_argument("--smoke", action="store_true", help="run each part briefly, and judge no target")
     parser.add_argument("--json", action="store_true", help="print each row as a line of JSON")
     options = parser.parse_args()
@@ -90,6 +93,8 @@ def main() -> int:
         options.pgledger or "", "pgledger.sql"
     ).is_file():
         parser.error("--pgledger must name a folder with pgledger.sql")
+    if options.shared_buffers < 1:
+        parser.error("--shared-buffers must be at least 1")
     plan = dataclasses.replace(SMOKE if options.smoke else FULL, pgledger=options.pgledger)
     if options.rounds is not None:
         if options.rounds < 1:
@@ -100,7 +105,8 @@ def main() -> int:
     gc.freeze()  # Or the collector's pauses here would be counted against the servers.
     machine = f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()}"
     print(f"({machine})", file=sys.stderr)
-    with LocalServers() as servers, tempfile.TemporaryDirectory(prefix="paidup-bench-") as folder:
+    servers = LocalServers(shared_buffers=f"{options.shared_buffers}MB")
+    with servers, tempfile.TemporaryDirectory(prefix="paidup-bench-") as folder:
         try:
             are_met = uvloop.run(run(servers, Path(folder), plan, options.parts or list(PARTS), options.json))
         except WrongResult as error:

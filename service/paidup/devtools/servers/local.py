@@ -11,8 +11,8 @@ from paidup.devtools.servers.redis import Redis
 class LocalServers:
     """Both servers for the length of a `with` block. PostgreSQL's data is kept if `data_dir` is given."""
 
-    def __init__(self, data_dir: Path | None = None) -> None:
-        self.postgres = Postgres(data_dir)
+    def __init__(self, data_dir: Path | None = None, **postgres_settings: str) -> None:
+        self.postgres = Postgres(data_dir, **postgres_settings)
         self.redis = Redis()
 
     def __enter__(self) -> Self:

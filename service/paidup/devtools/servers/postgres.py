@@ -40,8 +40,9 @@ class Postgres:
     password: str
     port: int
 
-    def __init__(self, data_dir: Path | None = None) -> None:
+    def __init__(self, data_dir: Path | None = None, **settings: str) -> None:
         self._data_dir = data_dir
+        self._settings = _SETTINGS | settings
         self._process: subprocess.Popen[bytes] | None = None
         self._frozen: list[int] = []
         self._thaw_guard: Guard | None = None
@@ -76,7 +77,7 @@ class Postgres:
         """Start on the same port and data as before, unless already running."""
         if self._process and self._process.poll() is None:
             return
-        settings = [f"--{name}={value}" for name, value in _SETTINGS.items()]
+        settings = [f"--{name}={value}" for name, value in self._settings.items()]
         process = self._process = self._run("postgres", "-D", self._cluster, "-p", str(self.port), *settings)
         await_ready("PostgreSQL", process, lambda: self._is_ready(process.pid), self.log)
 
