@@ -4,6 +4,7 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
+from paidup.reports import lots
 from paidup.wallet import repository as wallets
 from paidup.wallet import service as wallet
 from paidup.wallet import transfers
@@ -213,6 +214,40 @@ async def test_a_reversed_spend_that_only_paid_debt_gets_it_back(purse):
     await purse.earn("plan", 100, 30)
     purse.now += timedelta(31)
     assert await purse.balance() == 60
+
+
+async def test_a_debt_that_an_earlier_release_left_does_not_take_the_payer_of_a_new_one(purse):
+    for source in ("plan", "refunded"):
+        await purse.earn(source, 100, 30)
+    await purse.spend(200)
+    await purse.earn("refunded", 0, 30)
+    await purse.earn("paid for it", 100)
+    await purse.database.execute("""UPDATE lots SET takings = '[{"credits": 100}]' WHERE takings <> '[]'""")
+    await purse.earn("plan", 0, 30)
+    await purse.earn("lasting", 100)
+    await purse.earn("plan", 100, 30)
+    assert await purse.remainders() == {"lasting": 100}
+
+
+async def test_to_an_earlier_release_debt_that_is_paid_is_still_debt(purse):
+    """It would refill a lot that `lot_id` named, even an expired one."""
+    await dispute_a_plan(purse)
+    await purse.earn("brief", 60, 2)
+    debt = "SELECT takings -> 1 ->> 'credits', takings -> 1 ->> 'lot_id' FROM lots WHERE takings <> '[]'"
+    assert tuple(await purse.database.fetchrow(debt)) == ("60", None)
+
+
+@pytest.mark.parametrize(
+    ("is_won", "words"), [(False, "60 paid off a debt, 30 spent; 10"), (True, "30 spent; 70")]
+)
+async def test_a_lot_shows_as_having_paid_debt_only_until_it_gets_that_back(purse, is_won, words):
+    await dispute_a_plan(purse)
+    await purse.earn("lasting", 100)
+    await purse.spend(30)
+    if is_won:
+        await purse.earn("plan", 100, 30)
+    listed = (await lots.spendable(purse.database, purse.user_id, purse.now)).lots[-1]
+    assert listed.usage.words == f"100 credits were granted. Since then: {words} left."
 
 
 async def test_expired_credits_cannot_be_spent_and_are_not_taken_back_again(purse):

@@ -130,15 +130,22 @@ async def _listed(sql: Sql, rows: list[asyncpg.Record], now: datetime) -> list[L
     held: Counter[int] = Counter()
     lent: Counter[int] = Counter()
     removed: Counter[int] = Counter()
+    paid_debt = Counter({row["id"]: row["paid_debt"] for row in rows})
+    paid_for_others: Counter[int] = Counter()
     for user_id in {row["user_id"] for row in rows}:
         for hold in await holds.open_of(sql, user_id):
             held.update(hold.drawn)
+        if payers := [row for row in rows if row["user_id"] == user_id and row["paid_debt"]]:
+            paid_debt -= await _restored_by_others(sql, user_id, min(row["created_at"] for row in payers))
         borrowers = "SELECT id, takings, source_kind FROM lots WHERE user_id = $1 AND takings <> '[]'"
         for borrower in await sql.fetch(borrowers, user_id):
             taken = removed if borrower["source_kind"] == adjustments.SOURCE_KIND else lent
             for draw in _draws(borrower):
-                if draw.lot_id not in (None, borrower["id"]) and not draw.was_debt:  # See `paid_debt`.
+                if draw.lot_id not in (None, borrower["id"]):
                     taken[draw.lot_id or 0] += draw.credits
+                elif draw.paid_by:
+                    paid_for_others[draw.paid_by] += draw.credits
+    lent += paid_debt | paid_for_others  # They overlap, so the larger counts.
     return [
         ListedLot(
             row["source_kind"],
@@ -149,6 +156,19 @@ async def _listed(sql: Sql, rows: list[asyncpg.Record], now: datetime) -> list[L
         )
         for row in rows
     ]
+
+
+async def _restored_by_others(sql: Sql, user_id: str, since: datetime) -> Counter[int]:
+    """Return what each lot got back when other lots' clawbacks were undone."""
+    rows = await sql.fetch(
+        """SELECT moved.id, sum(moved.credits)::bigint
+           FROM ledger_entries, unnest(moved_lot_ids, moved_credits) AS moved (id, credits)
+           WHERE user_id = $1 AND created_at >= $2 AND kind = 'restore' AND moved.id <> lot_id
+             AND moved.credits > 0 GROUP BY 1""",
+        user_id,
+        since,
+    )
+    return Counter({row[0]: row[1] for row in rows})
 
 
 def _usage_of(lot: asyncpg.Record, held: int, lent: int, removed: int, now: datetime) -> CreditUsage:
@@ -164,7 +184,7 @@ def _usage_of(lot: asyncpg.Record, held: int, lent: int, removed: int, now: date
     gone = granted - left - held - expired - taken_back
     removed = min(gone, removed)
     gone -= removed
-    covered = min(gone, lent + lot["paid_debt"])
+    covered = min(gone, lent)
     return CreditUsage(granted, gone - covered, held, expired, taken_back, covered, left, owed, removed)
 
 

@@ -42,12 +42,13 @@ class ClawbackDraw(msgspec.Struct, frozen=True, omit_defaults=True):
     credits: int
     lot_id: int | None = None
     expired: bool = False
-    # It was left as debt, and its lot has paid that since.
-    was_debt: bool = False
+    # Debt is unpaid until another lot pays it. With neither, nobody noted what became of it.
+    unpaid: bool = False
+    paid_by: int | None = None
 
     @property
-    def is_debt(self) -> bool:
-        return self.lot_id is None and not self.expired
+    def lender_id(self) -> int | None:
+        return self.paid_by or self.lot_id
 
 
 @dataclass
@@ -120,10 +121,10 @@ def _pay_debt(lot: Lot, credits: int, payer: Lot) -> int:
     """Make the payer the lender of up to so much of the lot's debt. Returns how many credits are left."""
     draws = []
     for draw in lot.draws:
-        part = min(credits, draw.credits) if draw.is_debt else 0
+        part = min(credits, draw.credits) if draw.unpaid else 0
         if part:
             credits -= part
-            draws.append(ClawbackDraw(part, payer.id, was_debt=True))
+            draws.append(ClawbackDraw(part, lot.id) if payer is lot else ClawbackDraw(part, paid_by=payer.id))
         if part < draw.credits:
             draws.append(msgspec.structs.replace(draw, credits=draw.credits - part))
     lot.draws = draws
@@ -144,7 +145,7 @@ class Wallet:
         self._moves: Counter[int] = Counter()
 
     def is_unused(self, spare: Lot) -> bool:
-        is_lender = any(draw.lot_id == spare.id for lot in self.lots.values() for draw in lot.draws)
+        is_lender = any(draw.lender_id == spare.id for lot in self.lots.values() for draw in lot.draws)
         return not (spare.remaining or is_lender)
 
     def settle(self, lot: Lot, earned: int) -> None:
@@ -253,21 +254,20 @@ class Wallet:
 
         Otherwise credits borrowed from a lasting lot would come back as expiring ones. A lender that has
         been clawed back since passes them on in turn. Credits that paid debt could never be spent, so they
-        go to `spare` if that lasts longer.
+        go to `spare` unless their own lot lasts longer.
         """
         waiting = [(lot, credits, was_debt, True)]
         while waiting:
             lot, credits, was_debt, may_owe = waiting.pop()
             if may_owe and (repaid := _repay_draws(lot, credits)):
-                self._add(spare, sum(it.credits for it in repaid if it.is_debt))
+                self._add(spare, sum(it.credits for it in repaid if it.lender_id is None))
                 waiting.append((lot, credits - sum(it.credits for it in repaid), was_debt, False))
                 for draw in reversed(repaid):
-                    if draw.lot_id is not None:
-                        waiting.append(
-                            (self.lots[draw.lot_id], draw.credits, was_debt or draw.was_debt, True)
-                        )
+                    if draw.lender_id is not None:
+                        lender = self.lots[draw.lender_id]
+                        waiting.append((lender, draw.credits, was_debt or bool(draw.paid_by), True))
             else:
-                self._add(max(lot, spare, key=_life) if was_debt else lot, credits)
+                self._add(max(spare, lot, key=_life) if was_debt else lot, credits)
 
     def _claw_back(self, lot: Lot, credits: int) -> None:
         if skipped := min(credits, lot.expired):
@@ -281,7 +281,7 @@ class Wallet:
                 lot.draws.append(ClawbackDraw(drawn, source.id))
                 wanted -= drawn
         if wanted:
-            lot.draws.append(ClawbackDraw(wanted))
+            lot.draws.append(ClawbackDraw(wanted, unpaid=True))
         self.balance -= taken
         if taken:
             self._post(EntryKind.CLAWBACK, lot.id, -taken)
@@ -297,10 +297,10 @@ class Wallet:
                 lot.draws.append(msgspec.structs.replace(draw, credits=draw.credits - undone))
             if draw.expired:
                 lot.expired += undone
-            elif draw.lot_id is None or draw.lot_id == lot.id:
+            elif draw.lender_id is None or draw.lender_id == lot.id:
                 self._add(lot, undone)
             else:
-                self._refill(self.lots[draw.lot_id], undone, lot, was_debt=draw.was_debt)
+                self._refill(self.lots[draw.lender_id], undone, lot, was_debt=bool(draw.paid_by))
         if self.balance != before:
             self._post(EntryKind.RESTORE, lot.id, self.balance - before)
 
@@ -314,9 +314,9 @@ class Wallet:
         """A lot that pays a clawback's debt becomes its lender. Any other debt is paid first."""
         if not paid:
             return
-        of_clawbacks = sum(draw.credits for lot in self.lots.values() for draw in lot.draws if draw.is_debt)
+        of_clawbacks = sum(draw.credits for lot in self.lots.values() for draw in lot.draws if draw.unpaid)
         credits = max(0, min(paid, of_clawbacks - still_owed))
-        # The newest first: an older lot may show debt that an import paid, with no payer noted.
+        # The newest first: an older lot's debt may have been paid by an import, which notes nothing.
         for lot_id in sorted(self.lots, reverse=True):
             credits = _pay_debt(self.lots[lot_id], credits, payer)
 

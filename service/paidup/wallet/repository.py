@@ -180,7 +180,7 @@ async def settle(
 async def debtor_ids(sql: Sql, user_id: str) -> list[int]:
     """Return the lots whose clawbacks left debt that no lot has paid."""
     rows = await sql.fetch("SELECT * FROM lots WHERE user_id = $1 AND takings <> '[]'", user_id)
-    return [row["id"] for row in rows if any(draw.is_debt for draw in _lot_of(row).draws)]
+    return [row["id"] for row in rows if any(draw.unpaid for draw in _lot_of(row).draws)]
 
 
 async def given_by_part(sql: Sql, source_kind: str, source_ids: Collection[str]) -> dict[str, dict[str, int]]:
@@ -249,7 +249,7 @@ async def load_lots(sql: Sql, user_id: str, lot_ids: Collection[int], takes: flo
     lots = [_lot_of(row) for row in rows]
     latest, loaded = lots, {None, *(lot.id for lot in lots)}
     # A lender that is refilled first repays its own.
-    while lenders := {draw.lot_id for lot in latest for draw in lot.draws} - loaded:
+    while lenders := {draw.lender_id for lot in latest for draw in lot.draws} - loaded:
         latest = [
             _lot_of(it) for it in await sql.fetch("SELECT * FROM lots WHERE id = ANY($1)", list(lenders))
         ]
