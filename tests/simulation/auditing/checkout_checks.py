@@ -58,8 +58,12 @@ def why_nothing_was_made(books, journal, payment):
         for it in books.subscriptions.values()
     ):
         excuses.append("second_subscription")
-    back = journal.returned(payment)
-    kept = payment["amount"] - back.total
+    on_its_way_back = sum(
+        it["amount"]
+        for it in payment["transactions"]
+        if (it["transactionType"], it["processorStatus"]) == ("REFUND", "PENDING")
+    )
+    kept = payment["amount"] - journal.returned(payment).total - on_its_way_back
     is_overtaken = checkout and checkout.is_change and change_checks.was_overtaken(books, checkout)
     if checkout is None or kept < checkout.amount or is_overtaken or (price and price["status"] != "active"):
         excuses.append("checkout_not_fulfilled")

@@ -76,10 +76,12 @@ def _check_invoice(books, stored, checkout, payments, invoice):
         return
     if invoice["id"] in books.journal.disturbed or _may_cost_more(books, stored, checkout, invoice):
         return
-    if invoice["amount_due"] > _never_paid(books, checkout, invoice) and not invoice["deleted"]:
+    owed = _never_paid(books, checkout, invoice)
+    if invoice["amount_due"] > owed and not invoice["deleted"]:
         yield "wrong_price", f"was paid as quoted, but {subject} asks for {invoice['amount_due']} more"
     for charge in filter(is_charge, books.payments_for[invoice["id"]]):
-        yield "charged_twice", f"was paid as quoted, but {subject} was charged in {charge['id']}"
+        if charge["amount"] > owed:
+            yield "charged_twice", f"was paid as quoted, but {subject} was charged in {charge['id']}"
 
 
 def _never_paid(books, checkout, invoice):

@@ -85,6 +85,19 @@ async def test_honest_orders_are_clean(shop, order, complaints):
     assert await complaints() == ""
 
 
+@pytest.mark.parametrize("price", ["pro-USD", "topup-USD"])
+async def test_an_order_waits_for_a_pending_refund_and_is_made_if_that_fails(shop, order, complaints, price):
+    payment_id = await shop.pay_checkout(await order(price))
+    await shop.control.refund_payment(payment_id, 200, "PENDING")
+    await shop.settle()
+    assert (await shop.balance(), await shop.findings()) == (0, ["checkout_not_fulfilled"])
+    assert await complaints() == ""
+    await shop.control.finish_refund(payment_id, "FAILED")
+    assert "no finding" in await complaints("lost")
+    await shop.settle()
+    assert (await shop.balance(), await shop.findings(), await complaints()) == (100, [], "")
+
+
 # Prices
 
 
