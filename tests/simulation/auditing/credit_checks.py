@@ -62,7 +62,7 @@ def check_dips(books, stored, pools):
         for invoice in pool.invoices:
             notes = books.notes_of[invoice["id"]]
             moves = [each for note in notes for each in note["allocations"]]
-            if not notes or not all(map(_was_applied_at_once, notes)):
+            if not notes or not all(_was_applied_at_once(books, note) for note in notes):
                 continue
             targets = [books.invoices[each["invoice_id"]] for each in moves]
             paid = [books.paid_between(it)[0] for it in targets if it["status"] == "paid"]
@@ -84,6 +84,9 @@ def _is_undisturbed(books, pool):
     )
 
 
-def _was_applied_at_once(note):
+def _was_applied_at_once(books, note):
+    free = (note.get("subscription_id"), note["date"], 0)
+    if any((it.get("subscription_id"), it["date"], it["total"]) == free for it in books.invoices.values()):
+        return False  # Its own change cost nothing, so another took it within the second.
     at_once = [each for each in note["allocations"] if each["allocated_at"] == note["date"]]
     return sum(each["allocated_amount"] for each in at_once) == note["total"]

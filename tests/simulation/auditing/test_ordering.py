@@ -98,6 +98,17 @@ async def test_an_order_waits_for_a_pending_refund_and_is_made_if_that_fails(sho
     assert (await shop.balance(), await shop.findings(), await complaints()) == (100, [], "")
 
 
+async def test_credit_that_a_free_change_left_is_no_dip_when_the_next_change_takes_it(
+    shop, order, complaints
+):
+    await shop.control.create_coupon("ALL", percent=100, duration="one_time")
+    subscription_id = await subscriber(shop)
+    await order("year-USD", subscription_id=subscription_id, coupon_codes=["ALL"])
+    await shop.change_plan(subscription_id, "max-USD")
+    assert [it["status"] for it in await shop.control.books("invoice")] == ["paid", "paid", "payment_due"]
+    assert await complaints("dipped") == ""
+
+
 # Prices
 
 
