@@ -155,8 +155,14 @@ def _check_refund_records(books, stored, payment, back):
 
 
 def _could_be_taken_for_it(books, invoice):
-    """Refunds by hand on this invoice that nothing tells from the record of its own payment's."""
-    offline = [it for it in books.offline_refunds_on(invoice) if not books.is_plainly_offline(it, invoice)]
+    """Refunds by hand that nothing tells from its own payment's: on it, or on what its credit has paid."""
+    reached = [invoice]
+    for payer in reached:
+        paid = {it["invoice_id"] for note in books.notes_of[payer["id"]] for it in note["allocations"]}
+        reached += [books.invoices[it] for it in paid.difference(it["id"] for it in reached)]
+    offline = [
+        it for on in reached for it in books.offline_refunds_on(on) if not books.is_plainly_offline(it, on)
+    ]
     refunds = [refund for note in books.notes_of[invoice["id"]] for refund in books.refunds_on(note)]
     return sum(it["amount"] for it in (*offline, *(it for it in refunds if _looks_like_anothers(books, it))))
 

@@ -135,3 +135,18 @@ async def test_a_refund_by_transfer_of_a_card_payment_leaves_a_doubt_only_beside
     assert (await world.balance(), await kinds()) == (70, set())
     await add_credits(world, 1)
     assert await kinds() == {"doubled", "wrong_balance", "wrong_event"}
+
+
+async def test_nor_is_it_told_from_a_card_refund_on_an_invoice_that_the_cards_credit_paid(
+    world, control, journal, kinds
+):
+    subscription_id = await world.subscribe(price="max-USD")
+    [payment] = await control.payments()
+    await world.advance_through_term(subscription_id, 0.5)
+    await world.cancel(subscription_id)
+    await journal.record_refund(control, await world.invoice(), 300, "bank_transfer")
+    await world.settle()
+    await control.refund_payment(payment["id"], 200)
+    await world.settle()
+    assert await world.recorded("refund") == [("", 300)]
+    assert await kinds() == set()
