@@ -293,6 +293,14 @@ async def test_a_customer_who_is_gone_is_not_charged(world, fate, is_noticed):
     assert not (await world.usage(customers.NEW)).HasField("auto_top_up")
 
 
+async def test_nor_is_one_who_was_deleted_unnoticed_before_any_invoice(world):
+    await world.open_checkout()
+    await customers.delete(world, "user-1")
+    await use(world, 20)
+    assert (await statuses(world), await top_up_state(world)) == ([], ("paused", "customer_deleted"))
+    assert await world.listed("customer") == []
+
+
 async def test_a_read_only_replica_buys_nothing(world, make_world):
     await world.spend(20, "key")
     reader = await make_world(read_only=True)

@@ -145,6 +145,25 @@ async def test_an_id_that_was_used_again_keeps_both_lives(world):
     await assert_sound(world)
 
 
+@pytest.mark.parametrize("had_bought", [False, True])
+async def test_a_deletion_that_is_heard_late_leaves_what_was_bought_since(world, had_bought):
+    await world.app.chargebee.create_customer_if_absent(OLD)
+    if had_bought:
+        await world.buy(OLD)
+        await world.spend(100, "old", OLD)
+    await wallet.grant(world.database, OLD, 50, "gift", "Welcome", None, world.clock.now())
+    await world.settle()
+    await delete(world)
+    await world.buy(OLD, quantity=2)
+    await world.spend(80, "new", OLD)
+    await world.settle()
+    assert await world.balance(OLD) == 170
+    await assert_sound(world)
+    await reopen(world)
+    assert await world.balance(OLD) == 170
+    await assert_sound(world)
+
+
 async def test_merging_a_reused_id_leaves_its_forfeit_behind(world):
     await world.buy(OLD)
     await deleted(world)

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from paidup.checkout.catalog import Product
 from paidup.context import Context
 from paidup.entitlements.periods import UNITS, periods_covered
+from paidup.infra.database import Sql
 from paidup.invoices import mirror
 from paidup.orders import repository as orders
 from paidup.providers.chargebee import forms
@@ -43,7 +44,7 @@ class PurchaseEstimates:
     async def price(self, user_id: str, purchase: Purchase) -> tuple[Price, bool]:
         """Return the user's price, and whether their customer had to be created in Chargebee."""
         database, chargebee = self._ctx.database, self._ctx.chargebee
-        is_known = await mirror.knows_user(database, user_id) or await orders.has_any(database, user_id)
+        is_known = await has_had_a_customer(database, user_id)
         if is_known or self._customers_are_made_earlier:
             price, is_new = await self._ask_or_create(user_id, purchase)
         else:
@@ -78,6 +79,11 @@ class PurchaseEstimates:
             return await self._shared_price(user_id, purchase), True
         # Another call may have created it just now.
         return await ask(self._ctx, user_id, purchase), False
+
+
+async def has_had_a_customer(sql: Sql, user_id: str) -> bool:
+    """Whether our own tables show that the user has been in Chargebee."""
+    return await mirror.knows_user(sql, user_id) or await orders.has_any(sql, user_id)
 
 
 async def ask(ctx: Context, user_id: str, purchase: Purchase) -> Price:

@@ -97,7 +97,10 @@ async def close(transaction: Sql, user_id: str, deleted_at: datetime, now: datet
     ]
     if not await customer_repository.put_deletion(transaction, user_id, deleted_at, deleted_singly):
         return set()
-    await closures.close(transaction, user_id, "The customer was deleted", now)
+    # The id can be used again before its deletion is heard.
+    later = [invoice.id for invoice in invoices if invoice.raised_at > to_unix(deleted_at)]
+    bought_since = await closures.lot_ids_of(transaction, user_id, SOURCE_KIND, later)
+    await closures.close(transaction, user_id, "The customer was deleted", now, bought_since)
     await findings.clear(transaction, [user_id], [FindingKind.CUSTOMER_EMPTIED], now)
     await customers.report_forfeit(transaction, user_id, now)
     return {invoice.id for invoice in invoices}

@@ -15,12 +15,12 @@ import structlog
 from paidup.checkout import catalog, pricing
 from paidup.checkout import service as checkouts
 from paidup.checkout.errors import BadOrder, KeyReused
+from paidup.checkout.estimates import has_had_a_customer
 from paidup.checkout.pricing import PricedOrder
 from paidup.context import Context
 from paidup.infra.database import Sql, to_json
 from paidup.infra.errors import NotFound, NotPossible, ReadOnly, RefusalReason, RetryLater
 from paidup.infra.limits import MAX_CREDITS
-from paidup.invoices import mirror
 from paidup.jobs import repository as jobs
 from paidup.jobs.kinds import AUTO_TOP_UP, FINISH_CHARGE, SWEEP_TOP_UPS, handles
 from paidup.jobs.repository import REVIVE_AFTER
@@ -171,7 +171,7 @@ async def _price(ctx: Context, facts: Facts, order: Order) -> PricedOrder | str:
     user_id = facts.setting.user_id
     with spending(Priority.PAYMENT):
         buyer = await ctx.chargebee.retrieve(Buyer, user_id)
-        if buyer is None and facts.deleted_at is None and await mirror.knows_user(ctx.database, user_id):
+        if buyer is None and facts.deleted_at is None and await has_had_a_customer(ctx.database, user_id):
             return "customer_deleted"
         if buyer is None:
             await ctx.chargebee.create_customer_if_absent(user_id)

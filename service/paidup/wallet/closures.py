@@ -1,6 +1,7 @@
 """Closes a wallet, and reopens it from its own ledger. The caller holds its lock."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -25,10 +26,14 @@ class Loss:
         return sum(self.forfeited.values())
 
 
-async def close(transaction: Sql, user_id: str, why: str, now: datetime) -> None:
+async def close(
+    transaction: Sql, user_id: str, why: str, now: datetime, but_lot_ids: Collection[int]
+) -> None:
     await holds.close_all(transaction, user_id, now)
     lot_ids = [row[0] for row in await transaction.fetch("SELECT id FROM lots WHERE user_id = $1", user_id)]
-    await repository.change(transaction, user_id, lot_ids, now, Wallet.close, lambda _: Memo(why))
+    await repository.change(
+        transaction, user_id, lot_ids, now, lambda it: it.close(but_lot_ids), lambda _: Memo(why)
+    )
     await _set_closed_through(transaction, user_id, await repository.next_position(transaction))
 
 

@@ -6,6 +6,7 @@ Held credits are in neither the balance nor a lot.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -210,12 +211,14 @@ class Wallet:
         if any(self._moves.values()):
             self._post(EntryKind.RESTORE, undone.id, 0)
 
-    def close(self) -> None:
-        """Forfeit what is left and forgive any debt. Every source starts again from nothing."""
+    def close(self, kept_ids: Collection[int] = ()) -> None:
+        """Forfeit what is left and forgive any debt. Every source starts again from nothing, but the kept."""
         for lot in self.lots.values():
-            self._move(lot, -lot.remaining)
-            lot.given, lot.expired, lot.draws = 0, 0, []
-        credits, self.balance = -self.balance, 0
+            if lot.id not in kept_ids:
+                self._move(lot, -lot.remaining)
+                lot.given, lot.expired, lot.draws = 0, 0, []
+        left = sum(lot.remaining for lot in self.lots.values())
+        credits, self.balance = left - self.balance, left
         if credits:
             self._post(EntryKind.CLOSURE, None, credits)
 
