@@ -38,5 +38,16 @@ async def check_months(database_url, sandbox_url):
         ours, theirs = reported_figures(report), chargebees_figures(invoices, notes, start)
         if ours != theirs:
             complaints.append(Complaint("month_differs", None, report.month, f"{ours}, not {theirs}"))
+            complaints += _invoices_that_differ(rows, invoices, start)
         start += relativedelta(months=1)
     return complaints
+
+
+def _invoices_that_differ(rows, invoices, start):
+    """Naming their customers puts those histories in the failure's story."""
+    for invoice in invoices:
+        row = rows.by_invoice.get(invoice["id"])
+        ours = row.steps["invoiced"].total if row and "invoiced" in row.steps else 0
+        theirs = chargebees_figures([invoice], [], start).get(("invoiced", invoice["currency_code"]), 0)
+        if ours != theirs:
+            yield Complaint("month_differs", invoice["customer_id"], invoice["id"], f"{ours}, not {theirs}")
