@@ -8,6 +8,7 @@ import pytest
 from paidup.invoices import backfill
 from paidup.invoices import jobs as invoice_jobs
 from paidup.reconciliation import repair
+from tests.support import months
 from tests.support.books import assert_wallets_add_up
 from tests.support.reconciling import reconcile
 from tests.support.world import DAY
@@ -315,6 +316,28 @@ async def test_a_change_that_is_heard_only_after_its_subscription_s_deletion_kee
     for event in random.Random(seed).sample(events, len(events)) if seed else events:
         await world.hear(event)
     assert await world.balance() == 100
+
+
+@pytest.mark.parametrize("is_paid", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+async def test_an_invoice_that_is_heard_only_after_its_subscription_s_deletion_is_deleted_too(
+    world, seed, is_paid
+):
+    subscription_id, _ = await subscribed(world, {"credits": 100})
+    heard = await world.listed("event")
+    await world.advance(32 * DAY)
+    if is_paid:
+        await world.pay_by_transfer("2")
+    await world.staff(f"/subscriptions/{subscription_id}/delete")
+    events = [event for event in await world.listed("event") if event not in heard]
+    events.sort(key=lambda it: it["event_type"] != "subscription_deleted")
+    for event in random.Random(seed).sample(events, len(events)) if seed else events:
+        await world.hear(event)
+    now = world.clock.now()
+    usage = await world.usage()
+    assert (usage.balance, list(usage.overdue)) == (200 if is_paid else 100, [])
+    month = await months.report(world, datetime(now.year, now.month, 1, tzinfo=UTC))
+    assert (month.problems, months.reported_figures(month)) == ([], {})
 
 
 @pytest.mark.parametrize("is_lost", [False, True])

@@ -190,9 +190,11 @@ class SnapshotBatch:
         for note in notes:
             self._held_notes[note.reference_invoice_id or ""].append(note)
         self._held |= {(it.COLLECTION, it.id): it for entry in catalog.values() for it in entry if it}
-        plan_ids = {key for it in invoices if it.status == "paid" for key in it.plan_subscription_ids}
+        hinted = [it for it in invoices if (Invoice.COLLECTION, it.id) not in self._fresh]
+        wanted = {key for it in invoices if it.status == "paid" for key in it.plan_subscription_ids}
+        wanted |= {it.subscription_id for it in hinted if it.subscription_id}
         await self._read_ahead(
-            Subscription, [it for it in plan_ids if (Subscription.COLLECTION, it) not in self._held]
+            Subscription, [it for it in wanted if (Subscription.COLLECTION, it) not in self._held]
         )
 
     async def _add_hint(self, hint: Resource) -> None:
@@ -230,6 +232,10 @@ class SnapshotBatch:
         if invoice.deleted and invoice.subscription_id:  # Whether it went with its subscription.
             known = await self.best(Subscription, invoice.subscription_id)
             await self._retrieve(Subscription, invoice.subscription_id, known)
+        elif invoice.subscription_id and (Invoice.COLLECTION, invoice.id) not in self._fresh:
+            known = await self.best(Subscription, invoice.subscription_id)
+            if known and known.deleted:  # The deletion was heard first, when this invoice was unknown.
+                await self._retrieve(Invoice, invoice.id, invoice)
         for link in invoice.note_links:
             note = await self.best(CreditNote, link.cn_id)
             if (
