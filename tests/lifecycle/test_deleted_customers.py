@@ -164,6 +164,30 @@ async def test_a_deletion_that_is_heard_late_leaves_what_was_bought_since(world,
     await assert_sound(world)
 
 
+@pytest.mark.parametrize("owed_for", ["a spend", "a refund", "a refund since", "its deleted invoice"])
+async def test_what_was_bought_since_a_deletion_pays_no_earlier_debt(world, owed_for):
+    await world.control.configure(announce_customer_deletion_in_full=True)
+    _, payment_id = await world.buy(OLD)
+    await world.spend(130 if owed_for == "a spend" else 100, "old", OLD, allow_debt=True)
+    if owed_for == "a refund":
+        await world.control.refund_payment(payment_id)
+    await world.settle()
+    await delete(world)
+    await world.buy(OLD, quantity=2)
+    if owed_for == "a refund since":
+        await world.control.refund_payment(payment_id)
+        await world.work()
+    if owed_for == "its deleted invoice":
+        await world.hear(*[it for it in await world.listed("event") if it["event_type"] == "invoice_deleted"])
+    owed = 30 if owed_for == "a spend" else 100
+    assert await world.balance(OLD) == 200 - owed
+    await world.settle()
+    assert await world.balance(OLD) == 200
+    await assert_sound(world)
+    await reopen(world)
+    assert await world.balance(OLD) == 200 - owed
+
+
 async def test_merging_a_reused_id_leaves_its_forfeit_behind(world):
     await world.buy(OLD)
     await deleted(world)

@@ -340,6 +340,23 @@ async def test_an_invoice_that_is_heard_only_after_its_subscription_s_deletion_i
     assert (month.problems, months.reported_figures(month)) == ([], {})
 
 
+async def test_it_keeps_its_credits_although_another_subscription_has_taken_the_id(world):
+    subscription_id, _ = await subscribed(world, {"credits": 100})
+    await world.advance(32 * DAY)
+    await world.pay_by_transfer("2")
+    await world.staff(f"/subscriptions/{subscription_id}/delete")
+    await world.hear(
+        *[it for it in await world.listed("event") if it["event_type"] == "subscription_deleted"]
+    )
+    await world.advance(5)
+    anew = {"id": subscription_id, "subscription_items[item_price_id][0]": "plan", "auto_collection": "off"}
+    await world.staff("/customers/user-1/subscription_for_items", anew)
+    await world.settle()
+    assert await world.balance() == 200
+    await backfill.run(world.app)
+    assert await world.balance() == 200
+
+
 @pytest.mark.parametrize("is_lost", [False, True])
 async def test_a_backfill_finds_a_lost_credit_note_that_went_with_its_subscription(world, is_lost):
     subscription_id, _ = await subscribed(world)

@@ -313,7 +313,13 @@ async def _mark_if_vanished(
         return mirrored
     if (was_void or mirrored.credit_status is CreditStatus.UNPAID) and invoice.changed_at < start_from:
         return mirrored  # It was deleted before the cut-over.
-    if (known := subscriptions.get(invoice.subscription_id)) and not known.subscription.deleted:
+    known = subscriptions.get(invoice.subscription_id)
+    # One that was created later only has the same id.
+    if (
+        known
+        and not known.subscription.deleted
+        and (known.subscription.created_at or 0) <= invoice.changed_at
+    ):
         return mirrored
     if invoice.total:
         finding = Finding(FindingKind.SUBSCRIPTION_DELETED, invoice.subscription_id, user_id, invoice.id)

@@ -30,11 +30,20 @@ async def close(
     transaction: Sql, user_id: str, why: str, now: datetime, but_lot_ids: Collection[int]
 ) -> None:
     await holds.close_all(transaction, user_id, now)
+    kept = await _debt_paid_by(transaction, user_id, but_lot_ids)
     lot_ids = [row[0] for row in await transaction.fetch("SELECT id FROM lots WHERE user_id = $1", user_id)]
     await repository.change(
-        transaction, user_id, lot_ids, now, lambda it: it.close(but_lot_ids), lambda _: Memo(why)
+        transaction, user_id, lot_ids, now, lambda it: it.close(kept), lambda _: Memo(why)
     )
     await _set_closed_through(transaction, user_id, await repository.next_position(transaction))
+
+
+async def _debt_paid_by(sql: Sql, user_id: str, lot_ids: Collection[int]) -> dict[int, int]:
+    paid = dict.fromkeys(lot_ids, 0)
+    grants = "SELECT * FROM ledger_entries WHERE user_id = $1 AND kind = 'grant' AND lot_id = ANY($2)"
+    for entry in await sql.fetch(grants, user_id, list(lot_ids)) if lot_ids else ():
+        paid[entry["lot_id"]] += entry["credits"] - sum(entry["moved_credits"])
+    return paid
 
 
 async def is_closed(sql: Sql, user_id: str) -> bool:
@@ -49,7 +58,8 @@ async def loss_of(sql: Sql, user_id: str) -> Loss:
     )
     forfeited: Counter[int] = Counter()
     for entry in entries:
-        forfeited.subtract(_moves_of(entry))
+        if entry["credits"] < 0:  # Otherwise it forgave debt.
+            forfeited.subtract(_moves_of(entry))
     return Loss(dict(forfeited), sum(max(0, entry["credits"]) for entry in entries))
 
 

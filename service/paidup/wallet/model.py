@@ -6,7 +6,7 @@ Held credits are in neither the balance nor a lot.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -211,16 +211,26 @@ class Wallet:
         if any(self._moves.values()):
             self._post(EntryKind.RESTORE, undone.id, 0)
 
-    def close(self, kept_ids: Collection[int] = ()) -> None:
-        """Forfeit what is left and forgive any debt. Every source starts again from nothing, but the kept."""
+    def close(self, kept: Mapping[int, int]) -> None:
+        """Forfeit what is left and forgive any debt. Every source starts again from nothing.
+
+        `kept` are lots that stay, with the debt that each has paid. They get that back, and what they lent.
+        """
+        owed = Counter(kept)
         for lot in self.lots.values():
-            if lot.id not in kept_ids:
+            if lot.id not in kept:
+                for draw in lot.draws:
+                    owed[draw.lot_id or 0] += draw.credits
                 self._move(lot, -lot.remaining)
                 lot.given, lot.expired, lot.draws = 0, 0, []
         left = sum(lot.remaining for lot in self.lots.values())
         credits, self.balance = left - self.balance, left
         if credits:
             self._post(EntryKind.CLOSURE, None, credits)
+        for lot in (self.lots[it] for it in kept):
+            self._add(lot, max(0, min(owed[lot.id], lot.given - lot.remaining - lot.expired)))
+        if self.balance != left:
+            self._post(EntryKind.CLOSURE, None, self.balance - left)
 
     def reopen(self, forfeited: dict[int, int], forgiven: int) -> None:
         """Undo closures: restore what each lot forfeited, and the forgiven debt."""
