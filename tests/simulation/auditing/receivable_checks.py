@@ -28,6 +28,7 @@ async def check_receivables(books, stored, client):
                 entry
                 and _should_have_been_charged(books, invoice)
                 and not _is_explained(stored, user_id, entry)
+                and not await _first_card_came_late(client, invoice)
             ):
                 complaints.append(Complaint("uncollected", user_id, subject, "was never charged"))
     return complaints
@@ -57,6 +58,12 @@ def _should_have_been_charged(books, invoice):
         and not any(it.fields.get("invoice_id") == invoice["id"] for it in books.checkouts.values())
         and not any(books.payments[payment_id].get("customerId") in theirs for payment_id in journal.disputes)
     )
+
+
+async def _first_card_came_late(client, invoice):
+    """After a month, nobody is charged unasked."""
+    cards = (await client.call("ListPaymentMethods", user_id=invoice["customer_id"])).payment_methods
+    return cards and min(it.created_at.seconds for it in cards) > invoice["due_date"] + 30 * 24 * HOUR
 
 
 def _is_explained(stored, user_id, entry):

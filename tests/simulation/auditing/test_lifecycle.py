@@ -124,6 +124,20 @@ async def test_a_trials_end_that_is_listed_but_never_charged_is_uncollected(worl
     assert await kinds() == {"uncollected"}
 
 
+@pytest.mark.parametrize(("card_after_days", "found"), [(20, {"uncollected"}), (45, set())])
+async def test_unless_its_first_card_came_over_a_month_late(
+    world, control, journal, kinds, card_after_days, found
+):
+    await control.create_price("year", price=12_000, period_unit="year", metadata={"credits": 1200})
+    made = await control.create_subscription("user-1", "year", trial_days=1)
+    journal.collectable.add(made["subscription"]["id"])
+    await world.advance(card_after_days * DAY)
+    await control.save_method("user-1")
+    await world.advance(30 * DAY)
+    await world.settle()
+    assert await kinds() == found
+
+
 async def test_a_refund_by_transfer_of_a_card_payment_leaves_a_doubt_only_beside_another(
     world, control, journal, kinds
 ):
