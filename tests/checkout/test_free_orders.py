@@ -164,6 +164,20 @@ async def test_a_free_plan_earns_once_in_each_term(shop, zero_value_invoices):
     assert await shop.entries() == [("grant", 10), ("grant", 10)]
 
 
+@pytest.mark.parametrize("is_heard_first", [True, False])
+async def test_a_free_term_that_staff_extend_earns_no_more(shop, is_heard_first):
+    await shop.control.configure(zero_value_invoices=False)
+    subscription_id = (await shop.open_checkout(price="free-USD")).checkout_id
+    await shop.advance_through_term(subscription_id, 1.01)
+    if is_heard_first:
+        await shop.settle()
+    end = (await shop.at_chargebee("subscription", subscription_id))["current_term_end"] + 20 * DAY
+    await shop.staff(f"/subscriptions/{subscription_id}/change_term_end", {"term_ends_at": end})
+    await shop.poll()
+    await shop.settle()
+    assert await shop.entries() == [("grant", 10), ("grant", 10)]
+
+
 async def test_a_free_term_that_is_seen_before_its_invoice_still_earns_once(shop):
     await shop.control.configure(zero_value_invoices=True)
     subscription_id = (await shop.open_checkout(price="free-USD")).checkout_id

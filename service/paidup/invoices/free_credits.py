@@ -7,7 +7,7 @@ from datetime import datetime
 from paidup.context import Context
 from paidup.customers import service as customers
 from paidup.entitlements.model import SAME_START_SECONDS, period_of
-from paidup.entitlements.periods import DAY
+from paidup.entitlements.periods import DAY, add_periods
 from paidup.findings import repository as findings
 from paidup.findings.kinds import FindingKind
 from paidup.findings.repository import Finding
@@ -139,11 +139,16 @@ async def _grant_free_term(
     given = await history.given_by_owner(transaction, FREE_PLAN, term_id)
     if given and (user_id, term_id) not in given:  # The subscription has been moved since.
         return
+    plan, _ = catalog.get(subscription.plan_price_id or "", (None, None))
+    # A term that staff extend earns no more, whether that is heard before its start or after.
+    earns_to = min(end, add_periods(start, plan.period or 1, plan.period_unit or "")) if plan else end
     credits, expiries = 0, []
     for held in subscription.recurring_items:
         price, item = catalog[held.item_price_id]
         if price and (price.id in ctx.settings.offered_prices or is_for_sale(price)):
-            line = Line(entity_type="plan_item_price", date_from=start, date_to=end, quantity=held.quantity)
+            line = Line(
+                entity_type="plan_item_price", date_from=start, date_to=earns_to, quantity=held.quantity
+            )
             terms = terms_of(line, price, item, start)
             credits += math.floor(terms.credits)
             expiries += [end if terms.ends_with_period else terms.expires_at] if terms.rate else []
