@@ -64,6 +64,18 @@ async def test_a_refund_that_staff_record_on_the_upgrade_s_invoice_counts_once(w
     assert (await reconcile(world)).gaps == []
 
 
+@pytest.mark.parametrize("days_later", [0, 100])
+async def test_a_second_record_on_another_invoice_is_a_finding_however_late(world, days_later):
+    _, payment_id = await world.buy()
+    other_id, _ = await world.buy()
+    await world.control.refund_payment(payment_id, 300)
+    await world.settle()
+    await world.advance(days_later * DAY + 1)
+    await staff_refund(world, other_id, 300, "other", reference_number=f"Refund of {payment_id}")
+    await world.settle()
+    assert (await world.balance(), await world.findings()) == (170, ["return_over_recorded"])
+
+
 async def test_a_second_record_on_the_upgrade_s_invoice_takes_nothing_and_is_a_finding(world):
     payment_id, second, before = await upgraded(world)
     await world.control.refund_payment(payment_id, 300)

@@ -372,6 +372,16 @@ def saving(
     )
 
 
+async def keep_watching_refunds(transaction: Sql, user_ids: Collection[str], now: datetime) -> None:
+    """A credit note can repeat or correct the record of a refund, however old."""
+    await transaction.execute(
+        """UPDATE return_checks SET checked_at = $2
+           WHERE invoice_id IN (SELECT id FROM invoices WHERE user_id = ANY($1))""",
+        list(user_ids),
+        now,
+    )
+
+
 async def schedule_grant(transaction: Sql, invoice_id: str, due_at: int | None) -> None:
     await transaction.execute("DELETE FROM scheduled_grants WHERE invoice_id = $1", invoice_id)
     if due_at:

@@ -169,6 +169,8 @@ async def post_at(
         prices,
         is_correction=is_correction,
     )
+    if any(isinstance(it, CreditNote) for it, _ in batch.results()):
+        await repository.keep_watching_refunds(transaction, users, now)
     if read_only and cut_over and has_changed:
         raise ReadOnly
 
