@@ -27,7 +27,7 @@ class Loss:
 
 
 async def close(
-    transaction: Sql, user_id: str, why: str, now: datetime, but_lot_ids: Collection[int]
+    transaction: Sql, user_id: str, why: str, now: datetime, but_lot_ids: Collection[int] = ()
 ) -> None:
     await holds.close_all(transaction, user_id, now)
     kept = await _debt_paid_by(transaction, user_id, but_lot_ids)

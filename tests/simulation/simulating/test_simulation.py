@@ -25,7 +25,9 @@ async def test_a_failure_names_its_seed_and_tells_the_users_story(database_url, 
         text = await failures.describe(site, report, "its command")
     lost = next(complaint for complaint in report.complaints if complaint.kind == "lost")
     assert text.startswith("Seed 3 failed: its command")
-    assert lost.subject.replace("payment", "pays") in text.partition(f"History of {lost.user_id}:")[2]
+    # Which payment is lost is a race, and it may be a saved card's.
+    story, payment_id = text.partition(f"History of {lost.user_id}:")[2], lost.subject.split()[1]
+    assert f"pays {payment_id}" in story or f"was charged in {payment_id}" in story
 
 
 def test_every_switch_of_the_sandbox_is_varied():
