@@ -166,7 +166,7 @@ async def test_a_deletion_that_is_heard_late_leaves_what_was_bought_since(world,
 
 @pytest.mark.parametrize("owed_for", ["a spend", "a refund", "a refund since", "its deleted invoice"])
 async def test_what_was_bought_since_a_deletion_pays_no_earlier_debt(world, owed_for):
-    await world.control.configure(announce_customer_deletion_in_full=True)
+    await world.control.configure(announce_customer_deletion_in_full=owed_for == "its deleted invoice")
     _, payment_id = await world.buy(OLD)
     await world.spend(130 if owed_for == "a spend" else 100, "old", OLD, allow_debt=True)
     if owed_for == "a refund":
